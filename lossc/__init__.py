@@ -1,0 +1,32 @@
+"""lossc compiles loss functions, written as in the paper, to fused C and CUDA kernels."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from lossc import losses
+from lossc.errors import BuildError, InputError, LosscError, SpecError
+from lossc.jit import compile, load
+from lossc.runtime.cpu import get_num_threads, set_num_threads
+from lossc.runtime.function import Loss
+
+__version__ = "0.1.0"
+__all__ = [
+    "BuildError",
+    "InputError",
+    "Loss",
+    "LosscError",
+    "SpecError",
+    "compile",
+    "get_num_threads",
+    "load",
+    "losses",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("torch", "metrics", "boosting"):
+        return importlib.import_module(f"lossc.{name}")
+    raise AttributeError(f"module 'lossc' has no attribute '{name}'")

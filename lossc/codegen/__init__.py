@@ -1,0 +1,1 @@
+"""Loop IR to text. Knows no particular loss."""

@@ -1,0 +1,71 @@
+"""The compiler's driver: the stages from a spec's text to a target's source."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable
+
+from lossc.errors import InputError
+from lossc.passes.assemble import Assembly
+from lossc.passes.check import check_module
+from lossc.passes.modules import Importer, Module
+from lossc.runtime.plan import Plan
+from lossc.runtime.signature import Signature, Spec
+from lossc.runtime.sources import read_import
+from lossc.runtime.variant import Variant
+from lossc.schedule.loops import Schedule
+from lossc.schedule.plan import schedule
+
+# Nodes are interned and the parser has state, so one thread compiles at a time.
+_LOCK = threading.RLock()
+# A forked child must not inherit it from a thread that it does not have.
+os.register_at_fork(
+    before=_LOCK.acquire,
+    after_in_parent=_LOCK.release,
+    after_in_child=_LOCK._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+def _load(text: str, file: str, read: Callable[[str], str]) -> tuple[Module, dict[str, str]]:
+    importer = Importer(read)
+    return importer.load(text, file), importer.texts
+
+
+def check(text: str, file: str) -> Spec:
+    with _LOCK:
+        module, imports = _load(text, file, functools.partial(read_import, file))
+        return Spec(file, text, imports, check_module(module))
+
+
+def module_of(spec: Spec) -> Module:
+    with _LOCK:
+        return _parsed(spec.text, spec.file, tuple(spec.imports.items()))
+
+
+@functools.lru_cache(32)
+def _parsed(text: str, file: str, imports: tuple[tuple[str, str], ...]) -> Module:
+    return _load(text, file, dict(imports).__getitem__)[0]
+
+
+def assemble(spec: Spec, signature: Signature, variant: Variant) -> Assembly:
+    with _LOCK:
+        try:
+            return Assembly(module_of(spec).names[signature.name], signature, variant)
+        except NotImplementedError as error:
+            raise InputError(f"{signature.name} has no derivative of this order: {error}") from None
+
+
+def lower(spec: Spec, signature: Signature, variant: Variant) -> Schedule:
+    with _LOCK:
+        assembly = assemble(spec, signature, variant)
+        return schedule(assembly.program, variant, assembly.inputs)
+
+
+def generate(spec: Spec, signature: Signature, variant: Variant) -> tuple[str, Plan]:
+    backend = importlib.import_module(f"lossc.codegen.{variant.target}")
+    with _LOCK:
+        generated: tuple[str, Plan] = backend.generate(lower(spec, signature, variant))
+        return generated

@@ -1,0 +1,1 @@
+"""The tensor IR: nodes, primitives, printer, verifier and interpreter. No loops, no targets."""

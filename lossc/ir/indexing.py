@@ -1,0 +1,274 @@
+"""Builds the nodes that bind indices, and substitutes for free ones.
+
+`reduce` is where a filtered fold becomes a single read, a scan or a histogram.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from lossc.ir.build import (
+    all_of,
+    apply,
+    extent,
+    identity,
+    in_range,
+    product,
+    select,
+    unmask,
+)
+from lossc.ir.linear import difference, isolate, linear
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Table,
+    Tensor,
+    in_order,
+    postorder,
+)
+
+
+def fresh_indices(sizes: Iterable[Node], taken: Collection[Index] = ()) -> tuple[Index, ...]:
+    """The lowest-numbered indices of these sizes that are not taken."""
+    chosen: list[Index] = []
+    for size in sizes:
+        candidates = (Index("int", size, number) for number in itertools.count())
+        chosen.append(next(i for i in candidates if i not in taken and i not in chosen))
+    return tuple(chosen)
+
+
+def load(tensor: Tensor, subscripts: Sequence[Node]) -> Node:
+    return Load(tensor.kind, tensor, tuple(subscripts))
+
+
+def table(
+    op: str, dims: Sequence[Node], over: Iterable[Index], keys: Sequence[Node], body: Node
+) -> Table:
+    old = tuple(dict.fromkeys([*(k for k in keys if isinstance(k, Index)), *in_order(over)]))
+    new = fresh_indices(index.size for index in old)
+    renaming = dict(zip(old, new, strict=True))
+    keys = tuple(substitute(key, renaming) for key in keys)
+    return Table(body.kind, tuple(dims), op, new, keys, substitute(body, renaming))
+
+
+def tabulate(node: Node) -> Node:
+    """The same value, computed once for each point and read from memory."""
+    indices = in_order(node.free)
+    return load(table("set", [index.size for index in indices], indices, indices, node), indices)
+
+
+def scan(op: str, index: Index, *args: Node, reverse: bool, exclusive: bool = False) -> Node:
+    if args[0] is identity("sum" if len(args) > 1 else op, args[0].kind):
+        return args[0]
+    return Scan(args[0].kind, op, index, reverse, exclusive, args)
+
+
+def substitute(root: Node, replacements: Mapping[Index, Node]) -> Node:
+    """Replaces free indices, all at once."""
+    mapping = {old: new for old, new in replacements.items() if old is not new}
+    done: dict[Node, Node] = {}
+
+    def is_touched(node: Node) -> bool:
+        return not node.free.isdisjoint(mapping)
+
+    for node in postorder([root], lambda n: is_touched(n) and isinstance(n, Apply | Load)):
+        if not is_touched(node):
+            done[node] = node
+        elif isinstance(node, Index):
+            done[node] = mapping[node]
+        elif isinstance(node, Reduce | Scan):
+            done[node] = _substitute_fold(node, {i: mapping.get(i, i) for i in node.free})
+        else:
+            done[node] = rebuild(node, [done[child] for child in node.children])
+    return done[root]
+
+
+def _substitute_fold(node: Reduce | Scan, mapping: dict[Index, Node]) -> Node:
+    free = frozenset().union(*(new.free for new in mapping.values()))
+    # A fold that is read at computed places, or at more places than it has, is computed once.
+    reached = [new.free for new in mapping.values() if _is_shift(new)]
+    is_cheap = free <= frozenset().union(*reached)
+    if isinstance(node, Reduce) and (is_cheap or _has_placeholder(node.free)):
+        over = fresh_indices((index.size for index in node.over), free)
+        body = substitute(node.body, mapping | dict(zip(node.over, over, strict=True)))
+        return reduce(node.op, over, body)
+    if isinstance(node, Scan) and is_cheap:
+        index = mapping[node.index]
+        is_shared = any(index in new.free for old, new in mapping.items() if old is not node.index)
+        is_renamed = isinstance(index, Index) and index.size is node.index.size
+        if isinstance(index, Index) and is_renamed and not is_shared and index.number >= 0:
+            args = [substitute(arg, mapping) for arg in node.args]
+            return scan(node.op, index, *args, reverse=node.reverse, exclusive=node.exclusive)
+    return substitute(tabulate(node), mapping)
+
+
+def _has_placeholder(indices: Iterable[Index]) -> bool:
+    """A table over a placeholder would be filled for values that it never takes."""
+    return any(index.number < 0 for index in indices)
+
+
+def _is_shift(node: Node) -> bool:
+    atoms = [atom for atom in linear(node) if atom is not None and atom.free]
+    return len(atoms) <= 1 and all(isinstance(atom, Index) for atom in atoms)
+
+
+def rebuild(node: Node, children: Sequence[Node]) -> Node:
+    """The node with other children, simplified afresh."""
+    if tuple(children) == node.children:
+        return node
+    match node, children:
+        case Apply(), _:
+            return apply(node.op, *children)
+        case Load(), (Tensor() as tensor, *subscripts):
+            return load(tensor, subscripts)
+        case Reduce(), (body,):
+            return reduce(node.op, node.over, body)
+        case Scan(), _:
+            return scan(
+                node.op, node.index, *children, reverse=node.reverse, exclusive=node.exclusive
+            )
+        case Table(), (body, *keys):
+            return Table(body.kind, node.dims, node.op, node.over, tuple(keys), body)
+    raise AssertionError(f"cannot rebuild a {type(node).__name__}")
+
+
+def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
+    """Folds `body` over `indices`. A filter is a select whose other value is the identity."""
+    over = in_order(indices)
+    nothing = identity(op, body.kind)
+    if not over or body is nothing:
+        return body
+    conditions, value = unmask(body, nothing)
+    if outside := [c for c in conditions if c.free.isdisjoint(over)]:
+        inside = all_of(c for c in conditions if c not in outside)
+        return select(all_of(outside), reduce(op, over, select(inside, value, nothing)), nothing)
+    if unused := [index for index in over if index not in body.free]:
+        once = reduce(op, body.free.intersection(over), body)
+        return _repeat(op, once, product(extent(index.size) for index in unused))
+    if op == "sum" and isinstance(value, Apply) and value.op == "neg":
+        return apply("neg", reduce(op, over, select(all_of(conditions), value.args[0], nothing)))
+    fold = _Filtered(op, over, conditions, value)
+    found = fold.as_single_read() or fold.as_scaled()
+    if not found and not _has_placeholder(body.free):
+        found = fold.as_histogram() or fold.as_scan()
+    if found:
+        return found
+    canonical = fresh_indices((index.size for index in over), body.free.difference(over))
+    if canonical != over:
+        body = substitute(body, dict(zip(over, canonical, strict=True)))
+    return Reduce(body.kind, op, canonical, body)
+
+
+def _repeat(op: str, value: Node, count: Node) -> Node:
+    if op == "sum":
+        return apply("mul", count, value)
+    if op == "logsumexp":
+        value = apply("add", value, apply("log", count))
+    return select(apply("lt", 0, count), value, identity(op, value.kind))
+
+
+class _Filtered:
+    """A fold under a filter, and the cheaper forms that it may have."""
+
+    def __init__(
+        self, op: str, over: tuple[Index, ...], conditions: list[Node], value: Node
+    ) -> None:
+        self.op, self.over, self.conditions, self.value = op, over, conditions, value
+        self.nothing = identity(op, value.kind)
+
+    def _without(self, *conditions: Node) -> Node:
+        rest = all_of(c for c in self.conditions if c not in conditions)
+        return select(rest, self.value, self.nothing)
+
+    def _tests(self, *ops: str) -> list[Apply]:
+        return [
+            c
+            for c in self.conditions
+            if isinstance(c, Apply) and c.op in ops and c.args[0].kind == "int"
+        ]
+
+    def _solutions(self, indices: Iterable[Index]) -> list[tuple[Node, Index, Node]]:
+        return [
+            (test, index, solved[1])
+            for index in indices
+            for test in self._tests("eq")
+            if (solved := isolate(difference(*test.args), index))
+        ]
+
+    def as_single_read(self) -> Node | None:
+        """An equality that fixes a bound index leaves one term."""
+        solutions = self._solutions(self.over)
+        if not solutions:
+            return None
+        test, index, place = min(solutions, key=lambda found: not isinstance(found[2], Index))
+        term = substitute(self._without(test), {index: place})
+        term = select(in_range(place, index.size), term, self.nothing)
+        return reduce(self.op, (i for i in self.over if i is not index), term)
+
+    def as_scaled(self) -> Node | None:
+        """A factor with indices of its own leaves the sum, which then is needed less often."""
+        if self.op != "sum" or not (isinstance(self.value, Apply) and self.value.op == "mul"):
+            return None
+        for factor, rest in (self.value.args, self.value.args[::-1]):
+            if factor.free.isdisjoint(self.over) and not factor.free <= rest.free:
+                rest = select(all_of(self.conditions), rest, self.nothing)
+                return apply("mul", factor, reduce("sum", self.over, rest))
+        return None
+
+    def as_histogram(self) -> Node | None:
+        """Equalities that fix free indices send each term to one cell."""
+        free = in_order(self._without().free.difference(self.over))
+        keys: dict[Index, Node] = {}
+        used: list[Node] = []
+        for test, index, place in self._solutions(free):
+            is_tangled = not place.free.isdisjoint(keys) or any(
+                index in key.free for key in keys.values()
+            )
+            if not (index in keys or test in used or is_tangled or self._is_read_densely(index)):
+                keys[index] = place
+                used.append(test)
+        if not keys:
+            return None
+        body = substitute(self._without(*used), keys)
+        dims, cell = [index.size for index in free], [keys.get(index, index) for index in free]
+        over = [*self.over, *(index for index in free if index not in keys)]
+        if self.op != "logsumexp":
+            return load(table(self.op, dims, over, cell, body), free)
+        peaks = table("peak", dims, over, cell, body)
+        weight = apply("exp", apply("gap", body, load(peaks, cell)))
+        weights = table("sum", dims, over, cell, weight)
+        return apply("add", load(peaks, free), apply("log", load(weights, free)))
+
+    def _is_read_densely(self, index: Index) -> bool:
+        """True if an input is as large as the plain fold, which then costs nothing extra."""
+        return any(
+            isinstance(node, Load) and {index, *self.over} <= set(node.subscripts)
+            for node in postorder([self.value], lambda node: index in node.free)
+        )
+
+    def as_scan(self) -> Node | None:
+        """A bound index that is compared with an index that nothing else depends on."""
+        for test, index in itertools.product(self._tests("lt", "le"), self.over):
+            left, right = test.args
+            solved = isolate(difference(right, left, -1 if test.op == "lt" else 0), index)
+            rest = self._without(test)
+            if solved and solved[1].free.isdisjoint(self.over) and solved[1].free - rest.free:
+                line = reduce(self.op, (i for i in self.over if i is not index), rest)
+                return self._scan_until(index, line, solved[1], reverse=solved[0] > 0)
+        return None
+
+    def _scan_until(self, index: Index, line: Node, last: Node, reverse: bool) -> Node:
+        after = apply("sub" if reverse else "add", last, 1)
+        exclusive = self.op == "sum" and isinstance(after, Index) and after.size is index.size
+        running = scan(self.op, index, line, reverse=reverse, exclusive=exclusive)
+        if exclusive:
+            return substitute(running, {index: after})
+        end = apply("sub", index.size, 1)
+        place = apply("max", last, 0) if reverse else apply("min", last, end)
+        found = substitute(running, {index: place})
+        return select(in_range(place, index.size), found, self.nothing)

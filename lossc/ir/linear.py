@@ -1,0 +1,86 @@
+"""Integer expressions as linear forms, and what can be proved from them."""
+
+from __future__ import annotations
+
+from lossc.ir.nodes import Apply, Const, Index, Node, Symbol
+
+# A coefficient for each atom; the key None holds the constant term.
+Linear = dict[Node | None, int]
+
+
+def combine(*parts: tuple[int, Linear]) -> Linear:
+    total: Linear = {}
+    for scale, form in parts:
+        for atom, coefficient in form.items():
+            total[atom] = total.get(atom, 0) + scale * coefficient
+    wrapped = {atom: (value + 2**63) % 2**64 - 2**63 for atom, value in total.items()}
+    return {atom: value for atom, value in wrapped.items() if value}
+
+
+def linear(node: Node) -> Linear:
+    parts: list[tuple[int, Linear]] = []
+    pending = [(1, node)]
+    while pending:
+        scale, part = pending.pop()
+        match part:
+            case Const():
+                parts.append((scale, {None: int(part.value)}))
+            case Apply(op="add" | "sub", args=(a, b)):
+                pending += [(scale, a), (scale if part.op == "add" else -scale, b)]
+            case Apply(op="neg", args=(a,)):
+                pending.append((-scale, a))
+            case Apply(op="mul", args=(Const(value=factor), a)):
+                pending.append((scale * int(factor), a))
+            case _:
+                parts.append((scale, {part: 1}))
+    return combine(*parts)
+
+
+def difference(a: Node, b: Node, offset: int = 0) -> Linear:
+    """a - b + offset."""
+    return combine((1, linear(a)), (-1, linear(b)), (offset, {None: 1}))
+
+
+def from_linear(form: Linear) -> Node:
+    """The one spelling of a linear form: added terms, subtracted terms, the constant."""
+    atoms = sorted((a for a in form if a is not None), key=lambda a: (form[a] < 0, a.digest))
+    constant = form.get(None, 0)
+    terms = [(form[atom], atom) for atom in atoms]
+    total: Node | None = None
+    for coefficient, atom in terms:
+        term: Node = atom
+        if abs(coefficient) != 1:
+            scale = coefficient if coefficient == -(2**63) else abs(coefficient)
+            term = Apply("int", "mul", (Const("int", scale), atom))
+        if total is None:
+            total = term if coefficient > 0 else Apply("int", "neg", (term,))
+        else:
+            total = Apply("int", "add" if coefficient > 0 else "sub", (total, term))
+    if total is None:
+        return Const("int", constant)
+    if -(2**63) < constant < 0:
+        return Apply("int", "sub", (total, Const("int", -constant)))
+    return Apply("int", "add", (total, Const("int", constant))) if constant else total
+
+
+def is_nonnegative(form: Linear) -> bool:
+    """True if the form is at least 0 for all sizes and all indices in range."""
+    lowest = form
+    for atom, coefficient in form.items():
+        if isinstance(atom, Index):
+            last = combine((1, linear(atom.size)), (-1, {None: 1})) if coefficient < 0 else {}
+            lowest = combine((1, lowest), (-coefficient, {atom: 1}), (coefficient, last))
+    return all(
+        0 < coefficient < 2**31
+        and (atom is None or (isinstance(atom, Symbol) and atom.role != "option"))
+        for atom, coefficient in lowest.items()
+    )
+
+
+def isolate(form: Linear, index: Index) -> tuple[int, Node] | None:
+    """(sign, rest) such that the form is sign * (index - rest), with no index in rest."""
+    sign = form.get(index, 0)
+    if abs(sign) != 1:
+        return None
+    rest = from_linear(combine((-sign, form), (1, {index: 1})))
+    return None if index in rest.free else (sign, rest)

@@ -1,0 +1,199 @@
+"""Immutable, interned nodes: equal expressions are one object.
+
+A node is a tensor whose axes are its free indices. Build nodes through `build` and `indexing`,
+which fold constants and keep bound indices canonical.
+"""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["float", "int", "bool"]
+
+
+def _fingerprint(part: object) -> str:
+    if isinstance(part, Node):
+        return str(part.digest)
+    if isinstance(part, tuple):
+        return f"({','.join(map(_fingerprint, part))})"
+    return repr(part)
+
+
+class _Interned(type):
+    _alive: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        # repr tells 0.0 from -0.0, and finds NaN again
+        key = (cls, *(repr(part) if isinstance(part, float) else part for part in fields))
+        node = cls._alive.get(key)
+        if node is None:
+            node = cls._alive[key] = super().__call__(*fields)
+            digest = zlib.crc32(f"{cls.__name__}{_fingerprint(fields)}".encode())
+            vars(node).update(digest=digest, free=node.find_free())
+        return node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node(metaclass=_Interned):
+    kind: Kind
+    free: frozenset[Index] = field(init=False)
+    digest: int = field(init=False)  # orders nodes the same way in every process
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return ()
+
+    def find_free(self) -> frozenset[Index]:
+        return frozenset().union(*(child.free for child in self.children))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Node):
+    value: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Node):
+    """A scalar that the call supplies."""
+
+    name: str
+    role: Literal["size", "group", "option"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Index(Node):
+    """Runs over `range(size)`. `number` tells indices of one size apart.
+
+    A negative number marks a placeholder, which will be substituted before anything runs.
+    """
+
+    size: Node
+    number: int
+
+    def find_free(self) -> frozenset[Index]:
+        return frozenset([self])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Node):
+    op: str
+    args: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Node):
+    """An array in memory, which only a `Load` reads."""
+
+    dims: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Tensor):
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Tensor):
+    """For each point of `over`, folds `body` into the cell at `keys`, unless that is out of range.
+
+    With the op "set", the keys are the indices and each cell is written once.
+    """
+
+    op: str
+    over: tuple[Index, ...]
+    keys: tuple[Node, ...]
+    body: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body, *self.keys)
+
+    def find_free(self) -> frozenset[Index]:
+        return frozenset()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Node):
+    """Reads 0 out of range. A program's checks decide whether that is an error."""
+
+    tensor: Tensor
+    subscripts: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.tensor, *self.subscripts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """Folds by "sum", "max", "min", "logsumexp" or "peak".
+
+    A peak is a maximum that only keeps exponents in range: it has no gradient and may skip NaN.
+    """
+
+    op: str
+    over: tuple[Index, ...]
+    body: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body,)
+
+    def find_free(self) -> frozenset[Index]:
+        return self.body.free.difference(self.over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """The running fold of `args[0]` along `index`.
+
+    Besides the ops of `Reduce` there are two sums that follow a monotone level, `args[1]`:
+    "decay" weighs a term by exp(its level - the current one), and "segment" starts again whenever
+    the level changes. Only "sum" and "peak" may be exclusive.
+    """
+
+    op: str
+    index: Index
+    reverse: bool
+    exclusive: bool
+    args: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.args
+
+    def find_free(self) -> frozenset[Index]:
+        return super().find_free() | {self.index}
+
+
+def in_order(indices: Iterable[Index]) -> tuple[Index, ...]:
+    return tuple(sorted(indices, key=lambda index: (index.size.digest, index.number)))
+
+
+def is_group(dim: Node) -> bool:
+    return isinstance(dim, Symbol) and dim.role == "group"
+
+
+def postorder(
+    roots: Iterable[Node], descend: Callable[[Node], bool] = lambda node: True
+) -> Iterator[Node]:
+    """Each node once, children first, without recursion: definitions may chain for miles."""
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if descend(node):
+                stack.extend((child, False) for child in reversed(node.children))

@@ -1,0 +1,66 @@
+"""A whole computation: named results, and the checks on the data that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from lossc.ir.indexing import rebuild
+from lossc.ir.nodes import Index, Node, postorder
+
+
+@dataclass(frozen=True)
+class Result:
+    indices: tuple[Index, ...]
+    node: Node
+
+    @property
+    def dims(self) -> tuple[Node, ...]:
+        return tuple(index.size for index in self.indices)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A way in which data can be bad.
+
+    Its witness is an integer node: INT_MAX where all is well, else the position of the bad element
+    in the input `culprit`, or with no culprit the bad subscript itself.
+    """
+
+    message: str
+    culprit: str | None = None
+    size: Node | None = None  # of the dimension, for a subscript out of range
+
+
+@dataclass(frozen=True)
+class Program:
+    results: dict[str, Result]
+    checks: dict[Fault, Result]
+    names: dict[Node, str] = field(default_factory=dict)  # the spec's names, for display
+    # A result that is to be multiplied by this scalar at the end, unless it is 1.
+    corrections: dict[str, Node] = field(default_factory=dict)
+
+    @property
+    def roots(self) -> list[Node]:
+        results = [*self.results.values(), *self.checks.values()]
+        return [*(result.node for result in results), *self.corrections.values()]
+
+    def rewrite(self, rule: Callable[[Node], Node]) -> Program:
+        new = rewrite(self.roots, rule)
+        return Program(
+            {name: replace(r, node=new[r.node]) for name, r in self.results.items()},
+            {fault: replace(r, node=new[r.node]) for fault, r in self.checks.items()},
+            {new[node]: name for node, name in self.names.items() if node in new},
+            {name: new[node] for name, node in self.corrections.items()},
+        )
+
+
+def rewrite(
+    roots: Iterable[Node], rule: Callable[[Node], Node], finished: Mapping[Node, Node] | None = None
+) -> dict[Node, Node]:
+    """What each node becomes when `rule` is applied from the leaves, or from `finished`, up."""
+    new = dict(finished or {})
+    for node in postorder(roots, lambda node: node not in new):
+        if node not in new:
+            new[node] = rule(rebuild(node, [new[child] for child in node.children]))
+    return new

@@ -1,0 +1,1 @@
+"""From the syntax tree to a differentiated, simplified program. No loops, no targets."""

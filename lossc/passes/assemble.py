@@ -1,0 +1,160 @@
+"""Builds the program that a variant asks for: the list of passes, in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from lossc.ir.build import apply, const, extent, product, select, unmask
+from lossc.ir.indexing import load, reduce
+from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, postorder
+from lossc.ir.program import Fault, Program, Result
+from lossc.ir.verify import verify
+from lossc.passes.check import CheckedBlock, check_block, is_static
+from lossc.passes.differentiate import gradients
+from lossc.passes.expand import expand
+from lossc.passes.folds import mean_parts
+from lossc.passes.hessian import hessian_diagonal
+from lossc.passes.modules import Entry
+from lossc.passes.parameters import Knowns
+from lossc.passes.scope import NO_FAULT, Definition, Faults, anywhere, merge
+from lossc.passes.stabilise import Rewrite, stabilise
+from lossc.runtime import variant as names
+from lossc.runtime.signature import Signature
+from lossc.runtime.variant import VALUE, Variant
+
+_DENOMINATOR = "$denominator"
+_GUESSED_VALUE = "$guessed"
+_GUESS = "$guess"
+
+
+class Assembly:
+    """One variant's program after each stage."""
+
+    def __init__(self, entry: Entry, signature: Signature, variant: Variant) -> None:
+        self.variant, self.request = variant, variant.request
+        self.dtypes = dict(variant.dtypes)
+        absent = {p.name: p.default or 0 for p in signature.tensors if p.name not in self.dtypes}
+        integers = frozenset(name for name, dtype in variant.dtypes if "float" not in dtype)
+        self.block = check_block(entry, Knowns(absent | dict(variant.baked), integers))
+        self.generic = check_block(entry, Knowns())
+        self.inputs = _inputs(self.block)
+        self.rewrites: list[Rewrite] = []
+        self.stages: dict[str, Program] = {}
+        passes: dict[str, Callable[[Program], Program]] = {
+            "checked": lambda program: program,
+            "stabilised": lambda program: stabilise(program, self.rewrites.append),
+            "differentiated": self._differentiate,
+            "expanded": expand,
+        }
+        self.program = self._forward()
+        for stage, run in passes.items():
+            self.program = self.stages[stage] = run(self.program)
+            verify(self.program, stage)
+
+    def _forward(self) -> Program:
+        instance, request = self.block.instance, self.request
+        wanted = {*request.results, *(request.pullbacks[0].of if request.pullbacks else ())}
+        definitions = {names.output_name(n): output for n, output in instance.outputs.items()}
+        definitions = {
+            n: d for n, d in (definitions | {VALUE: instance.elements}).items() if n in wanted
+        }
+        results = {n: Result(d.indices, d.value.node) for n, d in definitions.items()}
+        pairs = zip(self.block.required, self.generic.required, strict=True)
+        faults = [(own.indices, own.faults) for own, generic in pairs if not is_static(generic)]
+        faults += [(d.indices, d.value.faults) for d in definitions.values()]
+        if VALUE in wanted and request.reduction != "none":
+            results |= self._reduced()
+            if request.reduction != "sum":
+                faults.append((instance.elements.indices, instance.weight.faults))
+        checks = _checks(faults)
+        return Program(results, checks, self.block.names)
+
+    def _reduced(self) -> dict[str, Result]:
+        numerator, weights = mean_parts(self.block.instance)
+
+        def denominator(mean: Node) -> Node:
+            divisor = Symbol("float", names.DIVISOR, "option")
+            is_mean = {"mean": const(True), "sum": const(False)}.get(self.request.reduction)
+            return select(is_mean or Symbol("bool", names.IS_MEAN, "option"), mean, divisor)
+
+        results = {VALUE: apply("per", numerator, denominator(weights))}
+        if guess := self._guess(weights):
+            results[_DENOMINATOR], results[_GUESS] = denominator(weights), denominator(guess)
+            results[_GUESSED_VALUE] = apply("per", numerator, denominator(guess))
+        return {name: Result((), node) for name, node in results.items()}
+
+    def _guess(self, weights: Node) -> Node | None:
+        """The denominator if nothing is left out, where counting first would cost a whole pass.
+
+        The gradient is then computed with the guess, and corrected only if that was wrong.
+        """
+        pullbacks = self.request.pullbacks
+        is_plain = (
+            len(pullbacks) == 1 and pullbacks[0].of == (VALUE,) and VALUE in self.request.results
+        )
+        if not is_plain or self.request.reduction == "sum":
+            return None
+        if not isinstance(weights, Reduce):
+            return None
+        weight = unmask(weights.body, const(0.0))[1]
+        is_whole = all(
+            self.dtypes[name] == self.variant.real
+            and len(self.inputs[name].dims) == len(weights.over)
+            for name in pullbacks[0].wrt
+        )
+        if not (is_whole and isinstance(weight, Const) and 0 < weight.value < math.inf):
+            return None
+        return apply("mul", weight, product(extent(index.size) for index in weights.over))
+
+    def _differentiate(self, program: Program) -> Program:
+        known, inputs = dict(program.results), dict(self.inputs)
+        for level, pullback in enumerate(self.request.pullbacks, 1):
+            seeded: list[tuple[Result, Node]] = []
+            for name in pullback.of:
+                result = known.get(_GUESSED_VALUE, known[name])
+                seed: Node = const(1.0)
+                if (seed_name := names.seed_name(level, name)) in self.dtypes:
+                    inputs[seed_name] = Input("float", result.dims, seed_name)
+                    seed = load(inputs[seed_name], result.indices)
+                seeded.append((result, seed))
+            found = gradients(seeded, [inputs[name] for name in pullback.wrt])
+            for name, gradient in zip(pullback.wrt, found, strict=True):
+                known[names.gradient_name(level, name)] = gradient
+                if names.hessian_name(name) in self.request.results and level == 1:
+                    known[names.hessian_name(name)] = hessian_diagonal(gradient, inputs[name])
+        results = {name: known[name] for name in self.request.results}
+        corrections = {}
+        if _GUESS in known:
+            factor = apply("per", known[_GUESS].node, known[_DENOMINATOR].node)
+            corrections = {name: factor for name in results if name.startswith(("$grad", "$hess"))}
+        if self.variant.target == "cuda":
+            results = {name: _poisoned(result, program) for name, result in results.items()}
+        return replace(program, results=results, corrections=corrections)
+
+
+def _inputs(block: CheckedBlock) -> dict[str, Input]:
+    nodes = [
+        meaning.value.node for meaning in block.inputs.values() if isinstance(meaning, Definition)
+    ]
+    return {node.name: node for node in postorder(nodes) if isinstance(node, Input)}
+
+
+def _checks(found: list[tuple[tuple[Index, ...], Faults]]) -> dict[Fault, Result]:
+    """One witness for each fault, over the indices that it depends on."""
+    parts = [
+        anywhere(set(indices) - witness.free, {fault: witness})
+        for indices, faults in found
+        for fault, witness in faults.items()
+    ]
+    return {fault: Result(in_order(w.free), w) for fault, w in merge(*parts).items()}
+
+
+def _poisoned(result: Result, program: Program) -> Result:
+    """NaN wherever bad data reaches, for a target whose calls cannot wait to raise an error."""
+    node = result.node
+    for check in program.checks.values() if node.kind == "float" else ():
+        witness = reduce("min", check.node.free.difference(result.indices), check.node)
+        node = select(apply("ne", witness, NO_FAULT), const(math.nan), node)
+    return Result(result.indices, node)

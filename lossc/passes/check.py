@@ -1,0 +1,146 @@
+"""Checks a whole spec file, and gives each block's IR and signature."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from lossc.errors import Diagnostic, SpecError
+from lossc.grammar import syntax as s
+from lossc.ir.nodes import Apply, Node, Reduce, Scan, Symbol, is_group, postorder
+from lossc.ir.printer import show
+from lossc.passes.blocks import Checker, Required
+from lossc.passes.expressions import Frame
+from lossc.passes.formulas import to_dim, to_formula
+from lossc.passes.modules import Entry, Module, check_name
+from lossc.passes.parameters import Knowns, bind_parameters
+from lossc.passes.scope import Definition, Instance, Meaning, Value
+from lossc.runtime.signature import Output, Parameter, Requirement, Signature
+
+_BAKED_EXPONENTS = (0.5, 1, 2, 3, 4)
+
+
+@dataclass(frozen=True)
+class CheckedBlock:
+    parameters: tuple[Parameter, ...]
+    inputs: dict[str, Meaning]
+    instance: Instance
+    required: list[Required]
+    names: dict[Node, str]
+    ordered_groups: set[Node]
+
+    @property
+    def results(self) -> list[Definition]:
+        return [self.instance.elements, *self.instance.outputs.values()]
+
+
+def check_block(entry: Entry, knowns: Knowns) -> CheckedBlock:
+    assert isinstance(entry.item, s.Block)
+    checker = Checker()
+    with checker.reporting(entry.item.name.at):
+        names, parameters = bind_parameters(entry.item, Frame(checker, entry.module), knowns)
+        instance = checker.block(entry, entry.item, dict(names))
+    if checker.errors:
+        raise SpecError(*checker.errors)
+    return CheckedBlock(
+        parameters, names, instance, checker.required, checker.names, checker.ordered_groups
+    )
+
+
+def check_module(module: Module) -> tuple[Signature, ...]:
+    """The signature of each loss and op, or an error that lists every fault in the file."""
+    signatures: list[Signature] = []
+    errors: dict[Diagnostic, None] = {}
+    imported = [entry for entry in module.names.values() if entry.module is not module]
+    for entry in [*imported, *module.own]:
+        try:
+            if isinstance(entry.item, s.Helper):
+                _check_helper(entry, entry.item)
+            elif entry.module is module:
+                signatures.append(_signature(entry, entry.item))
+            else:
+                check_block(entry, Knowns())
+        except SpecError as error:
+            errors |= dict.fromkeys(error.diagnostics)
+    if errors:
+        raise SpecError(*sorted(errors, key=lambda error: (error.file, error.line, error.column)))
+    return tuple(signatures)
+
+
+def is_static(required: Required) -> bool:
+    """True if the runtime can test a `require` before any kernel runs."""
+    return (
+        not required.indices
+        and len(required.faults) <= 1
+        and (to_formula(required.holds) is not None)
+    )
+
+
+def _check_helper(entry: Entry, helper: s.Helper) -> None:
+    checker = Checker()
+    with checker.reporting(helper.name.at):
+        arguments: dict[str, Value] = {}
+        for name, default in helper.parameters:
+            check_name(name)
+            if name.name in arguments:
+                raise name.at.error(f"the parameter '{name.name}' is declared twice", "rename one")
+            if default:
+                Frame(checker, entry.module).value(default)
+            arguments[name.name] = Value(Symbol("int", name.name, "option"))
+        checker.helper(entry, helper, arguments, ())
+    if checker.errors:
+        raise SpecError(*checker.errors)
+
+
+def _signature(entry: Entry, block: s.Block) -> Signature:
+    numbers = frozenset(p.name.name for p in block.parameters if p.type.name == "number")
+    checked = check_block(entry, Knowns())
+    if not any(parameter.is_tensor for parameter in checked.parameters):
+        raise block.name.at.error(
+            f"'{block.name.name}' has no tensor parameter", "give an input its shape: x: float[N]"
+        )
+    whole = check_block(entry, Knowns(integers=numbers)) if numbers else checked
+    mixed = {
+        name: check_block(entry, Knowns(integers=numbers - {name})) for name in sorted(numbers)
+    }
+    value, *outputs = (
+        Output(
+            tuple(to_dim(index.size) for index in result.indices),
+            kind := result.value.node.kind,
+            tuple(name for name in mixed if mixed[name].results[i].value.node.kind != kind),
+        )
+        for i, result in enumerate(whole.results)
+    )
+    nodes = list(postorder(result.value.node for result in checked.results))
+    exponents = {
+        symbol.name
+        for node in nodes
+        if isinstance(node, Apply) and node.op == "pow" and not node.args[1].free
+        for symbol in postorder([node.args[1]])
+        if isinstance(symbol, Symbol)
+    }
+    folded = [index for n in nodes if isinstance(n, Reduce) and n.free for index in n.over]
+    folded += [node.index for node in nodes if isinstance(node, Scan)]
+    return Signature(
+        block.name.name,
+        block.is_loss,
+        block.doc,
+        tuple(replace(p, baked=_baked(p, p.name in exponents)) for p in checked.parameters),
+        value,
+        dict(zip(checked.instance.outputs, outputs, strict=True)),
+        tuple(
+            Requirement(to_formula(r.holds), r.message) for r in checked.required if is_static(r)
+        ),
+        tuple(sorted(show(size) for size in checked.ordered_groups if is_group(size))),
+        tuple(sorted({show(index.size) for index in folded})),
+    )
+
+
+def _baked(parameter: Parameter, is_exponent: bool) -> tuple[float, ...]:
+    """The few values of an option that simplify its kernel. All others share one kernel."""
+    if parameter.dims is not None:
+        return ()
+    if parameter.kind == "bool":
+        return False, True
+    values = [parameter.default, 0 if parameter.kind == "float" else None]
+    values += _BAKED_EXPONENTS if is_exponent else ()
+    return tuple(dict.fromkeys(value for value in values if value is not None))

@@ -1,0 +1,153 @@
+"""Reverse-mode differentiation, from IR to IR.
+
+A node's adjoint is an expression in the node's own free indices. The transpose of a broadcast or a
+read is a sum, which `reduce` then turns into a plain read, a scan or a histogram where it can.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from lossc.ir.build import (
+    all_of,
+    apply,
+    const,
+    convert,
+    equals,
+    identity,
+    in_range,
+    mask,
+    total,
+    unmask,
+)
+from lossc.ir.indexing import fresh_indices, load, reduce, scan, substitute
+from lossc.ir.nodes import Apply, Index, Input, Load, Node, Reduce, Scan, Table, Tensor, postorder
+from lossc.ir.primitives import PRIMITIVES
+from lossc.ir.program import Result
+from lossc.ir.terms import run_rule
+
+
+def gradients(seeded: Iterable[tuple[Result, Node]], wrt: Sequence[Input]) -> list[Result]:
+    """The gradient of the sum of result * seed over the pairs, for each input."""
+    return Backward().run(seeded, wrt)
+
+
+class Backward:
+    kept: frozenset[Index] = frozenset()  # indices that are parameters, and never summed
+
+    def run(self, seeded: Iterable[tuple[Result, Node]], wrt: Sequence[Input]) -> list[Result]:
+        seeds = list(seeded)
+        order = list(postorder(result.node for result, _ in seeds))
+        self.active: set[Node] = set(wrt)
+        for node in order:
+            if _passes_gradient(node) and not self.active.isdisjoint(node.children):
+                self.active.add(node)
+        self.shares: dict[Node, dict[frozenset[Index], list[Node]]] = defaultdict(dict)
+        for result, seed in seeds:
+            self._add(result.node, seed, frozenset(result.indices))
+        for node in reversed(order):
+            if node in self.shares and not isinstance(node, Input):
+                self._push(node, self._adjoint(node))
+        return [Result(self._cell(tensor), self._adjoint(tensor)) for tensor in wrt]
+
+    def sum(self, over: Iterable[Index], term: Node) -> Node:
+        return reduce("sum", over, term)
+
+    def _cell(self, tensor: Tensor) -> tuple[Index, ...]:
+        return fresh_indices(tensor.dims, self.kept)
+
+    def _add(self, node: Node, share: Node, indices: frozenset[Index]) -> None:
+        if node in self.active and not equals(share, 0):
+            self.shares[node].setdefault(indices - node.free - self.kept, []).append(share)
+
+    def _adjoint(self, node: Node) -> Node:
+        sums = (self.sum(over, total(terms)) for over, terms in self.shares[node].items())
+        return convert(total(sums), "float")
+
+    def _push(self, node: Node, adjoint: Node) -> None:
+        match node:
+            case Apply():
+                rule = PRIMITIVES[node.op].partials
+                assert rule is not None
+                for arg, partial in zip(node.args, run_rule(rule, node.args), strict=True):
+                    if arg in self.active:
+                        self._add(arg, _chain(adjoint, partial), node.free)
+            case Load():
+                self._add(node.tensor, self._scatter(node, adjoint), frozenset())
+            case Reduce():
+                share = apply("mul", adjoint, _weight(node))
+                self._add(node.body, share, node.free | set(node.over))
+            case Scan():
+                self._add(node.args[0], self._scan_share(node, adjoint), node.free)
+            case Table():
+                self._add(node.body, self._gather(node, adjoint), frozenset(node.over))
+
+    def _scatter(self, node: Load, adjoint: Node) -> Node:
+        cell = self._cell(node.tensor)
+        own = sorted(node.free - self.kept, key=lambda index: index.digest)
+        over = fresh_indices((index.size for index in own), {*cell, *self.kept})
+        renaming = dict(zip(own, over, strict=True))
+        places = (substitute(subscript, renaming) for subscript in node.subscripts)
+        hits = all_of(apply("eq", place, index) for place, index in zip(places, cell, strict=True))
+        return reduce("sum", over, mask(hits, substitute(adjoint, renaming)))
+
+    def _gather(self, node: Table, adjoint: Node) -> Node:
+        share = substitute(adjoint, dict(zip(self._cell(node), node.keys, strict=True)))
+        inside = (in_range(key, dim) for key, dim in zip(node.keys, node.dims, strict=True))
+        share = mask(all_of(inside), share)
+        if node.op in ("sum", "set"):
+            return share
+        hit = _hit(node.op, node.body, load(node, node.keys))
+        ties = Table("float", node.dims, "sum", node.over, node.keys, convert(hit, "float"))
+        return mask(hit, apply("ratio", share, load(ties, node.keys)))
+
+    def transposed_scan(self, node: Scan, op: str, *args: Node) -> Node:
+        return scan(op, node.index, *args, reverse=not node.reverse, exclusive=node.exclusive)
+
+    def _scan_share(self, node: Scan, adjoint: Node) -> Node:
+        body = node.args[0]
+        if node.op in ("sum", "decay", "segment"):
+            levels = (apply("neg", level) for level in node.args[1:])
+            return self.transposed_scan(node, node.op, adjoint, *levels)
+        if node.op == "logsumexp":
+            peak = scan("peak", node.index, body, reverse=node.reverse)
+            scaled = apply("mul", adjoint, apply("exp", apply("sub", peak, node)))
+            later = self.transposed_scan(node, "decay", scaled, apply("neg", peak))
+            return apply("mul", later, apply("exp", apply("sub", body, peak)))
+        hit, level = _hit(node.op, body, node), apply("stop_gradient", node)
+        ties = scan("segment", node.index, convert(hit, "float"), level, reverse=node.reverse)
+        each = apply("per", adjoint, ties)
+        return mask(hit, self.transposed_scan(node, "segment", each, level))
+
+
+def _passes_gradient(node: Node) -> bool:
+    if isinstance(node, Apply):
+        return node.kind == "float" and PRIMITIVES[node.op].partials is not None
+    is_peak = isinstance(node, Reduce | Scan | Table) and node.op == "peak"
+    return node.kind == "float" and not is_peak
+
+
+def _chain(adjoint: Node, partial: Node) -> Node:
+    """adjoint * partial. A reciprocal becomes a division, unless it is needed less often."""
+    match partial:
+        case Apply(op="div", args=(one, divisor)) if equals(one, 1):
+            if not divisor.free < adjoint.free:
+                return apply("ratio", adjoint, divisor)
+    return apply("mul", adjoint, partial)
+
+
+def _hit(op: str, body: Node, best: Node) -> Node:
+    """Where a term that the filter keeps is the maximum or minimum."""
+    conditions, value = unmask(body, identity(op, "float"))
+    return all_of([*conditions, apply("or", apply("eq", value, best), apply("isnan", value))])
+
+
+def _weight(node: Reduce) -> Node:
+    """The derivative of a fold by each of its terms."""
+    if node.op == "sum":
+        return const(1.0)
+    if node.op == "logsumexp":
+        return apply("exp", apply("sub", node.body, node))
+    hit = _hit(node.op, node.body, node)
+    return mask(hit, apply("div", 1.0, reduce("sum", node.over, convert(hit, "float"))))

@@ -1,0 +1,114 @@
+"""Expands the primitives that only existed to be differentiated into those that targets have.
+
+It runs last, so that a value and its gradient come to share their exponentials.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from lossc.ir.build import apply, const, convert, select
+from lossc.ir.indexing import reduce, scan
+from lossc.ir.nodes import Apply, Const, Node, Reduce, Scan
+from lossc.ir.primitives import PRIMITIVES
+from lossc.ir.program import Program, rewrite
+from lossc.ir.terms import run_rule
+
+_LARGEST_MULTIPLIED_POWER = 8
+
+
+def expand(program: Program) -> Program:
+    return program.rewrite(_Expander().visit)
+
+
+class _Expander:
+    def __init__(self) -> None:
+        # A logsumexp is peak + log1p(rest); this holds (peak, rest) for each such sum.
+        self.log_sums: dict[Node, tuple[Node, Node]] = {}
+        # Differences from a logsumexp: (the distance from its peak, rest).
+        self.log_shares: dict[Node, tuple[Node, Node]] = {}
+
+    def visit(self, node: Node) -> Node:
+        if isinstance(node, Reduce | Scan) and node.op == "logsumexp":
+            peak, rest = _fold_parts(node) if isinstance(node, Reduce) else _scan_parts(node)
+            whole = apply("add", peak, apply("log1p", rest))
+            self.log_sums[whole] = peak, rest
+            return whole
+        if not isinstance(node, Apply):
+            return node
+        if rule := PRIMITIVES[node.op].expansion:
+            (expanded,) = run_rule(rule, node.args)
+            return self._expand_again(expanded, node.args)
+        match node.op, node.args:
+            case "sub", (a, b) if a in self.log_sums or b in self.log_sums:
+                return self._difference(a, b)
+            case "exp", (x,) if x in self.log_shares:
+                gap, rest = self.log_shares[x]
+                share = apply("div", 1.0, apply("add", 1.0, rest))
+                return share if gap is const(0.0) else apply("times", _exp(gap), share)
+            case "exp", (x,):
+                return _exp(x)
+            case "pow", (base, Const(value=power)):
+                return _constant_power(base, power) or node
+        return node
+
+    def _expand_again(self, expanded: Node, args: tuple[Node, ...]) -> Node:
+        """An expansion may use primitives that have expansions themselves."""
+        return rewrite([expanded], self.visit, {arg: arg for arg in args})[expanded]
+
+    def _difference(self, a: Node, b: Node) -> Node:
+        """Cancels the peak first, which keeps the digits under a large common offset."""
+        if b not in self.log_sums:
+            peak, rest = self.log_sums[a]
+            return apply("add", apply("sub", peak, b), apply("log1p", rest))
+        peak, rest = self.log_sums[b]
+        if a in self.log_sums:
+            own_peak, own_rest = self.log_sums[a]
+            logs = apply("sub", apply("log1p", own_rest), apply("log1p", rest))
+            return apply("add", apply("sub", own_peak, peak), logs)
+        gap = const(0.0) if a is peak else apply("sub", a, peak)
+        result = apply("sub", gap, apply("log1p", rest))
+        if a is peak or _is_below_peak(gap):
+            self.log_shares[result] = gap, rest
+        return result
+
+
+def _is_below_peak(node: Node) -> bool:
+    match node:
+        case Apply(op="sub", args=(term, Reduce(op="peak") | Scan(op="peak") as peak)):
+            is_exclusive = isinstance(peak, Scan) and peak.exclusive
+            return peak.children[0] is term and not is_exclusive
+    return False
+
+
+def _exp(x: Node) -> Node:
+    return apply("exp_nonpositive" if _is_below_peak(x) else "exp", x)
+
+
+def _fold_parts(node: Reduce) -> tuple[Node, Node]:
+    """The peak's own 1 stays out of the sum, so that a confident row keeps its tiny rest."""
+    peak = reduce("peak", node.over, node.body)
+    is_peak = apply("eq", node.body, peak)
+    others = select(is_peak, const(0.0), _exp(apply("sub", node.body, peak)))
+    ties = apply("sub", reduce("sum", node.over, convert(is_peak, "float")), 1.0)
+    return peak, apply("add", reduce("sum", node.over, others), ties)
+
+
+def _scan_parts(node: Scan) -> tuple[Node, Node]:
+    """Each step adds the smaller of its term and the peak before it to the rest."""
+    (body,) = node.args
+    before = scan("peak", node.index, body, reverse=node.reverse, exclusive=True)
+    peak = scan("peak", node.index, body, reverse=node.reverse)
+    smaller = apply("exp_nonpositive", apply("neg", apply("abs", apply("sub", body, before))))
+    step = select(apply("eq", body, before), const(1.0), smaller)
+    return peak, scan("decay", node.index, step, peak, reverse=node.reverse)
+
+
+def _constant_power(base: Node, power: float) -> Node | None:
+    if abs(power) == 0.5:
+        result = apply("sqrt", base)
+    elif 1 <= abs(power) <= _LARGEST_MULTIPLIED_POWER and power == int(power):
+        result = functools.reduce(functools.partial(apply, "times"), [base] * int(abs(power)))
+    else:
+        return None
+    return result if power > 0 else apply("div", 1.0, result)

@@ -1,0 +1,35 @@
+"""The language's reductions, in terms of the IR's folds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lossc.ir.build import apply, const, convert, flat_position, identity, mask, select
+from lossc.ir.indexing import reduce
+from lossc.ir.nodes import Index, Node
+from lossc.passes.scope import Instance
+
+REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp", "argmax", "argmin")
+
+
+def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> Node:
+    if function in ("mean", "logsumexp") or body.kind == "bool":
+        body = convert(body, "float" if function in ("mean", "logsumexp") else "int")
+    if function == "mean":
+        count = fold("sum", over, const(1.0), condition)
+        return apply("per", fold("sum", over, body, condition), count)
+    if function in ("argmax", "argmin"):
+        is_best = apply("eq", body, fold(function.removeprefix("arg"), over, body, condition))
+        if body.kind == "float":
+            is_best = apply("or", is_best, apply("isnan", body))
+        position = flat_position(over, (index.size for index in over))
+        first = fold("min", over, position, apply("and", condition, is_best))
+        return select(apply("eq", first, identity("min", "int")), const(-1), first)
+    return reduce(function, over, select(condition, body, identity(function, body.kind)))
+
+
+def mean_parts(instance: Instance) -> tuple[Node, Node]:
+    """The numerator and the denominator of a loss's mean."""
+    indices = instance.elements.indices
+    weight = mask(instance.where, convert(instance.weight.node, "float"))
+    return reduce("sum", indices, instance.elements.value.node), reduce("sum", indices, weight)

@@ -1,0 +1,82 @@
+"""The diagonal of a Hessian: differentiate one element of the gradient, and read that element."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from lossc.ir.build import all_of, apply, const, mask, total, unmask
+from lossc.ir.indexing import fresh_indices, reduce, substitute
+from lossc.ir.nodes import Apply, Index, Input, Node, Scan
+from lossc.ir.program import Result
+from lossc.passes.differentiate import Backward
+
+_MAX_TERMS = 24
+_ONE = const(1.0)
+Terms = list[tuple[Node, Node]]  # (factor outside the sum, factor inside it)
+
+
+def hessian_diagonal(gradient: Result, wrt: Input) -> Result:
+    element = tuple(Index("int", index.size, -1 - index.number) for index in gradient.indices)
+    one = substitute(gradient.node, dict(zip(gradient.indices, element, strict=True)))
+    backward = _OneElement(frozenset(element))
+    (row,) = backward.run([(Result(element, one), _ONE)], [wrt])
+    diagonal = substitute(row.node, dict(zip(element, row.indices, strict=True)))
+    return Result(row.indices, diagonal)
+
+
+class _OneElement(Backward):
+    """Keeps the element's indices out of the sums, so that the diagonal costs what a row does."""
+
+    def __init__(self, kept: frozenset[Index]) -> None:
+        self.kept = kept
+
+    def sum(self, over: Iterable[Index], term: Node) -> Node:
+        indices = frozenset(over)
+        terms = self._separate(term, indices, term.free & self.kept, depth=0) if indices else []
+        sums = [(outer, reduce("sum", indices, inner)) for outer, inner in terms]
+        if terms and all(inner.free & self.kept < term.free & self.kept for _, inner in sums):
+            return total(apply("mul", outer, inner) for outer, inner in sums)
+        return reduce("sum", indices, term)
+
+    def transposed_scan(self, node: Scan, op: str, *args: Node) -> Node:
+        """As a filtered sum: a scan would be computed whole for every element."""
+        here = node.index
+        (there,) = fresh_indices([here.size], node.free | self.kept)
+        term, *levels = (substitute(arg, {here: there}) for arg in args)
+        if op == "decay":
+            term = apply("mul", term, apply("exp", apply("gap", levels[0], args[1])))
+        elif op == "segment":
+            term = mask(apply("eq", levels[0], args[1]), term)
+        first, last = (there, here) if node.reverse else (here, there)
+        reached = apply("lt" if node.exclusive else "le", first, last)
+        return reduce("sum", [there], mask(reached, term))
+
+    def _separate(
+        self, node: Node, over: frozenset[Index], element: frozenset[Index], depth: int
+    ) -> Terms:
+        """The node as a sum of products, each with one factor that is free of `over`."""
+        if node.free.isdisjoint(over):
+            return [(node, _ONE)]
+        if not (isinstance(node, Apply) and element <= node.free and depth < 12):
+            return [(_ONE, node)]
+
+        def parts(arg: Node) -> Terms:
+            return self._separate(arg, over, element, depth + 1)
+
+        terms = [(_ONE, node)]
+        conditions, value = unmask(node, const(0.0))
+        if conditions:
+            outside = all_of(c for c in conditions if c.free.isdisjoint(over))
+            inside = all_of(c for c in conditions if not c.free.isdisjoint(over))
+            terms = [(mask(outside, a), mask(inside, b)) for a, b in parts(value)]
+        elif node.op in ("add", "sub", "neg"):
+            sign = 1.0 if node.op == "add" else -1.0
+            terms = parts(node.args[0]) if node.op != "neg" else []
+            terms += [(apply("mul", sign, a), b) for a, b in parts(node.args[-1])]
+        elif node.op == "mul":
+            pairs = itertools.product(parts(node.args[0]), parts(node.args[1]))
+            terms = [(apply("mul", a, c), apply("mul", b, d)) for (a, b), (c, d) in pairs]
+        elif node.op == "ratio" and not element <= node.args[1].free:
+            terms = [(a, apply("ratio", b, node.args[1])) for a, b in parts(node.args[0])]
+        return terms if len(terms) <= _MAX_TERMS else [(_ONE, node)]

@@ -1,0 +1,96 @@
+"""What the names of a block stand for while it is being checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from lossc.ir.build import TRUE, apply, const, select
+from lossc.ir.indexing import reduce, substitute
+from lossc.ir.nodes import Index, Node
+from lossc.ir.program import Fault
+from lossc.ir.special import INT_MAX
+
+# One declared dimension. It is several sizes, or none, when a called block's group stands for them.
+Axis = tuple[Node, ...]
+Faults = dict[Fault, Node]
+NO_FAULT = const(INT_MAX)
+
+
+def merge(*parts: Faults) -> Faults:
+    merged: Faults = {}
+    for part in parts:
+        for fault, witness in part.items():
+            if witness is not NO_FAULT:
+                merged[fault] = apply("min", merged[fault], witness) if fault in merged else witness
+    return merged
+
+
+def only_if(condition: Node, faults: Faults) -> Faults:
+    return {fault: select(condition, witness, NO_FAULT) for fault, witness in faults.items()}
+
+
+def anywhere(over: Iterable[Index], faults: Faults) -> Faults:
+    indices = tuple(over)
+    return {fault: reduce("min", indices, witness) for fault, witness in faults.items()}
+
+
+@dataclass(frozen=True)
+class Value:
+    """An expression, and the faults that evaluating it can meet.
+
+    They travel apart from the node, since simplifying `0 * x[i]` must not excuse the read.
+    """
+
+    node: Node
+    faults: Faults = field(default_factory=dict)
+
+    def at(self, places: Mapping[Index, Node]) -> Value:
+        faults = {fault: substitute(witness, places) for fault, witness in self.faults.items()}
+        return Value(substitute(self.node, places), faults)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A parameter or a named formula. It has one index for each size of each axis."""
+
+    value: Value
+    axes: tuple[Axis, ...] = ()
+    indices: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True)
+class Size:
+    axis: Axis
+
+
+@dataclass(frozen=True)
+class BoundIndex:
+    indices: tuple[Index, ...]
+    has_stated_range: bool
+
+    @property
+    def axis(self) -> Axis:
+        return tuple(index.size for index in self.indices)
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A block applied to tensors. Its elements and weights are 0 wherever `where` is false."""
+
+    is_loss: bool
+    elements: Definition
+    weight: Value
+    outputs: dict[str, Definition]
+    where: Node = TRUE
+
+
+class Broken:
+    """A name whose definition had an error."""
+
+
+class AlreadyReportedError(Exception):
+    """A statement uses a `Broken` name, and is skipped without a message of its own."""
+
+
+Meaning = Definition | Size | BoundIndex | Instance | Broken

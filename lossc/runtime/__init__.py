@@ -1,0 +1,1 @@
+"""Binds arguments, allocates and launches. Imports no part of the compiler."""

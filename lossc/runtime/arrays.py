@@ -1,0 +1,137 @@
+"""What the runtime needs from an array library, and how NumPy provides it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from lossc.runtime.function import Loss
+    from lossc.runtime.variant import Request
+
+# fmt: off
+ITEM_BYTES = {
+    "bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,
+    **{f"{u}int{bits}": bits // 8 for u in ("", "u") for bits in (8, 16, 32, 64)},
+}
+# The module of an array's type, and the adapter that is imported when one arrives.
+_ADAPTERS = {
+    "torch": "lossc.torch.arrays", "jax": "lossc.jax.arrays", "jaxlib": "lossc.jax.arrays",
+    "cupy": "lossc.runtime.device_arrays", "pycuda": "lossc.runtime.device_arrays",
+}
+# fmt: on
+
+
+class View(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    device: int | None = None  # None for the CPU
+
+
+def dense_view(dtype: str, shape: Sequence[int], order: Sequence[int], device: int | None) -> View:
+    """A packed array whose axes lie in memory in `order`, outermost first."""
+    strides, step = [0] * len(shape), ITEM_BYTES[dtype]
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return View(dtype, tuple(shape), tuple(strides), device)
+
+
+class Library:
+    """NumPy, and the base of the other libraries' adapters."""
+
+    name = "NumPy"
+
+    def evaluate(
+        self,
+        loss: Loss,
+        request: Request,
+        arrays: dict[str, Any],
+        options: dict[str, Any],
+        out: dict[str, Any],
+    ) -> list[Any]:
+        """The request's results. An adapter joins its library's autograd here."""
+        return loss.prepare(self, request, arrays, options, out).run(self, arrays, out)
+
+    def owns(self, value: Any) -> bool:
+        return type(value) in (np.ndarray, np.memmap) and value.dtype.isnative
+
+    def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
+        """A host array as one of this library, on the device of `like`."""
+        return array
+
+    def key(self, array: Any) -> Hashable:
+        """Equal for arrays with equal views, and quick."""
+        return array.dtype, array.shape, array.strides
+
+    def view(self, array: Any) -> View:
+        return View(array.dtype.name, array.shape, array.strides)
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data  # type: ignore[no-any-return]
+
+    def empty(self, view: View, like: Any) -> Any:
+        shape, axes = packing(view)
+        packed = np.empty(shape, view.dtype)
+        return packed.transpose(axes) if axes else packed
+
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype, copy=False)
+
+    def repack(self, array: Any, view: View) -> Any:
+        """A copy with this type and these strides."""
+        copy = self.empty(view, array)
+        copy[...] = self.convert(array, view.dtype)
+        return copy
+
+    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """The transpose of broadcasting from `shape`."""
+        padded = (1,) * (array.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+        return array.sum(axes, dtype="float64", keepdims=True).reshape(shape)
+
+    def element(self, array: Any, position: tuple[int, ...]) -> object:
+        return array[position].item()
+
+    def stream(self, like: Any) -> int:
+        """The CUDA stream to launch on."""
+        return 0
+
+    def present(self, result: Any) -> Any:
+        """A result as the caller gets it."""
+        return result if result.ndim else result[()]
+
+
+NUMPY = Library()
+
+
+@functools.lru_cache(1024)
+def packing(view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The row-major shape to allocate, and the transposition, if any, that gives the view."""
+    order = memory_order(view)
+    inverse = () if order == sorted(order) else tuple(map(order.index, range(len(order))))
+    return tuple(view.shape[axis] for axis in order), inverse
+
+
+def memory_order(view: View) -> list[int]:
+    """The axes, outermost in memory first. Those that do not move keep their places."""
+    moving = [axis for axis, size in enumerate(view.shape) if size > 1 and view.strides[axis]]
+    ranked = iter(sorted(moving, key=lambda axis: -abs(view.strides[axis])))
+    return [next(ranked) if axis in moving else axis for axis in range(len(view.shape))]
+
+
+@functools.cache
+def library_of(array_type: type) -> Library:
+    for base in array_type.__mro__:
+        origin = base.__module__.partition(".")[0]
+        if origin in _ADAPTERS:
+            library: Library = importlib.import_module(_ADAPTERS[origin]).LIBRARIES[origin]
+            return library
+    return NUMPY

@@ -1,0 +1,124 @@
+"""Checks a call's arrays against the signature, and names the variant that would run it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, cast
+
+from lossc.errors import InputError
+from lossc.runtime import variant as names
+from lossc.runtime.arrays import ITEM_BYTES, View
+from lossc.runtime.formula import names_in
+from lossc.runtime.layout import Placed, choose_layout
+from lossc.runtime.shapes import Sizes
+from lossc.runtime.signature import Dim, Signature
+from lossc.runtime.variant import Request, Variant
+
+
+def arithmetic_type(dtypes: Mapping[str, str]) -> str:
+    is_wide = any(dtype == "float64" and not name.startswith("$") for name, dtype in dtypes.items())
+    return "float64" if is_wide else "float32"
+
+
+class Binding:
+    def __init__(
+        self,
+        signature: Signature,
+        request: Request,
+        views: Mapping[str, View],
+        options: Mapping[str, Any],
+    ) -> None:
+        self.signature, self.request, self.views = signature, request, views
+        check_types(signature, views)
+        inputs = {name: view.shape for name, view in views.items() if not name.startswith("$")}
+        self.sizes = Sizes(signature, inputs, options)
+        for parameter in signature.tensors:
+            self.shape(parameter.name)
+        self.values = self.sizes.values | self._reduction_options()
+        self.device = next(iter(views.values())).device
+        self.placed = {name: self.place(name, view) for name, view in views.items()}
+        self.lead = max(inputs, key=self._weight)  # the input that the schedule is chosen for
+
+    def dims(self, name: str) -> tuple[Dim, ...]:
+        return self.sizes.dims(name, self.request.reduction)
+
+    def _weight(self, name: str) -> tuple[int, bool]:
+        view = self.placed[name].view
+        moving = (
+            size for size, step in zip(view.shape, view.strides, strict=True) if step or size < 2
+        )
+        return math.prod(max(size, 1) for size in moving), len(self.placed[name].dims) > 1
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        dims = self.dims(name)
+        for dim in dims:
+            if unknown := names_in(dim.size) - self.sizes.values.keys():
+                raise InputError(
+                    f"no argument shows the size {unknown.pop()}: pass one that has it"
+                )
+        return known(self.sizes.shape(dims))
+
+    def place(self, name: str, view: View) -> Placed:
+        """The array, broadcast to its declared shape."""
+        dims, shape = self.dims(name), self.shape(name)
+        of = names.subject(name)
+        own = self.views[of].shape if of in self.views else shape
+        if name.startswith("$") and view.shape not in (own, shape, ()):
+            raise InputError(f"'cotangent' must have the result's shape {own}, not {view.shape}")
+        steps = [
+            0 if size == 1 else step for size, step in zip(view.shape, view.strides, strict=True)
+        ]
+        strides = (0,) * (len(shape) - len(steps)) + tuple(steps)
+        return Placed(View(view.dtype, shape, strides, view.device), dims, self.sizes.axes(dims))
+
+    def _is_broadcast(self, name: str) -> bool:
+        return name in self.views and self.views[name].shape != self.placed[name].view.shape
+
+    def variant(self) -> Variant:
+        request = self.request
+        dtypes = {name: view.dtype for name, view in self.views.items()}
+        real = arithmetic_type(dtypes)
+        for name in (name for pullback in request.pullbacks for name in pullback.wrt):
+            if self._is_broadcast(name) and names.hessian_name(name) in request.results:
+                raise InputError(f"the Hessian needs '{name}' at its full shape {self.shape(name)}")
+            if self._is_broadcast(name):  # its gradient is summed first, and rounded after
+                dtypes[name] = real
+        baked = [(p.name, self.values[p.name]) for p in self.signature.options]
+        reduction = "sum" if request.reduction == "batchmean" else request.reduction
+        return Variant(
+            Request(reduction, request.results, request.pullbacks),
+            "c" if self.device is None else "cuda",
+            real,
+            tuple(sorted(dtypes.items())),
+            tuple((n, value) for n, value in baked if value in self.signature.by_name[n].baked),
+            choose_layout(self.signature, self.lead, self.placed[self.lead]),
+        )
+
+    def _reduction_options(self) -> dict[str, Any]:
+        reduction = self.request.reduction
+        batch = known(self.sizes.shape(self.signature.value.dims))[:1]
+        divisor = batch[0] if batch and reduction == "batchmean" else 1
+        return {names.DIVISOR: divisor, names.IS_MEAN: reduction == "mean"}
+
+
+def known(shape: tuple[int | None, ...]) -> tuple[int, ...]:
+    return cast("tuple[int, ...]", shape)
+
+
+def check_types(signature: Signature, views: Mapping[str, View]) -> None:
+    first, device = next((name, view.device) for name, view in views.items())
+    for name, view in views.items():
+        shown = "cotangent" if name.startswith("$seed") else "out" if name.startswith("$") else name
+        if view.dtype not in ITEM_BYTES:
+            raise InputError(
+                f"'{shown}' must hold booleans, integers or floats of 16 to 64 bits, not {view.dtype}"
+            )
+        kind = signature.by_name[name].kind if name in signature.by_name else "float"
+        if kind in ("int", "bool") and "float" in view.dtype:
+            raise InputError(f"'{name}' is declared {kind}, but the array is {view.dtype}")
+        if view.device != device:
+            places = [
+                "the CPU" if d is None else f"the CUDA device {d}" for d in (view.device, device)
+            ]
+            raise InputError(f"'{shown}' is on {places[0]}, but '{first}' is on {places[1]}")

@@ -1,0 +1,79 @@
+"""Loads and launches kernels on a CUDA device, without waiting for it."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+from lossc.runtime import driver as cuda
+from lossc.runtime.arrays import Library, View
+from lossc.runtime.kernel import Kernel, Launch
+from lossc.runtime.plan import Plan
+from lossc.runtime.teams import Launches
+from lossc.runtime.variant import Variant
+
+
+class CudaKernel(Kernel):
+    def __init__(self, variant: Variant, plan: Plan, cubin: bytes) -> None:
+        super().__init__(variant, plan)
+        self.cubin = cubin
+        self._modules: dict[int, int] = {}
+        self._functions: dict[tuple[int, str], int] = {}
+
+    def function(self, context: int, name: str, device: int) -> int:
+        if (context, name) not in self._functions:
+            driver = cuda.driver()
+            if context not in self._modules:
+                self._modules[context] = driver.get("cuModuleLoadData", self.cubin)
+            self._functions[context, name] = driver.function(self._modules[context], name, device)
+        return self._functions[context, name]
+
+    def bind(self, words: bytes, values: Mapping[str, Any], device: int | None) -> Launch:
+        assert device is not None
+        return BoundCuda(self, words, values, device)
+
+
+class BoundCuda:
+    def __init__(
+        self, kernel: CudaKernel, words: bytes, values: Mapping[str, Any], device: int
+    ) -> None:
+        self.kernel, self.words, self.device = kernel, words, device
+        self.driver = cuda.driver()
+        self.launches = Launches(kernel.plan, values, self.driver.shared_bytes(device))
+        self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
+        self._sweeps = self.driver.ffi.new("int[]", [0, 1])
+
+    def block(self, addresses: list[int], workspace: int) -> bytes:
+        launches, numbers = self.launches, list(addresses)
+        for offset, slots in zip(launches.offsets, launches.slots, strict=True):
+            numbers += workspace + offset, slots
+        return self.words + struct.pack(
+            f"{len(numbers) + len(launches.tail)}Q", *numbers, *launches.tail
+        )
+
+    def __call__(self, addresses: list[int], library: Library, like: Any) -> list[int] | None:
+        driver, stream = self.driver, library.stream(like)
+        # The library's allocator reuses this only for work that follows on the same stream.
+        workspace = library.empty(self.workspace, like)
+        start = library.address(workspace)
+        block = driver.ffi.from_buffer(self.block(addresses, start))
+        with driver.context(self.device) as context:
+            for step in self.launches.steps:
+                function = self.kernel.function(context, step.function, self.device)
+                shape = step.blocks, 1, 1, step.team, step.teams, 1, step.shared_bytes
+                parameters = [block, self._sweeps + step.sweep]
+                driver.call("cuLaunchKernel", function, *shape, stream, parameters, driver.ffi.NULL)
+            if self.kernel.plan.faults and os.environ.get("LOSSC_CHECK", "0") not in ("", "0"):
+                driver.call("cuStreamSynchronize", stream)
+                return self.witnesses(start)
+        return None
+
+    def witnesses(self, workspace: int) -> list[int] | None:
+        found, cell = [], self.driver.ffi.new("int64_t *")
+        for fault in self.kernel.plan.faults:
+            source = workspace + self.launches.offsets[fault.temporary]
+            self.driver.call("cuMemcpyDtoH_v2", cell, source, 8)
+            found.append(int(cell[0]))
+        return found if min(found) != 2**63 - 1 else None

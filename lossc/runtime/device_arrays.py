@@ -1,0 +1,93 @@
+"""Adapters for CuPy and PyCUDA arrays."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from lossc.runtime.arrays import Library, View, library_of, packing
+from lossc.runtime.driver import CURRENT_CONTEXT
+
+
+class _DeviceLibrary(Library):
+    def owns(self, value: object) -> bool:
+        return library_of(type(value)) is self
+
+    def key(self, array: Any) -> Hashable:
+        return self.view(array)
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def element(self, array: Any, position: tuple[int, ...]) -> object:
+        return array.get()[position].item()
+
+    def present(self, result: Any) -> Any:
+        return result
+
+
+class CuPy(_DeviceLibrary):
+    name = "CuPy"
+
+    def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
+        with like.device:
+            return importlib.import_module("cupy").asarray(array)
+
+    def view(self, array: Any) -> View:
+        return View(array.dtype.name, array.shape, array.strides, array.device.id)
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def empty(self, view: View, like: Any) -> Any:
+        shape, axes = packing(view)
+        with like.device:
+            packed = importlib.import_module("cupy").empty(shape, view.dtype)
+        return packed.transpose(axes) if axes else packed
+
+    def stream(self, like: Any) -> int:
+        with like.device:
+            return int(importlib.import_module("cupy").cuda.get_current_stream().ptr)
+
+
+class PyCuda(_DeviceLibrary):
+    """Runs in the caller's current context, on its default stream."""
+
+    name = "PyCUDA"
+
+    def __init__(self) -> None:
+        self._pools: dict[object, Any] = {}
+
+    def _allocator(self) -> Any:
+        """Freeing device memory waits for the device; handing it back to a pool does not."""
+        context = importlib.import_module("pycuda.driver").Context.get_current()
+        if context not in self._pools:
+            self._pools[context] = importlib.import_module("pycuda.tools").DeviceMemoryPool()
+        return self._pools[context].allocate
+
+    def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
+        to_gpu = importlib.import_module("pycuda.gpuarray").to_gpu
+        return to_gpu(array.copy(), allocator=self._allocator())
+
+    def view(self, array: Any) -> View:
+        return View(array.dtype.name, array.shape, array.strides, CURRENT_CONTEXT)
+
+    def address(self, array: Any) -> int:
+        return int(array.gpudata or 0)
+
+    def empty(self, view: View, like: Any) -> Any:
+        array_type = importlib.import_module("pycuda.gpuarray").GPUArray
+        return array_type(view.shape, view.dtype, self._allocator(), strides=view.strides)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array if array.dtype.name == dtype else array.astype(np.dtype(dtype))
+
+    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """PyCUDA has no sum along an axis, so this one case goes through the host."""
+        return self.adopt(super().sum_to(array.get(), shape), array)
+
+
+LIBRARIES = {"cupy": CuPy(), "pycuda": PyCuda()}

@@ -1,0 +1,109 @@
+"""The few calls of the CUDA driver that lossc needs.
+
+PyCUDA cannot launch on another library's stream, so loading and launching go to libcuda directly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from lossc.errors import BuildError
+
+CURRENT_CONTEXT = -1  # in place of a device's number
+
+_DECLARATIONS = """
+typedef uintptr_t handle;
+int cuInit(unsigned);
+int cuGetErrorString(int, const char **);
+int cuDeviceGet(int *, int);
+int cuDeviceGetAttribute(int *, int, int);
+int cuDevicePrimaryCtxRetain(handle *, int);
+int cuCtxGetCurrent(handle *);
+int cuCtxGetDevice(int *);
+int cuCtxPushCurrent_v2(handle);
+int cuCtxPopCurrent_v2(handle *);
+int cuModuleLoadData(handle *, const char *);
+int cuModuleGetFunction(handle *, handle, const char *);
+int cuFuncSetAttribute(handle, int, int);
+int cuLaunchKernel(handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                   handle, void **, void **);
+int cuStreamSynchronize(handle);
+int cuMemcpyDtoH_v2(void *, uint64_t, size_t);
+"""
+_MAJOR, _MINOR, _MOST_SHARED_BYTES = 75, 76, 97  # CUdevice_attribute
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_STATIC_SHARED_BYTES = 2048  # more than any kernel declares
+
+
+class Driver:
+    def __init__(self, library: str) -> None:
+        import cffi
+
+        self.ffi: Any = cffi.FFI()
+        self.ffi.cdef(_DECLARATIONS)
+        try:
+            self.library = self.ffi.dlopen(library)
+        except OSError as error:
+            raise BuildError(f"cannot load the CUDA driver: {error}") from None
+        self._primary_contexts: dict[int, int] = {}
+        self.call("cuInit", 0)
+
+    def call(self, name: str, *args: Any) -> None:
+        if status := getattr(self.library, name)(*args):
+            text = self.ffi.new("const char **")
+            self.library.cuGetErrorString(status, text)
+            cause = self.ffi.string(text[0]).decode() if text[0] else f"error {status}"
+            raise BuildError(f"the CUDA driver's {name} failed: {cause}")
+
+    def get(self, name: str, *args: Any, ctype: str = "handle *") -> int:
+        result = self.ffi.new(ctype)
+        self.call(name, result, *args)
+        return int(result[0])
+
+    def _device(self, device: int) -> int:
+        if device == CURRENT_CONTEXT:
+            return self.get("cuCtxGetDevice", ctype="int *")
+        return self.get("cuDeviceGet", device, ctype="int *")
+
+    def _attribute(self, attribute: int, device: int) -> int:
+        return self.get("cuDeviceGetAttribute", attribute, self._device(device), ctype="int *")
+
+    def architecture(self, device: int) -> str:
+        return f"sm_{self._attribute(_MAJOR, device)}{self._attribute(_MINOR, device)}"
+
+    def shared_bytes(self, device: int) -> int:
+        """The dynamic shared memory that a block may have."""
+        return self._attribute(_MOST_SHARED_BYTES, device) - _STATIC_SHARED_BYTES
+
+    @contextlib.contextmanager
+    def context(self, device: int) -> Iterator[int]:
+        """Makes the device's primary context current: a framework's thread may have none."""
+        current = self.get("cuCtxGetCurrent")
+        if device != CURRENT_CONTEXT and device not in self._primary_contexts:
+            self._primary_contexts[device] = self.get(
+                "cuDevicePrimaryCtxRetain", self._device(device)
+            )
+        wanted = self._primary_contexts.get(device, current)
+        if wanted == current:
+            yield current
+            return
+        self.call("cuCtxPushCurrent_v2", wanted)
+        try:
+            yield wanted
+        finally:
+            self.get("cuCtxPopCurrent_v2")
+
+    def function(self, module: int, name: str, device: int) -> int:
+        function = self.get("cuModuleGetFunction", module, name.encode())
+        self.call(
+            "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, self.shared_bytes(device)
+        )
+        return function
+
+
+@functools.cache
+def driver() -> Driver:
+    return Driver("libcuda.so.1")

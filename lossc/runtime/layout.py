@@ -1,0 +1,98 @@
+"""Reads the strides of a call: how its groups merge, and which schedule suits it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from lossc.runtime.arrays import View
+from lossc.runtime.signature import Dim, Signature
+from lossc.runtime.variant import Layout
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An array at its full declared shape, with the axes of each declared dimension."""
+
+    view: View
+    dims: tuple[Dim, ...]
+    axes: list[tuple[int, ...]]
+
+    def strides_of(self, dim: int) -> list[int]:
+        return [self.view.strides[axis] for axis in self.axes[dim]]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The order in which a group's dimensions are walked, and the runs that they merge into."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # outermost first
+    runs: tuple[tuple[int, int], ...]  # (size, the dimension whose stride it has), innermost first
+
+
+def find_pieces(
+    group: str, shape: tuple[int, ...], arrays: list[Placed], keeps_order: bool
+) -> Pieces:
+    """The first array, which is the largest, decides the order."""
+    strides = [
+        array.strides_of(number)
+        for array in arrays
+        for number, dim in enumerate(array.dims)
+        if dim.is_group and dim.text == group
+    ]
+    order = list(range(len(shape)))
+    if strides and not keeps_order:
+        order.sort(key=lambda dim: -abs(strides[0][dim]))
+    runs: list[tuple[int, int]] = []
+    for dim in reversed(order) if all(shape) else ():
+        if shape[dim] == 1:
+            continue
+        if runs and all(own[dim] == own[runs[-1][1]] * runs[-1][0] for own in strides):
+            runs[-1] = runs[-1][0] * shape[dim], runs[-1][1]
+        else:
+            runs.append((shape[dim], dim))
+    return Pieces(shape, tuple(order), tuple(runs))
+
+
+@dataclass(frozen=True)
+class _Thresholds:
+    row: int  # the shortest row that is worth lanes of its own
+    few_rows: int  # fewer cannot keep the device busy, if they are also long
+    long_row: int
+    huge_row: int  # too long for one task, however many there are
+    strided_row: int  # too long to walk across memory once for each pass
+
+
+_CPU = _Thresholds(row=32, few_rows=16, long_row=2**16, huge_row=2**20 + 1, strided_row=2**10 + 1)
+_GPU = _Thresholds(row=16, few_rows=64, long_row=2**19, huge_row=2**24, strided_row=2**12 + 1)
+_SHORTEST_RUN = 8
+
+
+def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
+    if not lead.dims:
+        return Layout()
+    limits = _CPU if lead.view.device is None else _GPU
+    sizes, runs, steps = [], [], []
+    for number, dim in enumerate(lead.dims):
+        shape = tuple(lead.view.shape[axis] for axis in lead.axes[number])
+        strides, run, inner = lead.strides_of(number), shape[:1], 0
+        if dim.is_group:
+            pieces = find_pieces(dim.text, shape, [lead], dim.text in signature.ordered_groups)
+            run, inner = (pieces.runs[0][:1], pieces.runs[0][1]) if pieces.runs else ((), 0)
+        sizes.append(math.prod(shape))
+        runs.append(run[0] if run else 1)
+        steps.append(abs(strides[inner]) or math.inf if run else math.inf)
+    is_folded = [dim.text in signature.folded_dims for dim in lead.dims]
+    numbers = range(len(sizes))
+    long_enough = [i for i in numbers if runs[i] >= (limits.row if is_folded[i] else _SHORTEST_RUN)]
+    # With no dimension long enough speed is no concern, so every such call shares one kernel.
+    lanes = min(long_enough, key=lambda i: steps[i], default=numbers[-1])
+
+    def is_too_long(i: int) -> bool:
+        if i != lanes:
+            return sizes[i] >= limits.strided_row
+        is_lonely = math.prod(sizes) < limits.few_rows * sizes[i]
+        return sizes[i] >= (limits.long_row if is_lonely else limits.huge_row)
+
+    return Layout((name, lanes), tuple(i for i in numbers if is_folded[i] and is_too_long(i)))

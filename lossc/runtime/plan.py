@@ -1,0 +1,70 @@
+"""What the compiler tells the runtime about a built variant. Compiled packages store it as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lossc.runtime.formula import Formula
+
+MAX_PIECES = 16
+C_ENTRY = "lossc_run"
+
+
+@dataclass(frozen=True)
+class Word:
+    """A field of the kernels' parameter block that the runtime fills in, in units of 8 bytes.
+
+    "int", "extent" (never negative) and "float" are the value of `formula`. "stride" is the byte
+    stride of the dimension `dim` of the array `name`. A group is a few *pieces*, innermost first:
+    "pieces" is their count and then their sizes, and "strides" has one stride for each.
+    """
+
+    kind: str
+    formula: Formula = None
+    name: str = ""
+    dim: int = 0
+
+
+@dataclass(frozen=True)
+class FaultReport:
+    message: str
+    culprit: str | None
+    size: Formula
+    temporary: int  # the one that holds its witness
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Working memory: a cell for each point of `dims`, in each slot."""
+
+    role: str
+    dims: tuple[Formula, ...]
+    cell_bytes: int
+    kernel: int  # the one that writes it
+    shared: tuple[int, ...]  # that kernel's outer loops whose tasks need slots of their own
+    is_scattered: bool
+
+
+@dataclass(frozen=True)
+class KernelShape:
+    """What planning a launch needs to know of a CUDA kernel."""
+
+    name: str
+    outer: tuple[Formula, ...]
+    is_across_rows: bool
+    inner: tuple[Formula, ...]  # the iterations of each of its inner loop nests
+    vector: int  # elements that a thread takes at a time
+    staged_bytes: int  # shared memory for each element of a row that stays on the chip
+    needs_one_warp: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    words: tuple[Word, ...]
+    arguments: tuple[str, ...]  # the arrays whose addresses follow the words
+    results: dict[str, str]  # the dtype of each
+    faults: tuple[FaultReport, ...]
+    checks_first: bool  # no result is written before all checks have passed
+    overwrites: tuple[tuple[str, str], ...]  # (result, input) pairs that may share their memory
+    temporaries: tuple[Temporary, ...]
+    kernels: tuple[KernelShape, ...] = ()

@@ -1,0 +1,160 @@
+"""Solves a signature's sizes from the shapes of a call. An unknown size is None."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lossc.errors import InputError
+from lossc.runtime.formula import evaluate, extent, names_in
+from lossc.runtime.signature import MAX_RANK, Dim, Parameter, Signature, show_dims
+from lossc.runtime.variant import VALUE, subject
+
+Shape = tuple[int | None, ...]
+
+
+class Sizes:
+    def __init__(
+        self, signature: Signature, shapes: Mapping[str, Shape], options: Mapping[str, Any]
+    ) -> None:
+        self.signature, self.shapes = signature, shapes
+        self.values: dict[str, Any] = dict(options)  # options, sizes and groups' element counts
+        self.groups: dict[str, Shape] = {}
+        self._origins: dict[str, str] = {}
+        self._found: list[tuple[Parameter, Dim, int]] = []
+        given = [parameter for parameter in signature.tensors if parameter.name in shapes]
+        optional = [parameter for parameter in given if parameter.default is not None]
+        for parameter in given:
+            if len(shapes[parameter.name]) > MAX_RANK:
+                raise InputError(f"{self._name(parameter)} has more than {MAX_RANK} dimensions")
+            if parameter.default is None:
+                self._learn(parameter, only_new=False)
+        self._solve()
+        for parameter in optional:
+            self._learn(parameter, only_new=True)
+        self._solve()
+        self._test_requirements()
+        self._compare()
+        for parameter in optional:
+            self._check_broadcast(parameter)
+
+    def dims(self, name: str, reduction: str) -> tuple[Dim, ...]:
+        """The declared dimensions of any array of a call."""
+        name = subject(name)
+        if name == VALUE:
+            return self.signature.value.dims if reduction == "none" else ()
+        if name.startswith("$"):
+            return self.signature.outputs[name.partition(":")[2]].dims
+        return self.signature.by_name[name].dims or ()
+
+    def axes(self, dims: tuple[Dim, ...], group_rank: int | None = None) -> list[tuple[int, ...]]:
+        """For each declared dimension, the array's axes that it covers."""
+        ranks = [
+            (len(self._group(dim)) if group_rank is None else group_rank) if dim.is_group else 1
+            for dim in dims
+        ]
+        free, moved, axis = list(range(sum(ranks))), {}, self.signature.axis
+        if axis and axis.dims and axis.dims[0] in dims and any(dim.is_group for dim in dims):
+            place = self.values[axis.name]
+            if not -len(free) <= place < len(free):
+                raise InputError(
+                    f"'{axis.name}' must be from {-len(free)} to {len(free) - 1} for an array of "
+                    f"{len(free)} dimension(s), but it is {place}"
+                )
+            moved[len(dims) - 1 - dims[::-1].index(axis.dims[0])] = (free.pop(place),)
+        return [moved.get(i) or tuple(free.pop(0) for _ in range(n)) for i, n in enumerate(ranks)]
+
+    def shape(self, dims: tuple[Dim, ...]) -> Shape:
+        sizes: dict[int, int | None] = {}
+        for dim, axes in zip(dims, self.axes(dims), strict=True):
+            sizes.update(
+                zip(axes, self._group(dim) if dim.is_group else [self._size(dim)], strict=True)
+            )
+        return tuple(sizes[axis] for axis in range(len(sizes)))
+
+    def _group(self, dim: Dim) -> Shape:
+        if dim.text not in self.groups:
+            raise InputError(f"no argument shows the dimensions {dim}: pass one that has them")
+        return self.groups[dim.text]
+
+    def _size(self, dim: Dim) -> int | None:
+        return extent(dim.size, self.values) if names_in(dim.size) <= self.values.keys() else None
+
+    def _name(self, parameter: Parameter) -> str:
+        shape = self.shapes[parameter.name]
+        return f"'{parameter.name}' (declared {show_dims(parameter.dims or ())}, shape {shape})"
+
+    def _mismatch(self, parameter: Parameter, dim: Dim, own: object, other: object) -> InputError:
+        origins = dict.fromkeys(
+            self._origins.get(name, f"the option '{name}'") for name in sorted(names_in(dim.size))
+        )
+        return InputError(
+            f"{self._name(parameter)} has {dim} = {own}, but it must be {other}"
+            + (f" to match {' and '.join(origins)}" if origins else "")
+        )
+
+    def _learn(self, parameter: Parameter, only_new: bool) -> None:
+        dims, shape = parameter.dims or (), self.shapes[parameter.name]
+        has_group = any(dim.is_group for dim in dims)
+        group_rank = len(shape) - len(dims) + has_group
+        unknown = [dim for dim in dims if not names_in(dim.size) <= self._origins.keys()]
+        if only_new and (not unknown or group_rank < 0 or (group_rank and not has_group)):
+            return
+        if group_rank < 0 or (group_rank and not has_group):
+            wanted = f"at least {len(dims) - 1}" if has_group else len(dims)
+            raise InputError(f"{self._name(parameter)} must have {wanted} dimension(s)")
+        for dim, axes in zip(dims, self.axes(dims, group_rank), strict=True):
+            sizes = tuple(shape[axis] for axis in axes)
+            if only_new and (dim not in unknown or names_in(dim.size) <= self.values.keys()):
+                continue
+            if dim.is_group:
+                self._learn_group(parameter, dim, sizes)
+            elif sizes[0] is not None:
+                self._found.append((parameter, dim, sizes[0]))
+                if isinstance(dim.size, str) and dim.size not in self.values:
+                    self.values[dim.size], self._origins[dim.size] = sizes[0], self._name(parameter)
+
+    def _learn_group(self, parameter: Parameter, dim: Dim, sizes: Shape) -> None:
+        known = self.groups.setdefault(dim.text, sizes)
+        self._origins.setdefault(dim.text, self._name(parameter))
+        pairs = list(zip(known, sizes, strict=False))
+        if len(known) != len(sizes) or any(None not in (a, b) and a != b for a, b in pairs):
+            raise self._mismatch(parameter, dim, sizes, known)
+        self.groups[dim.text] = tuple(b if a is None else a for a, b in pairs)
+        if None not in self.groups[dim.text]:
+            self.values[dim.text] = math.prod(size or 0 for size in self.groups[dim.text])
+
+    def _solve(self) -> None:
+        """Finds sizes that appear only in arithmetic, such as the K of `2 * K + 1`."""
+        for parameter, dim, size in self._found * 2:
+            unknown = names_in(dim.size) - self.values.keys()
+            if len(unknown) == 1 and (name := unknown.pop()) not in self.groups:
+                base, next_ = (evaluate(dim.size, self.values | {name: n}) for n in (0, 1))
+                if next_ != base:
+                    self.values[name] = max((size - base) // (next_ - base), 0)
+                    self._origins[name] = self._name(parameter)
+
+    def _compare(self) -> None:
+        for parameter, dim, size in self._found:
+            if names_in(dim.size) <= self.values.keys():
+                expected = evaluate(dim.size, self.values)
+                if expected != size:
+                    raise self._mismatch(parameter, dim, size, expected)
+
+    def _check_broadcast(self, parameter: Parameter) -> None:
+        own, wanted = self.shapes[parameter.name], self.shape(parameter.dims or ())
+        pairs = zip(own[::-1], wanted[::-1], strict=False)
+        if len(own) > len(wanted) or any(a not in (1, b, None) and b is not None for a, b in pairs):
+            raise InputError(f"{self._name(parameter)} does not broadcast to the shape {wanted}")
+
+    def _test_requirements(self) -> None:
+        for requirement in self.signature.requirements:
+            names = sorted(names_in(requirement.condition))
+            if set(names) <= self.values.keys() and not evaluate(
+                requirement.condition, self.values
+            ):
+                found = ", ".join(f"{name} = {self.values[name]}" for name in names)
+                raise InputError(
+                    f"{requirement.message} ({found})" if found else requirement.message
+                )

@@ -1,0 +1,130 @@
+"""Plans the launches of a CUDA variant: team sizes, tasks, shared memory and temporaries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lossc.runtime.formula import extent
+from lossc.runtime.plan import KernelShape, Plan
+
+_WARP = 32
+_LARGEST_TEAM = 1024
+_TEAM_ACROSS_ROWS = 256
+_SMALLEST_BLOCK = 128
+_STEPS_A_THREAD = 4
+_MOST_TASKS = 2**15  # each has a slot that one block must merge
+_MOST_CARRIES = 2**10  # these are merged by one thread
+_SLOT_BYTES = 2**25
+_ROW_BYTES = 2**27
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Step:
+    function: str
+    blocks: int
+    team: int
+    teams: int  # in a block
+    shared_bytes: int = 0
+    sweep: int = 1
+
+
+def _power_of_two(at_least: float, most: int) -> int:
+    return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), most)
+
+
+def _teams_in_a_block(team: int) -> int:
+    return 1 if team > _WARP else _SMALLEST_BLOCK // team
+
+
+class Launches:
+    """`offsets` and `slots` are by temporary. `tail` is the end of the parameter block."""
+
+    def __init__(self, plan: Plan, values: Mapping[str, Any], shared_bytes: int) -> None:
+        self.plan, self.values, self.shared_bytes = plan, values, shared_bytes
+        self.cells = [math.prod(extent(d, values) for d in t.dims) for t in plan.temporaries]
+        self.slots = [1] * len(self.cells)
+        self.steps: list[Step] = []
+        self.tail: list[int] = []
+        for number, shape in enumerate(plan.kernels):
+            self._kernel(shape, [i for i, t in enumerate(plan.temporaries) if t.kernel == number])
+        self.offsets, self.workspace_bytes, largest = [], 0, 0
+        for temporary, cells, slots in zip(plan.temporaries, self.cells, self.slots, strict=True):
+            self.offsets.append(self.workspace_bytes)
+            size = cells * slots * temporary.cell_bytes
+            self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
+            largest = max(largest, cells * slots * (temporary.role == "partial"))
+        if largest:
+            self.steps.insert(0, Step("prepare", min(-(-largest // 256), 1024), 256, 1))
+
+    def _kernel(self, shape: KernelShape, own: list[int]) -> None:
+        sizes = [extent(size, self.values) for size in shape.outer]
+        row = max((extent(size, self.values) for size in shape.inner), default=0)
+        if shape.is_across_rows:
+            most = _WARP if shape.needs_one_warp else _TEAM_ACROSS_ROWS
+            team = _power_of_two(sizes[-1] / shape.vector, most)
+        else:
+            most = _WARP if shape.needs_one_warp else _LARGEST_TEAM
+            team = _power_of_two(row / (shape.vector * _STEPS_A_THREAD), most)
+        teams = _teams_in_a_block(team)
+        cuts = self._cut(shape, own, sizes, team)
+        tasks = math.prod(parts for parts, _ in cuts)
+        staged = 0
+        if shape.staged_bytes:  # in whole 16s, which keeps every vector aligned
+            fitting = self.shared_bytes // (teams * shape.staged_bytes)
+            staged = min(row + shape.vector + 15, fitting) // 16 * 16
+        self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
+        merged = []
+        for i in own:
+            temporary = self.plan.temporaries[i]
+            self.slots[i] = math.prod(cuts[place][0] for place in temporary.shared)
+            if temporary.role == "row":
+                self.slots[i] = tasks * (team if shape.is_across_rows else 1)
+            elif temporary.is_scattered:  # tasks share slots, through atomics
+                self.slots[i] = min(
+                    self.slots[i], max(_SLOT_BYTES // (32 * self.cells[i] + 1), 1), 1024
+                )
+            if temporary.role == "carry" or (temporary.role == "partial" and self.slots[i] > 1):
+                merged.append(i)
+        shared = teams * staged * shape.staged_bytes
+        sweeps = (0, 1) if any(self.plan.temporaries[i].role == "carry" for i in own) else (1,)
+        for sweep in sweeps:
+            self.steps.append(Step(shape.name, -(-tasks // teams), team, teams, shared, sweep))
+            if merged and sweep == sweeps[0]:
+                self.steps.append(self._merge(shape, merged))
+
+    def _merge(self, shape: KernelShape, merged: list[int]) -> Step:
+        team = _power_of_two(max(self.slots[i] for i in merged) / 8, _LARGEST_TEAM)
+        teams = _teams_in_a_block(team)
+        blocks = -(-max(self.cells[i] for i in merged) // teams)
+        return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
+
+    def _cut(
+        self, shape: KernelShape, own: list[int], sizes: list[int], team: int
+    ) -> list[tuple[int, int]]:
+        """(parts, step) for each outer loop."""
+        wanted = _MOST_TASKS
+        room: dict[int, int] = {}  # how many more slots each temporary may have
+        for i in own:
+            temporary = self.plan.temporaries[i]
+            size = max(self.cells[i] * temporary.cell_bytes, 1)
+            if temporary.role == "row":
+                wanted = min(wanted, _ROW_BYTES // (size * (team if shape.is_across_rows else 1)))
+            elif not temporary.is_scattered:
+                room[i] = _MOST_CARRIES if temporary.role == "carry" else _SLOT_BYTES // size
+        cuts = []
+        for place, size in enumerate(sizes):
+            sharing = [i for i in room if place in self.plan.temporaries[i].shared]
+            parts = max(min([wanted, *(room[i] for i in sharing)]), 1)
+            is_lanes = shape.is_across_rows and place == len(sizes) - 1
+            grain = team * shape.vector * _STEPS_A_THREAD if is_lanes else 1
+            step = max(-(-size // (parts * grain)), 1) * grain
+            parts = max(-(-size // step), 1)
+            cuts.append((parts, step))
+            wanted //= parts
+            for i in sharing:
+                room[i] //= parts
+        return cuts

@@ -1,0 +1,88 @@
+"""What the runtime asks the compiler for: one computation, for one kind of arguments.
+
+Arrays go by name. A parameter has its own. The others say what they are: "$value", "$output:lse",
+"$grad1:logits", "$hessian:logits", and "$seed1:$value" for the cotangent of "$value" in the first
+differentiation.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+VALUE = "$value"
+DIVISOR = "$divisor"  # the option that the reduction "sum" divides by: 1, or a batch's size
+IS_MEAN = "$is_mean"  # the option by which the reduction "any" picks "mean" or "sum"
+
+
+def output_name(name: str) -> str:
+    return f"$output:{name}"
+
+
+def gradient_name(level: int, of: str) -> str:
+    return f"$grad{level}:{of}"
+
+
+def seed_name(level: int, of: str) -> str:
+    return f"$seed{level}:{of}"
+
+
+def hessian_name(of: str) -> str:
+    return f"$hessian:{of}"
+
+
+def subject(name: str) -> str:
+    """The parameter, value or output whose shape an array has."""
+    while name.startswith(("$grad", "$seed", "$hessian")):
+        name = name.partition(":")[2]
+    return name
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """One differentiation. A seed that the call does not pass is all ones."""
+
+    of: tuple[str, ...]
+    wrt: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    reduction: str
+    results: tuple[str, ...] = (VALUE,)
+    pullbacks: tuple[Pullback, ...] = ()
+
+    def pulled_back(self, of: tuple[str, ...], wrt: tuple[str, ...]) -> Request:
+        """The request for the gradients of some of these results, and for nothing else."""
+        level = len(self.pullbacks) + 1
+        gradients = tuple(gradient_name(level, name) for name in wrt)
+        return Request(self.reduction, gradients, (*self.pullbacks, Pullback(of, wrt)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the schedule takes from the strides and sizes. Any layout is right for any arrays."""
+
+    lanes: tuple[str, int] | None = None  # the input and dimension that is best read in vectors
+    split: tuple[int, ...] = ()  # its dimensions that are too long to fold within one task
+
+
+@dataclass(frozen=True)
+class Variant:
+    request: Request  # its reduction is "none", "sum", "mean" or "any"
+    target: str  # "c" or "cuda"
+    real: str  # the arithmetic type
+    dtypes: tuple[tuple[str, str], ...]  # of each array that is passed
+    baked: tuple[tuple[str, float], ...]  # options that are constants in the code
+    layout: Layout
+    checks_first: bool = False  # even checks on floats pass before a result is written
+
+    def checking_first(self) -> Variant:
+        return replace(self, checks_first=True)
+
+
+def result_dtype(name: str, kind: str, dtypes: dict[str, str], real: str) -> str:
+    """A gradient has its input's type if that is a float; other floats are of the type `real`."""
+    if name.startswith(("$grad", "$hessian")):
+        own = dtypes[name.partition(":")[2]]
+        return own if "float" in own else real
+    return {"float": real, "int": "int64", "bool": "bool"}[kind]

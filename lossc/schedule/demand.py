@@ -1,0 +1,62 @@
+"""Finds the work that a kernel can skip at run time: unused options, and rows that are left out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lossc.ir.build import FALSE, apply, conjuncts
+from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Scan, Symbol, postorder
+from lossc.ir.program import rewrite
+
+Demand = frozenset[Node]
+_ROW_CONDITIONS_TRIED = 4
+
+
+def demands(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, Demand]:
+    """For each node, conditions on the options that all hold whenever its value matters."""
+    order = list(postorder(roots, is_inside))
+    fixed: set[Node] = set()  # what depends on options and sizes alone
+    factors: dict[Node, Demand] = {}  # conditions that hold unless the node is 0
+    for node in order:
+        if isinstance(node, Const | Symbol) or (isinstance(node, Apply) and fixed >= {*node.args}):
+            fixed.add(node)
+            if node.kind == "float" and not isinstance(node, Const):
+                factors[node] = frozenset([apply("ne", node, 0)])
+        elif isinstance(node, Apply) and node.op in ("mul", "neg"):
+            factors[node] = Demand().union(*(factors.get(arg, ()) for arg in node.args))
+    demand: dict[Node, Demand] = dict.fromkeys(roots, Demand())
+    for node in reversed(order):
+        children = node.children if is_inside(node) else ()
+        extra = [Demand()] * len(children)
+        if isinstance(node, Apply) and node.op == "select":
+            extra[1] = frozenset(fixed.intersection(conjuncts(node.args[0])))
+            extra[2] = frozenset([apply("not", node.args[0])] if node.args[0] in fixed else [])
+        elif isinstance(node, Apply) and node.op == "mul":
+            extra = [factors.get(arg, Demand()) for arg in reversed(node.args)]
+        for child, more in zip(children, extra, strict=True):
+            wanted = Demand() if child in fixed else demand[node] | more
+            demand[child] = demand.get(child, wanted) & wanted
+    return demand
+
+
+def row_shortcut(
+    roots: list[Node], rows: frozenset[Index], is_inside: Callable[[Node], bool]
+) -> tuple[Node, list[Node]] | None:
+    """A condition on the row without which no fold is needed, and what the roots then are."""
+
+    def has_folds(nodes: list[Node]) -> bool:
+        parts = postorder(nodes, is_inside)
+        return any(isinstance(node, Reduce | Scan) and is_inside(node) for node in parts)
+
+    if not has_folds(roots):
+        return None
+    nodes = list(postorder(roots, is_inside))
+    outside = {node: node for node in nodes if not is_inside(node)}
+    masks = [node for node in reversed(nodes) if isinstance(node, Apply) and node.op == "select"]
+    conditions = dict.fromkeys(c for mask in masks for c in conjuncts(mask.args[0]))
+    candidates = [c for c in conditions if c.free and c.free <= rows]
+    for condition in candidates[:_ROW_CONDITIONS_TRIED]:
+        new = rewrite(roots, lambda node: node, outside | {condition: FALSE})
+        if not has_folds([condition, *(new[root] for root in roots)]):
+            return condition, [new[root] for root in roots]
+    return None

@@ -1,0 +1,78 @@
+"""Groups jobs into kernels, so that those which read the same data read it together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+
+from lossc.ir.nodes import Input, Table
+from lossc.schedule.jobs import Cutter, Job, Rows
+
+
+@dataclass(eq=False)
+class Group:
+    """The jobs of one kernel. It runs after every group of a lower stage."""
+
+    stage: int
+    rows: Rows
+    jobs: list[Job]
+
+    def rows_with(self, job: Job) -> Rows | None:
+        """The rows that the group would have with this job in it; None if it does not fit."""
+        if job.chain or self.jobs[0].chain:
+            return None
+        rows = job.domain if job.rows is None else job.rows
+        if rows == self.rows:
+            return rows
+        is_rigid = any(member.rows is not None for member in self.jobs)
+        if not any(isinstance(node, Input) for node in self.common(job)):
+            return None
+        if job.rows is None and is_rigid and self.rows and self.rows < job.domain:
+            return self.rows
+        return job.rows if job.rows and not is_rigid and job.rows < self.rows else None
+
+    def common(self, job: Job) -> set[object]:
+        return {node for member in self.jobs for node in member.nodes & job.nodes}
+
+
+def complete(roots: list[Job], cutter: Cutter) -> list[Job]:
+    """The roots and all the jobs that they need, each listing what it must run after."""
+    by_table: dict[Table, Job] = {job.table: job for job in roots if job.result is None}
+    jobs = list(roots)
+    for job in jobs:
+        for table in job.needs:
+            if table not in by_table:
+                by_table[table] = cutter.cut(table)
+                jobs.append(by_table[table])
+            job.after.append(by_table[table])
+    return jobs
+
+
+def fuse(jobs: list[Job]) -> list[Group]:
+    earliest: dict[Job, int] = {}
+    for job in TopologicalSorter({job: job.after for job in jobs}).static_order():
+        earliest[job] = max((earliest[other] + 1 for other in job.after), default=0)
+    last = max(earliest.values()) + 1
+    for job in jobs:
+        if job.result and not job.domain:  # a scalar waits, and so holds up nothing
+            earliest[job] = last
+    latest = dict.fromkeys(jobs, last)
+    groups: list[Group] = []
+    # Readers come first, so that a job knows how late it may run.
+    for job in sorted(jobs, key=lambda j: (-earliest[j], j.rows is None, -len(j.domain))):
+        fitting = [
+            (len(group.common(job)), group, rows)
+            for group in groups
+            if earliest[job] <= group.stage <= latest[job]
+            if (rows := group.rows_with(job)) is not None
+        ]
+        if fitting:
+            _, group, group.rows = max(fitting, key=lambda fit: fit[0])
+            group.jobs.append(job)
+        else:
+            group = Group(earliest[job], job.domain if job.rows is None else job.rows, [job])
+            groups.append(group)
+        for other in job.after:
+            latest[other] = min(latest[other], group.stage - 1)
+    # A result may overwrite an input, so its kernel goes last in its stage.
+    return sorted(groups, key=lambda g: (g.stage, any(job.result for job in g.jobs)))

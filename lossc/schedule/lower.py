@@ -1,0 +1,352 @@
+"""Lowers one group of jobs to a kernel's loops.
+
+Each value is computed in the outermost loop that binds its indices. Within a row, folds that do not
+depend on each other share a pass; even passes may scan forwards and odd ones backwards.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from lossc.ir.build import TRUE, all_of, apply, identity, in_range
+from lossc.ir.linear import isolate, linear
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Symbol,
+    Tensor,
+    is_group,
+    postorder,
+)
+from lossc.ir.primitives import PRIMITIVES
+from lossc.schedule import loops as ir
+from lossc.schedule.demand import Demand, demands, row_shortcut
+from lossc.schedule.fuse import Group
+from lossc.schedule.jobs import Memory
+from lossc.schedule.storage import Storage, identifier
+
+Nest = tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Sink:
+    """What a job adds to memory at each point of a row's `nest`."""
+
+    buffer: ir.Buffer
+    keys: tuple[Node, ...]
+    value: Node
+    nest: Nest
+
+
+@dataclass(eq=False)
+class Scope:
+    parent: Scope | None
+    counters: dict[Index, ir.Counter]
+    body: list[ir.Statement] = field(default_factory=list)
+    values: dict[Node, ir.Var] = field(default_factory=dict)
+    loop: ir.Loop | None = None
+
+    def chain(self) -> list[Scope]:
+        return [*(self.parent.chain() if self.parent else []), self]
+
+    def find(self, node: Node) -> ir.Var | None:
+        return self.values.get(node) or (self.parent.find(node) if self.parent else None)
+
+    def home(self, node: Node) -> Scope:
+        """The outermost scope that binds the node's indices."""
+        return next(scope for scope in self.chain() if node.free <= scope.counters.keys())
+
+
+class Lowering:
+    def __init__(
+        self, group: Group, storage: Storage, memory: Memory, keeps_costly: bool, name: str
+    ) -> None:
+        self.storage, self.memory, self.keeps_costly, self.name = (
+            storage,
+            memory,
+            keeps_costly,
+            name,
+        )
+        self.rows, self.chain = group.rows, group.jobs[0].chain
+        self.stored = {fold: table for job in group.jobs for fold, table in job.stored.items()}
+        self.outer = memory.nest(group.rows)
+        if self.chain:
+            self.outer = (*(i for i in self.outer if i is not self.chain.index), self.chain.index)
+        self.sinks: list[Sink] = []
+        for job in group.jobs:
+            table, nest = job.table, memory.nest(job.domain - group.rows)
+            value = table.body
+            if nest and all(key.free <= group.rows for key in table.keys):
+                value, nest = Reduce(value.kind, table.op, nest, value), ()
+            buffer = storage.destination(job, self.outer)
+            self.sinks.append(Sink(buffer, storage.arrange(buffer, table.keys), value, nest))
+        self.demand = demands(self._roots(self.sinks), self._is_inside)
+        self.numbers = itertools.count()
+        self.inner_counters: dict[tuple[Index, bool], ir.Counter] = {}
+        self.earlier: dict[Node, Scope] = {}  # what an earlier pass over the row computed
+        self.kept: dict[Node, ir.Access] = {}
+        self.costly: set[Node] = set()
+
+    @staticmethod
+    def _roots(sinks: Iterable[Sink]) -> list[Node]:
+        return [node for sink in sinks for node in (sink.value, *sink.keys)]
+
+    def _is_inside(self, node: Node) -> bool:
+        return not isinstance(node, Tensor) and node not in self.stored
+
+    def _folds(self, sinks: Iterable[Sink]) -> list[Reduce | Scan]:
+        nodes = postorder(self._roots(sinks), self._is_inside)
+        inline = [n for n in nodes if isinstance(n, Reduce | Scan) and self._is_inside(n)]
+        return [fold for fold in inline if fold is not self.chain]
+
+    def _nest(self, fold: Reduce | Scan) -> Nest:
+        return self.memory.nest(frozenset(fold.over)) if isinstance(fold, Reduce) else (fold.index,)
+
+    def _has_lanes_across_rows(self) -> bool:
+        inner = [i for sink in self.sinks for i in sink.nest]
+        inner += [i for fold in self._folds(self.sinks) for i in self._nest(fold)]
+        if not self.outer or any(self.memory.is_lanes(index.size) for index in inner):
+            return False
+        return not inner or self.memory.is_lanes(self.outer[-1].size)
+
+    def kernel(self, condition: Node = TRUE) -> ir.Kernel:
+        """The kernel, which does nothing unless `condition` holds."""
+        self.is_across = self._has_lanes_across_rows()
+        top = Scope(None, {})
+        wanted = None if condition is TRUE else self.value(condition, top)
+        scope = start = Scope(top, {})
+        for place, index in enumerate(self.outer):
+            is_lanes = self.is_across and index is self.outer[-1]
+            counter = ir.Counter(self._name(index), index.size, is_lanes, place)
+            is_back = bool(self.chain and self.chain.reverse and index is self.chain.index)
+            scope = self._enter(scope, index, counter, is_back)
+        # A sum that the innermost loop adds to stays in a register until that loop ends.
+        held = {
+            sink.buffer: self._var("total", sink.value, scope.parent or scope)
+            for sink in self.sinks
+            if self.outer and not sink.nest and sink.buffer.role == "partial"
+            if not any(self.outer[-1] in key.free for key in sink.keys)
+        }
+        self._rows(scope, held)
+        counters = tuple(scope.counters.values())
+        for inner in reversed(scope.chain()[2:]):
+            assert inner.parent
+            assert inner.loop
+            inner.parent.body.append(inner.loop)
+            for sink in self.sinks if inner is scope else ():
+                if sink.buffer in held:
+                    self._write(sink, held[sink.buffer], inner.parent)
+        body = [ir.Branch(wanted, start.body, [])] if wanted else start.body
+        return ir.Kernel(self.name, counters, [*top.body, *body])
+
+    def _rows(self, row: Scope, held: dict[ir.Buffer, ir.Var]) -> None:
+        values = [sink.value for sink in self.sinks]
+        is_plain = not self._folds([replace(s, value=TRUE) for s in self.sinks])
+        can_skip = self.outer and not self.is_across and is_plain
+        shortcut = row_shortcut(values, self.rows, self._is_inside) if can_skip else None
+        if shortcut is None:
+            self._row(row, self.sinks, held)
+            return
+        condition = self.value(shortcut[0], row)
+        skipped = [replace(s, value=v) for s, v in zip(self.sinks, shortcut[1], strict=True)]
+        sides = []
+        for sinks in (self.sinks, skipped):
+            sides.append(Scope(row.parent, row.counters, values=dict(row.values)))
+            self.earlier = {}
+            self._row(sides[-1], sinks, held)
+        row.body.append(ir.Branch(condition, sides[0].body, sides[1].body))
+
+    def _row(self, row: Scope, sinks: list[Sink], held: dict[ir.Buffer, ir.Var]) -> None:
+        ready: dict[Node, int] = {}  # the first pass in which a node can be computed
+        passes: dict[int, dict[Nest, list[Reduce | Scan | Sink]]] = defaultdict(dict)
+        for node in postorder(self._roots(sinks), self._is_inside):
+            children = node.children if self._is_inside(node) else ()
+            ready[node] = max((ready[child] for child in children), default=0)
+            if children and isinstance(node, Reduce | Scan) and node is not self.chain:
+                ready[node] += isinstance(node, Scan) and ready[node] % 2 != node.reverse
+                passes[ready[node]].setdefault(self._nest(node), []).append(node)
+                ready[node] += isinstance(node, Reduce)
+        looped = [sink for sink in sinks if sink.nest]
+        last = max([*passes, *(ready[root] for root in self._roots(looped))], default=0)
+        for sink in looped:  # last of all, since a result may overwrite an input
+            passes[last][sink.nest] = [*passes[last].pop(sink.nest, []), sink]
+        single_reads = [n for n in ready if isinstance(n, Load) and n.free <= self.rows]
+        for number in sorted(passes):
+            for node in single_reads:
+                if ready[node] <= number:
+                    self.value(node, row)
+            for nest, work in passes[number].items():
+                self._pass(row, nest, work, reverse=number % 2 == 1)
+        values = {sink: self.value(sink.value, row) for sink in sinks if not sink.nest}
+        for sink, value in values.items():
+            if sink.buffer in held:
+                self._fold(held[sink.buffer], sink.buffer.op, sink.value, row)
+            else:
+                self._write(sink, value, row)
+
+    def _pass(
+        self, row: Scope, nest: Nest, work: list[Reduce | Scan | Sink], reverse: bool
+    ) -> None:
+        scope = row
+        for index in nest:
+            key = index, not self.is_across and index is nest[-1]
+            if key not in self.inner_counters:
+                self.inner_counters[key] = ir.Counter(self._name(index), index.size, key[1])
+            scope = self._enter(scope, index, self.inner_counters[key], reverse)
+        for item in work:
+            self.value(item if isinstance(item, Scan) else _term(item), scope)
+        accesses = {
+            item: self._access(item.buffer, item.keys, scope)
+            for item in work
+            if isinstance(item, Sink)
+        }
+        totals: dict[Reduce, ir.Var] = {}
+        for item in work:
+            if isinstance(item, Sink):
+                scope.body.append(ir.Write(accesses[item], self.value(item.value, scope)))
+            elif isinstance(item, Reduce):
+                totals[item] = self._var(item.op, item, row)
+                self._fold(totals[item], item.op, item.body, scope)
+        if len(nest) == 1:
+            self.earlier |= {node: scope for node in scope.values if node not in self.earlier}
+        needs = [Demand() if isinstance(i, Sink) else self.demand.get(i, Demand()) for i in work]
+        when = self._when(frozenset.intersection(*needs), row)
+        while scope is not row:
+            assert scope.parent
+            assert scope.loop
+            scope.loop.when = when
+            scope.parent.body.append(scope.loop)
+            scope = scope.parent
+            for fold, part in totals.items() if scope is not row else ():
+                totals[fold] = self._var(fold.op, fold, row)
+                scope.body.append(ir.Fold(totals[fold], fold.op, part))
+        row.values.update(totals.items())
+
+    def _enter(self, scope: Scope, index: Index, counter: ir.Counter, reverse: bool) -> Scope:
+        inner = Scope(scope, scope.counters | {index: counter})
+        inner.loop = ir.Loop(counter, inner.body, reverse)
+        return inner
+
+    def _fold(self, total: ir.Var, op: str, term: Node, scope: Scope) -> None:
+        when = None
+        match term:
+            case Apply(op="select", kind="int", args=(condition, _, other)) if op != "sum":
+                when = self.value(condition, scope) if other is identity(op, "int") else None
+        scope.body.append(ir.Fold(total, op, self.value(term, scope), when))
+
+    def _write(self, sink: Sink, value: ir.Var, scope: Scope) -> None:
+        access = self._access(sink.buffer, sink.keys, scope)
+        scope.body.append(ir.Write(access, value))
+
+    def _when(self, demand: Demand, scope: Scope) -> ir.Var | None:
+        conditions = sorted(demand, key=lambda condition: condition.digest)
+        return self.value(all_of(conditions), scope) if conditions else None
+
+    def _name(self, node: Node, stem: str = "") -> str:
+        if isinstance(node, Index):
+            stem = node.size.name.lower() if isinstance(node.size, Symbol) else "i"
+        return f"{identifier(self.storage.names.get(node, stem))}_{next(self.numbers)}"
+
+    def _var(self, stem: str, node: Node, scope: Scope) -> ir.Var:
+        is_varying = any(scope.counters[i].is_lanes for i in node.free if i in scope.counters)
+        return ir.Var(self._name(node, stem), node.kind, is_varying)
+
+    def value(self, root: Node, scope: Scope) -> ir.Var:
+        def needs_operands(node: Node) -> bool:
+            is_computed = isinstance(node, Apply | Scan) and self._is_inside(node)
+            return is_computed and not scope.find(node) and not self._is_worth_keeping(node, scope)
+
+        for node in postorder([root], needs_operands):
+            if scope.find(node) is None:
+                home = scope.home(node)
+                home.values[node] = self._compute(node, home)
+        found = scope.find(root)
+        assert found
+        return found
+
+    def _is_worth_keeping(self, node: Node, scope: Scope) -> bool:
+        """True if a pass should read what an earlier one computed, rather than compute it again."""
+        if node not in self.earlier or len(scope.home(node).counters) != len(self.outer) + 1:
+            return False
+        return (
+            node in self.costly
+            if self.keeps_costly
+            else isinstance(node, Scan) and self._is_inside(node)
+        )
+
+    def _compute(self, node: Node, scope: Scope) -> ir.Var:
+        statement: ir.Statement
+        if self._is_worth_keeping(node, scope):
+            statement = ir.Read(self._var("kept", node, scope), self._keep(node, scope))
+        elif node in self.stored or isinstance(node, Load):
+            table = self.stored.get(node)
+            tensor, subscripts = (
+                (table, table.keys) if table else (node.children[0], node.children[1:])
+            )
+            assert isinstance(tensor, Tensor)
+            buffer = self.storage.buffer(tensor)
+            access = self._access(buffer, self.storage.arrange(buffer, subscripts), scope)
+            statement = ir.Read(self._var(buffer.name, node, scope), access)
+        elif isinstance(node, Const | Symbol | Index):
+            source = scope.counters[node] if isinstance(node, Index) else node
+            stem = node.name if isinstance(node, Symbol) else "k"
+            statement = ir.Given(self._var(stem, node, scope), source)
+        else:
+            statement = self._operation(node, scope)
+        scope.body.append(statement)
+        return statement.var
+
+    def _operation(self, node: Node, scope: Scope) -> ir.Let | ir.ScanStep:
+        args = tuple(self.value(child, scope) for child in node.children)
+        is_costly = not isinstance(node, Apply) or PRIMITIVES[node.op].is_costly
+        if is_costly or any(c in self.costly and c.free == node.free for c in node.children):
+            self.costly.add(node)
+        if isinstance(node, Apply):
+            when = self._when(self.demand.get(node, Demand()), scope) if is_costly else None
+            return ir.Let(self._var(node.op, node, scope), node.op, args, when)
+        assert isinstance(node, Scan)
+        carry = None
+        if node is self.chain:
+            buffer = self.storage.carry(node, self.outer)
+            carry = ir.Access(buffer, tuple(ir.Place(scope.counters[i]) for i in self.outer[:-1]))
+        return ir.ScanStep(self._var("running", node, scope), node.op, args, node.exclusive, carry)
+
+    def _keep(self, node: Node, scope: Scope) -> ir.Access:
+        if node not in self.kept:
+            source = self.earlier[node]
+            assert source.loop
+            counter = source.loop.counter
+            buffer = self.storage.row(node.kind, counter.size)
+            self.kept[node] = ir.Access(buffer, (ir.Place(counter),))
+            source.body.append(ir.Write(self.kept[node], source.values[node]))
+            source.loop.when = None
+        return self.kept[node]
+
+    def _access(self, buffer: ir.Buffer, subscripts: Sequence[Node], scope: Scope) -> ir.Access:
+        pairs = zip(subscripts, buffer.dims, strict=True)
+        return ir.Access(buffer, tuple(self._place(place, dim, scope) for place, dim in pairs))
+
+    def _place(self, subscript: Node, dim: Node, scope: Scope) -> ir.Place:
+        if isinstance(subscript, Index) and subscript.size is dim:
+            return ir.Place(scope.counters[subscript])
+        is_checked = in_range(subscript, dim) is not TRUE
+        for index in subscript.free:
+            if scope.counters[index].is_lanes and not is_group(dim):
+                solved = isolate(linear(subscript), index)
+                if solved and solved[0] == 1:
+                    shift = apply("neg", solved[1])
+                    offset = None if shift is Const("int", 0) else self.value(shift, scope)
+                    return ir.Place(scope.counters[index], offset, is_checked)
+        return ir.Place(None, self.value(subscript, scope), is_checked)
+
+
+def _term(item: Reduce | Sink) -> Node:
+    return item.body if isinstance(item, Reduce) else item.value

@@ -1,0 +1,68 @@
+"""Schedules a whole program."""
+
+from __future__ import annotations
+
+from lossc.ir.build import apply
+from lossc.ir.indexing import load
+from lossc.ir.nodes import Input, Table, postorder
+from lossc.ir.program import Program, Result
+from lossc.runtime.variant import Variant
+from lossc.schedule.fuse import Group, complete, fuse
+from lossc.schedule.jobs import Cutter, Job, Memory
+from lossc.schedule.loops import Kernel, Schedule
+from lossc.schedule.lower import Lowering
+from lossc.schedule.retry import relax_guards
+from lossc.schedule.storage import Storage
+
+
+def schedule(program: Program, variant: Variant, inputs: dict[str, Input]) -> Schedule:
+    memory = Memory()
+    if variant.layout.lanes:
+        name, lanes = variant.layout.lanes
+        dims = inputs[name].dims
+        memory = Memory(dims, dims[lanes], tuple(dims[i] for i in variant.layout.split))
+    cutter = Cutter(program.roots, memory)
+    results = [_result_job(name, result, cutter) for name, result in program.results.items()]
+    checks = {
+        fault: Table("int", (), "min", check.indices, (), check.node)
+        for fault, check in program.checks.items()
+    }
+    check_jobs = [cutter.cut(table) for table in dict.fromkeys(checks.values())]
+    if variant.target == "c":
+        # Labels are cheap to check first. Floats are checked on the way, unless that is too late.
+        first = [job for job in check_jobs if variant.checks_first or not _reads_floats(job)]
+        for job in results:
+            job.after += first
+    corrections = []
+    for name, factor in program.corrections.items():
+        old = program.results[name]
+        corrected = apply("mul", load(Input("float", old.dims, name), old.indices), factor)
+        corrections.append(_result_job(name, Result(old.indices, corrected), cutter))
+        results[0].needs += corrections[-1].needs  # the value needs the denominator anyway
+    storage = Storage(variant, memory, program.names)
+    kernels: list[Kernel] = []
+
+    def lowering(group: Group) -> Lowering:
+        return Lowering(group, storage, memory, variant.target == "c", f"kernel{len(kernels)}")
+
+    for group in fuse(complete([*results, *check_jobs], cutter)):
+        kernels.append(lowering(group).kernel())
+    for job, factor in zip(corrections, program.corrections.values(), strict=True):
+        kernels.append(lowering(Group(0, job.domain, [job])).kernel(apply("ne", factor, 1)))
+    for kernel in kernels:
+        relax_guards(kernel)
+    written = [storage.arguments[name] for name in program.results]
+    read = [buffer for buffer in storage.arguments.values() if buffer not in written]
+    faults = {fault: storage.buffer(table) for fault, table in checks.items()}
+    return Schedule(variant.real, kernels, read + written, written, faults)
+
+
+def _result_job(name: str, result: Result, cutter: Cutter) -> Job:
+    indices = result.indices
+    job = cutter.cut(Table(result.node.kind, result.dims, "set", indices, indices, result.node))
+    job.result = name
+    return job
+
+
+def _reads_floats(job: Job) -> bool:
+    return any(isinstance(n, Input) and n.kind == "float" for n in postorder([job.table]))

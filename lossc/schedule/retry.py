@@ -1,0 +1,70 @@
+"""Takes the guards of "zero wins" off the hot path.
+
+A guarded product differs from IEEE's only where that is NaN. So a loop multiplies plainly, and
+computes an iteration again with the guards only if something that it hands on is NaN.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+from lossc.ir.nodes import Const
+from lossc.ir.primitives import PRIMITIVES
+from lossc.schedule import loops as ir
+
+_PLAIN = {"mul": "times", "ratio": "div"}
+_FEWEST_WORTH_A_RETRY = 2
+
+
+def relax_guards(kernel: ir.Kernel) -> None:
+    statements = list(ir.walk(kernel.body))
+    harmless = {
+        s.var
+        for s in statements
+        if isinstance(s, ir.Given) and isinstance(s.source, Const)
+        if 1e-37 < abs(s.source.value) < 1e37
+    }
+    for let in statements:
+        if isinstance(let, ir.Let) and let.op in _PLAIN and let.var.kind == "float":
+            is_square = let.op == "mul" and let.args[0] is let.args[1]
+            if is_square or not harmless.isdisjoint(let.args):
+                let.op = _PLAIN[let.op]
+    readers = Counter(var for statement in statements for var in ir.uses(statement))
+    for loop in statements:
+        if isinstance(loop, ir.Loop):
+            runs = itertools.groupby(
+                loop.body, lambda s: isinstance(s, ir.Let | ir.Given | ir.Read)
+            )
+            loop.body[:] = [s for _, run in runs for s in _with_retry(list(run), readers)]
+
+
+def _with_retry(run: list[ir.Statement], readers: Counter[ir.Var]) -> list[ir.Statement]:
+    lets = [s for s in run if isinstance(s, ir.Let)]
+    # A NaN that reaches a comparison would go unseen, so what leads there keeps its guards.
+    exact: set[ir.Var] = set()
+    for let in reversed(lets):
+        if let.var in exact or not PRIMITIVES[let.op].keeps_nan:
+            exact.update(let.args)
+    products = [
+        let
+        for let in lets
+        if let.op in _PLAIN and let.var.kind == "float" and let.var.is_varying
+        if let.var not in exact
+    ]
+    if len(products) < _FEWEST_WORTH_A_RETRY:
+        return run
+    tainted = {let.var for let in products}
+    again: list[ir.Statement] = []
+    for let in lets:
+        if let.var in tainted or not tainted.isdisjoint(let.args):
+            tainted.add(let.var)
+            again.append(replace(let))
+    for let in products:
+        let.op = _PLAIN[let.op]
+    inside = Counter(var for statement in run for var in ir.uses(statement))
+    suspects = [
+        let.var for let in lets if let.var in tainted and readers[let.var] > inside[let.var]
+    ]
+    return [*run, ir.Retry(suspects, again)]

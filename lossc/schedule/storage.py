@@ -1,0 +1,75 @@
+"""Gives each tensor its buffer, and each thing a name that any target accepts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from lossc.ir.nodes import Index, Input, Kind, Node, Scan, Tensor
+from lossc.runtime.variant import Variant, result_dtype
+from lossc.schedule.jobs import Job, Memory
+from lossc.schedule.loops import Buffer
+
+
+def identifier(text: str) -> str:
+    """Lowercase ASCII, so that with a number after it no keyword or macro is met."""
+    stem = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:32]
+    return stem if stem[:1].isalpha() and stem.split("_")[0] != "lc" else f"v{stem}"
+
+
+class Storage:
+    def __init__(self, variant: Variant, memory: Memory, names: dict[Node, str]) -> None:
+        self.real, self.dtypes = variant.real, dict(variant.dtypes)
+        self.memory, self.names = memory, names
+        self.arguments: dict[str, Buffer] = {}
+        self._tables: dict[Tensor, Buffer] = {}
+        self._orders: dict[Buffer, list[int]] = {}
+        self._count = 0
+
+    def buffer(self, tensor: Tensor) -> Buffer:
+        if not isinstance(tensor, Input):
+            return self._tables[tensor]
+        if tensor.name not in self.arguments:
+            dtype = self.dtypes[tensor.name]
+            buffer = Buffer(tensor.name, tensor.kind, dtype, tensor.dims, "argument")
+            self.arguments[tensor.name] = buffer
+        return self.arguments[tensor.name]
+
+    def destination(self, job: Job, outer: Sequence[Index]) -> Buffer:
+        table = job.table
+        if job.result:
+            self.dtypes[job.result] = result_dtype(job.result, table.kind, self.dtypes, self.real)
+            return self.buffer(Input(table.kind, table.dims, job.result))
+        order = sorted(range(len(table.dims)), key=lambda i: self.memory.is_lanes(table.dims[i]))
+        dims = tuple(table.dims[i] for i in order)
+        if table.op == "set":
+            buffer = Buffer(self._name("table"), table.kind, self._dtype(table.kind), dims, "table")
+        else:
+            shared = tuple(place for place, index in enumerate(outer) if index not in table.keys)
+            is_scattered = not all(isinstance(key, Index) for key in table.keys)
+            dtype = "float64" if table.kind == "float" else "int64"
+            name = self._name(table.op)
+            buffer = Buffer(
+                name, table.kind, dtype, dims, "partial", table.op, shared, is_scattered
+            )
+        self._tables[table], self._orders[buffer] = buffer, order
+        return buffer
+
+    def arrange(self, buffer: Buffer, subscripts: Sequence[Node]) -> tuple[Node, ...]:
+        """Subscripts in the buffer's own order, which has the lanes' dimension last."""
+        return tuple(subscripts[i] for i in self._orders.get(buffer, range(len(subscripts))))
+
+    def carry(self, scan: Scan, outer: Sequence[Index]) -> Buffer:
+        dims, along = tuple(index.size for index in outer[:-1]), (len(outer) - 1,)
+        name = self._name("carry")
+        return Buffer(name, scan.kind, "carry", dims, "carry", scan.op, along, reverse=scan.reverse)
+
+    def row(self, kind: Kind, size: Node) -> Buffer:
+        return Buffer(self._name("row"), kind, self._dtype(kind), (size,), "row")
+
+    def _dtype(self, kind: Kind) -> str:
+        return result_dtype("", kind, {}, self.real)
+
+    def _name(self, stem: str) -> str:
+        self._count += 1
+        return f"{stem}{self._count}"

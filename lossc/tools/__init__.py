@@ -1,0 +1,1 @@
+"""What the commands do: test, explain, benchmark, plot and package specs."""
