@@ -19,7 +19,7 @@ ITEM_BYTES = {
     **{f"{u}int{bits}": bits // 8 for u in ("", "u") for bits in (8, 16, 32, 64)},
 }
 # The module of an array's type, and the adapter that is imported when one arrives.
-_ADAPTERS = {
+ADAPTERS = {
     "torch": "lossc.torch.arrays", "jax": "lossc.jax.arrays", "jaxlib": "lossc.jax.arrays",
     "cupy": "lossc.runtime.device_arrays", "pycuda": "lossc.runtime.device_arrays",
 }
@@ -131,7 +131,7 @@ def memory_order(view: View) -> list[int]:
 def library_of(array_type: type) -> Library:
     for base in array_type.__mro__:
         origin = base.__module__.partition(".")[0]
-        if origin in _ADAPTERS:
-            library: Library = importlib.import_module(_ADAPTERS[origin]).LIBRARIES[origin]
+        if origin in ADAPTERS:
+            library: Library = importlib.import_module(ADAPTERS[origin]).LIBRARIES[origin]
             return library
     return NUMPY

@@ -12,7 +12,7 @@ from lossc.runtime.arrays import Library, View, library_of, packing
 from lossc.runtime.driver import CURRENT_CONTEXT
 
 
-class _DeviceLibrary(Library):
+class DeviceLibrary(Library):
     def owns(self, value: object) -> bool:
         return library_of(type(value)) is self
 
@@ -29,7 +29,7 @@ class _DeviceLibrary(Library):
         return result
 
 
-class CuPy(_DeviceLibrary):
+class CuPy(DeviceLibrary):
     name = "CuPy"
 
     def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
@@ -53,7 +53,7 @@ class CuPy(_DeviceLibrary):
             return int(importlib.import_module("cupy").cuda.get_current_stream().ptr)
 
 
-class PyCuda(_DeviceLibrary):
+class PyCuda(DeviceLibrary):
     """Runs in the caller's current context, on its default stream."""
 
     name = "PyCUDA"

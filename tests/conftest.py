@@ -1,0 +1,48 @@
+import os
+import shutil
+
+import emulation
+import pytest
+from backends import Backend, RealDevice, has_gpu
+
+
+@pytest.fixture(scope="session")
+def emulated_driver(tmp_path_factory):
+    if not shutil.which("c++"):
+        pytest.skip("the CUDA emulation needs a C++ compiler")
+    return emulation.build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def emulated(emulated_driver, monkeypatch):
+    emulation.install(monkeypatch, emulated_driver[0])
+    return Backend(emulation.Array.of, emulation.Array)
+
+
+@pytest.fixture
+def gpu():
+    if not has_gpu():
+        pytest.skip("there is no CUDA device")
+    return RealDevice()
+
+
+@pytest.fixture
+def cpu():
+    return Backend(lambda array: array, ())
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("LOSSC_CHECK", "1")
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def fresh_environment(tmp_path):
+    """For a child process with an empty cache."""
+    return os.environ | {"LOSSC_CACHE_DIR": str(tmp_path / "cache")}

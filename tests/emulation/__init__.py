@@ -1,0 +1,107 @@
+"""A CUDA device on the host: the emitted source, the launch planning and the driver calls are real."""
+
+import ctypes
+import mmap
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from lossc.runtime import arrays, driver, toolchain
+from lossc.runtime.arrays import View
+from lossc.runtime.device_arrays import DeviceLibrary
+
+HERE = Path(__file__).parent
+STREAM = 7
+_protect = ctypes.CDLL(None).mprotect
+
+
+def _compile(source, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "built.so")
+        command = ["c++", "-std=c++17", "-w", "-shared", "-fPIC", *flags, "-xc++", "-", "-o", built]
+        subprocess.run(command, input=source, text=True, check=True)
+        return built.read_bytes()
+
+
+def compile_for_host(source, architecture):
+    entries = "".join(
+        f'extern "C" void run_{name}(const block *p, int sweep) {{ {name}(*p, sweep); }}\n'
+        for name in re.findall(r"^LC_KERNEL\((\w+)\)", source, re.M)
+    )
+    size = 'extern "C" { size_t parameter_bytes = sizeof(block) + sizeof(int); }'
+    library = _compile(source + entries + size, "-ffp-contract=off", "-include", HERE / "device.h")
+    return struct.pack("Q", len(library)) + library
+
+
+def build_driver(folder):
+    path = Path(folder, "libcuda.so.1")
+    path.write_bytes(_compile((HERE / "driver.cpp").read_text(), "-O1", f"-I{HERE}", "-lstdc++"))
+    return driver.Driver(str(path)), ctypes.CDLL(str(path))
+
+
+def install(monkeypatch, emulated_driver):
+    monkeypatch.setattr(driver, "driver", lambda: emulated_driver)
+    monkeypatch.setattr(toolchain, "compile_cuda", compile_for_host)
+    monkeypatch.setitem(arrays.ADAPTERS, "emulation", "emulation")
+
+
+def allocate(dtype, shape, strides):
+    """Filled with NaN, and just before a page that cannot be touched."""
+    item = np.dtype(dtype).itemsize
+    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)] if all(shape) else []
+    below, above = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + item
+    size = -(-(below + above) // 16) * 16
+    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), np.uint8)
+    memory[:usable] = 0xFF
+    _protect(ctypes.c_void_p(memory.ctypes.data + usable), mmap.PAGESIZE, 0)
+    return np.ndarray(shape, dtype, memory, usable - size + below, strides)
+
+
+class Array:
+    def __init__(self, host):
+        self.host = host
+
+    @classmethod
+    def of(cls, array):
+        copy = allocate(array.dtype, array.shape, array.strides)
+        copy[...] = array
+        return cls(copy)
+
+    def get(self):
+        return self.host
+
+    def __setitem__(self, key, other):
+        self.host[key] = other.host
+
+
+class Emulated(DeviceLibrary):
+    name = "emulated CUDA"
+
+    def adopt(self, array, like):
+        return Array.of(array)
+
+    def view(self, array):
+        return View(array.host.dtype.name, array.host.shape, array.host.strides, 0)
+
+    def address(self, array):
+        return array.host.ctypes.data
+
+    def empty(self, view, like):
+        return Array(allocate(view.dtype, view.shape, view.strides))
+
+    def convert(self, array, dtype):
+        return Array(array.host.astype(dtype))
+
+    def sum_to(self, array, shape):
+        return Array(super().sum_to(array.host, shape))
+
+    def stream(self, like):
+        return STREAM
+
+
+LIBRARIES = {"emulation": Emulated()}

@@ -1,0 +1,64 @@
+// Just enough of CUDA C++ to compile lossc's kernels for the host. See driver.cpp.
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+struct Dim { unsigned x, y; };
+struct Machine {
+  Dim thread, block, block_size, grid_size;
+  char *shared;
+  void (*barrier)(unsigned warp_mask);  // 0 for the whole block
+  uint64_t (*exchange)(unsigned warp_mask, uint64_t own, int source_lane);
+  void (*fail)(const char *);
+};
+
+#ifndef DRIVER
+extern "C" { Machine *machine; }
+#define threadIdx (machine->thread)
+#define blockIdx (machine->block)
+#define blockDim (machine->block_size)
+#define gridDim (machine->grid_size)
+#define __global__
+#define __device__
+#define __shared__ static
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(threads)
+#define __grid_constant__
+#define __expf expf
+
+// A misaligned vector access is a fault on the device.
+struct uint4 {
+  uint32_t word[4];
+  void operator=(const uint4 &other) {
+    if (((uintptr_t)this | (uintptr_t)&other) % 16) machine->fail("misaligned 16-byte access");
+    memcpy(word, other.word, 16);
+  }
+} __attribute__((aligned(16), may_alias));
+static inline void __stcs(uint4 *to, const uint4 &value) { *to = value; }
+static inline char *lc_shared() { return machine->shared; }
+
+static inline void __syncthreads() { machine->barrier(0); }
+static inline void __syncwarp(unsigned mask) { machine->barrier(mask); }
+static inline int own_lane() { return (threadIdx.y * blockDim.x + threadIdx.x) % 32; }
+template <class T> static T from_lane(unsigned mask, T value, int lane) {
+  uint64_t word = 0;
+  memcpy(&word, &value, sizeof value);
+  word = machine->exchange(mask, word, lane);
+  memcpy(&value, &word, sizeof value);
+  return value;
+}
+template <class T> static T __shfl_xor_sync(unsigned mask, T value, int step) {
+  return from_lane(mask, value, own_lane() ^ step);
+}
+template <class T> static T __shfl_sync(unsigned mask, T value, int source, int width) {
+  if (width > 32) machine->fail("a shuffle wider than a warp");
+  return from_lane(mask, value, own_lane() / width * width + source % width);
+}
+template <class T> static T atomicAdd(T *cell, T value) { T old = *cell; *cell += value; return old; }
+template <class T> static T atomicCAS(T *cell, T expected, T wanted) {
+  T old = *cell;
+  if (old == expected) *cell = wanted;
+  return old;
+}
+#endif

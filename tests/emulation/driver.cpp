@@ -1,0 +1,146 @@
+// A stand-in for libcuda that runs kernels on the host. Each thread of a block is a coroutine, which
+// runs until it meets a barrier or a shuffle. It refuses what a device would refuse.
+#define DRIVER
+#include "device.h"
+
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace {
+constexpr int kSharedBytes = 227 * 1024, kStackBytes = 64 * 1024, kParameterBytes = 4096;
+struct Function { void (*run)(const void *, int); size_t parameter_bytes; int shared_bytes; };
+struct Barrier { int arrived = 0, round = 0; };
+
+Machine state;
+std::mutex lock;
+const char *failure;
+ucontext_t scheduler, threads[1024];
+bool is_done[1024], has_progress;
+uint64_t offered[1024];
+int current, thread_count;
+std::map<std::pair<int, unsigned>, Barrier> barriers;
+const Function *running;
+void **parameters;
+thread_local std::vector<uintptr_t> contexts;
+
+void fail(const char *cause) { if (!failure) failure = cause; }
+int refuse(const char *cause) { failure = cause; return 1; }
+
+void barrier(unsigned mask) {
+  if (mask && !(mask >> current % 32 & 1)) fail("a thread is missing from its own mask");
+  Barrier &own = barriers[{mask ? current / 32 : -1, mask}];
+  const int round = own.round;
+  has_progress = true;
+  if (++own.arrived == (mask ? __builtin_popcount(mask) : thread_count)) own = {0, round + 1};
+  while (own.round == round) swapcontext(&threads[current], &scheduler);
+}
+
+uint64_t exchange(unsigned mask, uint64_t own, int lane) {
+  if (!(mask >> lane & 1)) fail("a shuffle reads a thread outside its mask");
+  offered[current] = own;
+  barrier(mask);
+  const uint64_t taken = offered[current / 32 * 32 + lane];
+  barrier(mask);
+  return taken;
+}
+
+void run_thread() {
+  running->run(parameters[0], *(int *)parameters[1]);
+  is_done[current] = has_progress = true;
+}
+
+void run_block(int shared_bytes) {
+  static char *stacks = (char *)malloc(1024 * kStackBytes);
+  alignas(16) static char shared[kSharedBytes + 4096];
+  memset(state.shared = shared, 0xff, shared_bytes + 4096);
+  barriers.clear();
+  for (int i = 0; i < thread_count; ++i) {
+    getcontext(&threads[i]);
+    threads[i].uc_stack = {stacks + i * kStackBytes, 0, kStackBytes};
+    threads[i].uc_link = &scheduler;
+    makecontext(&threads[i], run_thread, 0);
+    is_done[i] = false;
+  }
+  // The order changes from round to round, so that a missing barrier shows.
+  for (int left = thread_count, round = state.block.x; left && !failure; ++round) {
+    has_progress = false;
+    for (int i = 0; i < thread_count; ++i) {
+      current = round % 2 ? thread_count - 1 - i : i;
+      if (is_done[current]) continue;
+      state.thread = {current % state.block_size.x, current / state.block_size.x};
+      swapcontext(&scheduler, &threads[current]);
+      left -= is_done[current];
+    }
+    if (!has_progress) fail("deadlock: not all threads reach a barrier");
+  }
+  for (int i = 0; i < 4096; ++i) {
+    if (shared[shared_bytes + i] != (char)0xff) fail("a write beyond the shared memory");
+  }
+}
+}  // namespace
+
+extern "C" {
+int launch_count, wait_count;
+uintptr_t last_stream;
+
+int cuInit(unsigned) { return 0; }
+int cuGetErrorString(int, const char **text) { *text = failure; return 0; }
+int cuDeviceGet(int *device, int number) { *device = number; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) { *value = attribute == 97 ? kSharedBytes : 0; return 0; }
+int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) { *context = 100 + device; return 0; }
+int cuCtxGetCurrent(uintptr_t *context) { *context = contexts.empty() ? 0 : contexts.back(); return 0; }
+int cuCtxGetDevice(int *device) { *device = 0; return contexts.empty() ? refuse("no context") : 0; }
+int cuCtxPushCurrent_v2(uintptr_t context) { contexts.push_back(context); return 0; }
+int cuCtxPopCurrent_v2(uintptr_t *context) { *context = contexts.back(); contexts.pop_back(); return 0; }
+int cuStreamSynchronize(uintptr_t) { ++wait_count; return 0; }
+int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t bytes) { ++wait_count; memcpy(to, (void *)from, bytes); return 0; }
+
+// An image is its length, then a shared library.
+int cuModuleLoadData(void **module, const char *image) {
+  if (contexts.empty()) return refuse("no context");
+  char path[] = "/tmp/lossc-emulated-XXXXXX";
+  const int file = mkstemp(path);
+  const bool is_written = write(file, image + 8, *(const uint64_t *)image) > 0;
+  close(file);
+  *module = is_written ? dlopen(path, RTLD_NOW) : nullptr;
+  unlink(path);
+  if (!*module) return refuse("invalid image");
+  *(Machine **)dlsym(*module, "machine") = &state;
+  return 0;
+}
+int cuModuleGetFunction(Function **function, void *module, const char *name) {
+  void *run = dlsym(module, (std::string("run_") + name).c_str());
+  if (!run) return refuse("no such kernel");
+  *function = new Function{(void (*)(const void *, int))run, *(size_t *)dlsym(module, "parameter_bytes"), 48 * 1024};
+  return 0;
+}
+int cuFuncSetAttribute(Function *function, int attribute, int value) {
+  if (attribute != 8 || value > kSharedBytes) return refuse("invalid attribute");
+  function->shared_bytes = value;
+  return 0;
+}
+int cuLaunchKernel(Function *function, unsigned blocks, unsigned, unsigned, unsigned x, unsigned y, unsigned,
+                   unsigned shared_bytes, uintptr_t stream, void **given, void **) {
+  std::lock_guard<std::mutex> held(lock);
+  if (contexts.empty()) return refuse("no context");
+  if (!blocks || !x || !y || x * y > 1024) return refuse("invalid configuration");
+  if ((int)shared_bytes > function->shared_bytes) return refuse("too much shared memory");
+  if (function->parameter_bytes > kParameterBytes) return refuse("the parameters are too large");
+  ++launch_count;
+  last_stream = stream, failure = nullptr, running = function, parameters = given, thread_count = x * y;
+  state = {{}, {}, {x, y}, {blocks, 1}, nullptr, barrier, exchange, fail};
+  for (unsigned i = blocks; i-- && !failure;) {
+    state.block.x = i;
+    run_block(shared_bytes);
+  }
+  return failure != nullptr;
+}
+}
