@@ -52,7 +52,9 @@ class RealDevice(Backend):
             array = array.copy()
         is_brain = array.dtype.name == "bfloat16"
         host = self.torch.from_numpy(array.view(np.int16) if is_brain else array)
-        reach = 1 + sum((size - 1) * step for size, step in zip(host.shape, host.stride(), strict=True))
+        reach = 1 + sum(
+            (size - 1) * step for size, step in zip(host.shape, host.stride(), strict=True)
+        )
         flat = host.as_strided([reach if host.numel() else 0], [1]).cuda()
         moved = flat.as_strided(host.shape, host.stride())
         return moved.view(self.torch.bfloat16) if is_brain else moved

@@ -36,7 +36,9 @@ def test_case(case, backend):
     np.testing.assert_allclose(value, case["value"], case["rtol"], case["atol"])
     for gradient, figures in zip(gradients, wanted.values(), strict=True):
         assert gradient.shape == np.shape(figures)
-        np.testing.assert_allclose(gradient, figures, case["rtol"], case.get("grad_atol", case["atol"]))
+        np.testing.assert_allclose(
+            gradient, figures, case["rtol"], case.get("grad_atol", case["atol"])
+        )
 
 
 @pytest.mark.parametrize("name", library_names())

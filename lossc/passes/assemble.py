@@ -35,6 +35,7 @@ class Assembly:
     def __init__(self, entry: Entry, signature: Signature, variant: Variant) -> None:
         self.variant, self.request = variant, variant.request
         self.dtypes = dict(variant.dtypes)
+        self.wanted = {*self.request.results, *(n for p in self.request.pullbacks for n in p.of)}
         absent = {p.name: p.default or 0 for p in signature.tensors if p.name not in self.dtypes}
         integers = frozenset(name for name, dtype in variant.dtypes if "float" not in dtype)
         self.block = check_block(entry, Knowns(absent | dict(variant.baked), integers))
@@ -55,7 +56,7 @@ class Assembly:
 
     def _forward(self) -> Program:
         instance, request = self.block.instance, self.request
-        wanted = {*request.results, *(request.pullbacks[0].of if request.pullbacks else ())}
+        wanted = self.wanted
         definitions = {names.output_name(n): output for n, output in instance.outputs.items()}
         definitions = {
             n: d for n, d in (definitions | {VALUE: instance.elements}).items() if n in wanted
@@ -122,7 +123,7 @@ class Assembly:
             found = gradients(seeded, [inputs[name] for name in pullback.wrt])
             for name, gradient in zip(pullback.wrt, found, strict=True):
                 known[names.gradient_name(level, name)] = gradient
-                if names.hessian_name(name) in self.request.results and level == 1:
+                if names.hessian_name(name) in self.wanted and level == 1:
                     known[names.hessian_name(name)] = hessian_diagonal(gradient, inputs[name])
         results = {name: known[name] for name in self.request.results}
         corrections = {}

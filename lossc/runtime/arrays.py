@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
+    from lossc.runtime.call import Call
     from lossc.runtime.function import Loss
     from lossc.runtime.variant import Request
 
@@ -57,6 +58,17 @@ class Library:
         """The request's results. An adapter joins its library's autograd here."""
         return loss.prepare(self, request, arrays, options, out).run(self, arrays, out)
 
+    def execute(self, call: Call, operands: dict[str, Any], out: dict[str, Any]) -> dict[str, Any]:
+        """Runs the call's kernel, and gives at least its results by name."""
+        arrays, like = operands | out, operands[call.lead]
+        for name, view in call.results.items():
+            if name not in out:
+                arrays[name] = self.empty(view, like)
+        addresses = [self.address(arrays[name]) for name in call.plan.arguments]
+        if witnesses := call.launch(addresses, self, like):
+            call.raise_fault(self, arrays, witnesses)
+        return arrays
+
     def owns(self, value: Any) -> bool:
         return type(value) in (np.ndarray, np.memmap) and value.dtype.isnative
 
@@ -70,6 +82,9 @@ class Library:
 
     def view(self, array: Any) -> View:
         return View(array.dtype.name, array.shape, array.strides)
+
+    def dtype(self, array: Any) -> str:
+        return self.view(array).dtype
 
     def address(self, array: Any) -> int:
         return array.ctypes.data  # type: ignore[no-any-return]
@@ -97,8 +112,11 @@ class Library:
         axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
         return array.sum(axes, dtype="float64", keepdims=True).reshape(shape)
 
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
     def element(self, array: Any, position: tuple[int, ...]) -> object:
-        return array[position].item()
+        return self.to_numpy(array)[position].item()
 
     def stream(self, like: Any) -> int:
         """The CUDA stream to launch on."""

@@ -19,7 +19,7 @@ from lossc.runtime.formula import evaluate, extent
 from lossc.runtime.kernel import Provider
 from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.overlap import check_out
-from lossc.runtime.plan import MAX_PIECES, Word
+from lossc.runtime.plan import MAX_PIECES, FaultReport, Word
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Request, Variant
 
@@ -108,7 +108,7 @@ class Call(Binding):
             numbers += [0] * (MAX_PIECES - len(numbers))
         return struct.pack(f"{len(numbers)}q", *numbers)
 
-    def operands(self, library: Library, arrays: dict[str, Any]) -> dict[str, Any]:
+    def _operands(self, library: Library, arrays: dict[str, Any]) -> dict[str, Any]:
         """The inputs as the kernel takes them."""
         like = arrays[self.lead]
         if self._adopted is None:
@@ -116,36 +116,27 @@ class Call(Binding):
         copies = {n: library.repack(arrays[n], view) for n, view in self.conversions.items()}
         return arrays | self._adopted | copies
 
-    def finish(self, library: Library, results: dict[str, Any]) -> list[Any]:
-        for name, view in self.finishing.items():
-            results[name] = library.convert(library.sum_to(results[name], view.shape), view.dtype)
-        return [results[name] for name in self.request.results]
-
     def run(self, library: Library, arrays: dict[str, Any], out: dict[str, Any]) -> list[Any]:
-        like = arrays[self.lead]
         if out:
             check_out(library, arrays, out, self.plan)
-        every = (
-            self.operands(library, arrays) if self.constants or self.conversions else dict(arrays)
-        )
-        for name, view in self.results.items():
-            is_direct = name in out and name not in self.finishing
-            every[name] = out[name] if is_direct else library.empty(view, like)
-        address = library.address
-        witnesses = self.launch(
-            [address(every[name]) for name in self.plan.arguments], library, like
-        )
-        if witnesses:
-            raise self.fault(library, every, witnesses)
-        results = self.finish(library, every)
-        for name in out.keys() & self.finishing.keys() if out else ():
-            out[name][...] = every[name]
-            results[self.request.results.index(name)] = out[name]
-        return results
+        if self.constants or self.conversions:
+            arrays = self._operands(library, arrays)
+        direct = {name: x for name, x in out.items() if name not in self.finishing} if out else out
+        results = library.execute(self, arrays, direct)
+        for name, view in self.finishing.items():
+            results[name] = library.convert(library.sum_to(results[name], view.shape), view.dtype)
+            if name in out:
+                out[name][...], results[name] = results[name], out[name]
+        return [results[name] for name in self.request.results]
 
-    def fault(self, library: Library, arrays: dict[str, Any], witnesses: list[int]) -> InputError:
-        pairs = zip(self.plan.faults, witnesses, strict=True)
-        report, witness = next(pair for pair in pairs if pair[1] != _NO_FAULT)
+    def raise_fault(self, library: Library, arrays: dict[str, Any], witnesses: list[int]) -> None:
+        for report, witness in zip(self.plan.faults, witnesses, strict=False):
+            if witness != _NO_FAULT:
+                raise self._fault(library, arrays, report, witness)
+
+    def _fault(
+        self, library: Library, arrays: dict[str, Any], report: FaultReport, witness: int
+    ) -> InputError:
         message = report.message
         if report.size is not None:
             size = extent(report.size, self.values)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lossc.runtime import driver as cuda
@@ -13,6 +15,8 @@ from lossc.runtime.kernel import Kernel, Launch
 from lossc.runtime.plan import Plan
 from lossc.runtime.teams import Launches
 from lossc.runtime.variant import Variant
+
+_CHECKING = contextvars.ContextVar("checking", default=False)
 
 
 class CudaKernel(Kernel):
@@ -45,7 +49,7 @@ class BoundCuda:
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
         self._sweeps = self.driver.ffi.new("int[]", [0, 1])
 
-    def block(self, addresses: list[int], workspace: int) -> bytes:
+    def _block(self, addresses: list[int], workspace: int) -> bytes:
         launches, numbers = self.launches, list(addresses)
         for offset, slots in zip(launches.offsets, launches.slots, strict=True):
             numbers += workspace + offset, slots
@@ -54,26 +58,44 @@ class BoundCuda:
         )
 
     def __call__(self, addresses: list[int], library: Library, like: Any) -> list[int] | None:
-        driver, stream = self.driver, library.stream(like)
         # The library's allocator reuses this only for work that follows on the same stream.
-        workspace = library.empty(self.workspace, like)
-        start = library.address(workspace)
-        block = driver.ffi.from_buffer(self.block(addresses, start))
-        with driver.context(self.device) as context:
+        workspace, stream = library.empty(self.workspace, like), library.stream(like)
+        self.enqueue(addresses, library.address(workspace), stream, self.device)
+        if self.kernel.plan.faults and is_checking():
+            with self.driver.context(self.device):
+                self.driver.call("cuStreamSynchronize", stream)
+            return self.witnesses(library.address(workspace))
+        return None
+
+    def enqueue(self, addresses: list[int], workspace: int, stream: int, device: int) -> None:
+        driver = self.driver
+        block = driver.ffi.from_buffer(self._block(addresses, workspace))
+        with driver.context(device) as context:
             for step in self.launches.steps:
-                function = self.kernel.function(context, step.function, self.device)
+                function = self.kernel.function(context, step.function, device)
                 shape = step.blocks, 1, 1, step.team, step.teams, 1, step.shared_bytes
                 parameters = [block, self._sweeps + step.sweep]
                 driver.call("cuLaunchKernel", function, *shape, stream, parameters, driver.ffi.NULL)
-            if self.kernel.plan.faults and os.environ.get("LOSSC_CHECK", "0") not in ("", "0"):
-                driver.call("cuStreamSynchronize", stream)
-                return self.witnesses(start)
-        return None
 
-    def witnesses(self, workspace: int) -> list[int] | None:
+    def witnesses(self, workspace: int) -> list[int]:
         found, cell = [], self.driver.ffi.new("int64_t *")
-        for fault in self.kernel.plan.faults:
-            source = workspace + self.launches.offsets[fault.temporary]
-            self.driver.call("cuMemcpyDtoH_v2", cell, source, 8)
-            found.append(int(cell[0]))
-        return found if min(found) != 2**63 - 1 else None
+        with self.driver.context(self.device):
+            for fault in self.kernel.plan.faults:
+                source = workspace + self.launches.offsets[fault.temporary]
+                self.driver.call("cuMemcpyDtoH_v2", cell, source, 8)
+                found.append(int(cell[0]))
+        return found
+
+
+def is_checking() -> bool:
+    """True if calls on a device are to wait for it, and raise on bad data."""
+    return _CHECKING.get() or os.environ.get("LOSSC_CHECK", "0") not in ("", "0")
+
+
+@contextlib.contextmanager
+def checking() -> Iterator[None]:
+    token = _CHECKING.set(True)
+    try:
+        yield
+    finally:
+        _CHECKING.reset(token)

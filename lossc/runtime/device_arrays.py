@@ -22,8 +22,8 @@ class DeviceLibrary(Library):
     def is_writable(self, array: Any) -> bool:
         return True
 
-    def element(self, array: Any, position: tuple[int, ...]) -> object:
-        return array.get()[position].item()
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(array.get())
 
     def present(self, result: Any) -> Any:
         return result

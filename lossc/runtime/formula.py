@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,13 +30,18 @@ def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
         return values[formula]
     if not isinstance(formula, list):
         return formula
-    operands = [np.asarray(evaluate(operand, values)) for operand in formula[1:]]
+    operands = [evaluate(operand, values) for operand in formula[1:]]
+    if not all(isinstance(operand, int | float) for operand in operands):  # a symbolic size
+        if formula[0] in ("add", "sub", "mul", "lt", "le", "eq", "ne"):
+            return getattr(operator, formula[0])(*operands)
+        operands = [x if isinstance(x, float) else int(x) for x in operands]
     with np.errstate(all="ignore"):
         return np.asarray(OPERATIONS[formula[0]](*operands)).item()
 
 
 def extent(formula: Formula, values: Mapping[str, Any]) -> int:
-    return max(int(evaluate(formula, values)), 0)
+    size: int = evaluate(formula, values)  # a framework's symbolic size passes through as it is
+    return size if size >= 0 else 0
 
 
 def names_in(formula: Formula) -> set[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
+import itertools
+import sys
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -15,17 +17,18 @@ from lossc.runtime.call import Call
 from lossc.runtime.kernel import Provider
 from lossc.runtime.shapes import Shape, Sizes
 from lossc.runtime.signature import REDUCTIONS, Signature
-from lossc.runtime.variant import VALUE, Pullback, Request
+from lossc.runtime.variant import VALUE, Pullback, Request, value_and_gradients
 
 _CALLS_KEPT = 256
 _SEED = names.seed_name(1, VALUE)
+_KEYS = itertools.count()
+# For frameworks whose compiled graphs can hold a number, but no object.
+LOSSES: weakref.WeakValueDictionary[int, Loss] = weakref.WeakValueDictionary()
 
 
-@functools.lru_cache(1024)
-def _request(reduction: str, outputs: tuple[str, ...], wrt: tuple[str, ...]) -> Request:
-    gradients = (names.gradient_name(1, name) for name in wrt)
-    results = (VALUE, *gradients, *map(names.output_name, outputs))
-    return Request(reduction, results, (Pullback((VALUE,), wrt),) if wrt else ())
+def _is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_compiling()
 
 
 class Loss:
@@ -43,6 +46,9 @@ class Loss:
         self.__name__ = signature.name
         self.__signature__ = python_signature(signature)
         self._calls: dict[Hashable, Call] = {}
+        self.usual_upstream = 1.0  # the last backward pass's cotangent, which the next likely has
+        self.key = next(_KEYS)
+        LOSSES[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loss, (self.signature, self.provider)
@@ -56,7 +62,7 @@ class Loss:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The value; with `outputs=`, the pair of the value and a dict."""
         outputs = self._outputs(kwargs)
-        request = _request(self._reduction(kwargs), outputs or (), ())
+        request = value_and_gradients(self._reduction(kwargs), outputs or (), ())
         library, arrays, options = self._bind(args, kwargs, None)
         value, *rest = map(library.present, library.evaluate(self, request, arrays, options, {}))
         return value if outputs is None else (value, dict(zip(outputs, rest, strict=True)))
@@ -78,7 +84,7 @@ class Loss:
         outputs, reduction = self._outputs(kwargs), self._reduction(kwargs)
         library, arrays, options = self._bind(args, kwargs, cotangent)
         inputs = self._wrt(wrt, library, arrays)
-        request = _request(reduction, outputs or (), inputs)
+        request = value_and_gradients(reduction, outputs or (), inputs)
         buffers = (
             {} if out is None else _buffers(library, out, request.results[1 : 1 + len(inputs)])
         )
@@ -114,7 +120,7 @@ class Loss:
         sizes = Sizes(self.signature, shapes, options)
         value, *rest = (
             sizes.shape(sizes.dims(name, reduction))
-            for name in _request(reduction, outputs or (), ()).results
+            for name in value_and_gradients(reduction, outputs or (), ()).results
         )
         return value if outputs is None else (value, dict(zip(outputs, rest, strict=True)))
 
@@ -149,6 +155,10 @@ class Loss:
             raise missing(self.signature, self.signature.tensors[0])
         if cotangent is not None:
             arrays[_SEED] = cotangent
+        if _is_compiling():
+            from lossc.torch import compiling
+
+            return compiling.gather(self.signature, arrays), arrays, options
         return gather(self.signature, arrays), arrays, options
 
     def _reduction(self, kwargs: dict[str, Any]) -> str:
@@ -174,8 +184,7 @@ class Loss:
         for parameter in self.signature.tensors:
             name, kind = parameter.name, parameter.kind
             if name in arrays and (
-                kind == "float"
-                or (kind == "number" and "float" in library.view(arrays[name]).dtype)
+                kind == "float" or (kind == "number" and "float" in library.dtype(arrays[name]))
             ):
                 floats[name] = True
                 if wrt is None:
@@ -191,7 +200,7 @@ def _buffers(library: Library, out: Any, results: tuple[str, ...]) -> dict[str, 
         raise InputError(f"'out' must have an array for each of the {len(results)} gradient(s)")
     buffers = {name: x for name, x in zip(results, arrays, strict=True) if x is not None}
     for array in buffers.values():
-        if library_of(type(array)) is not library or not library.owns(array):
+        if not library.owns(array):
             raise InputError(
                 f"'out' must be a {library.name} array in the machine's byte order, like the "
                 f"inputs, not a {type(array).__name__}"

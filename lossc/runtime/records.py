@@ -30,4 +30,6 @@ def _restore(annotation: Any, data: Any) -> Any:
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         fields = _field_types(annotation)
         return annotation(**{key: _restore(fields[key], value) for key, value in data.items()})
+    if isinstance(annotation, type) and issubclass(annotation, tuple):  # a named tuple
+        return annotation(*map(_restore, _field_types(annotation).values(), data))
     return data

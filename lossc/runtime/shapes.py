@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from lossc.errors import InputError
 from lossc.runtime.formula import evaluate, extent, names_in
@@ -123,7 +123,7 @@ class Sizes:
             raise self._mismatch(parameter, dim, sizes, known)
         self.groups[dim.text] = tuple(b if a is None else a for a, b in pairs)
         if None not in self.groups[dim.text]:
-            self.values[dim.text] = math.prod(size or 0 for size in self.groups[dim.text])
+            self.values[dim.text] = math.prod(cast("tuple[int, ...]", self.groups[dim.text]))
 
     def _solve(self) -> None:
         """Finds sizes that appear only in arithmetic, such as the K of `2 * K + 1`."""

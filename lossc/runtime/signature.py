@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 from lossc.runtime.formula import Formula
 
@@ -79,31 +80,32 @@ class Signature:
     ordered_groups: tuple[str, ...]  # those whose row-major order matters to the result
     folded_dims: tuple[str, ...]  # those that a row of the computation runs along
 
-    @cached_property
-    def by_name(self) -> dict[str, Parameter]:
-        return {parameter.name: parameter for parameter in self.parameters}
+    # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
+    by_name: ClassVar[dict[str, Parameter]]
+    tensors: ClassVar[tuple[Parameter, ...]]
+    options: ClassVar[tuple[Parameter, ...]]
+    option_defaults: ClassVar[dict[str, float | None]]  # the axis is among these
+    axis: ClassVar[Parameter | None]
 
-    @cached_property
-    def tensors(self) -> tuple[Parameter, ...]:
-        return tuple(parameter for parameter in self.parameters if parameter.is_tensor)
-
-    @cached_property
-    def options(self) -> tuple[Parameter, ...]:
-        return tuple(parameter for parameter in self.parameters if parameter.dims is None)
-
-    @cached_property
-    def option_defaults(self) -> dict[str, float | None]:
-        """For the options and the axis."""
-        return {p.name: p.default for p in self.parameters if not p.is_tensor}
-
-    @cached_property
-    def axis(self) -> Parameter | None:
-        return next((parameter for parameter in self.parameters if parameter.kind == "axis"), None)
+    def __post_init__(self) -> None:
+        vars(self).update(
+            by_name={p.name: p for p in self.parameters},
+            tensors=tuple(p for p in self.parameters if p.is_tensor),
+            options=tuple(p for p in self.parameters if p.dims is None),
+            option_defaults={p.name: p.default for p in self.parameters if not p.is_tensor},
+            axis=next((p for p in self.parameters if p.kind == "axis"), None),
+        )
 
     def __str__(self) -> str:
         keyword = "loss" if self.is_loss else "op"
         parameters = ", ".join(map(str, self.parameters))
         return f"{keyword} {self.name}({parameters}) -> {self.show_result(self.value)}"
+
+    def result_kind(self, name: str, dtypes: Mapping[str, str]) -> str:
+        """The kind of a value or an output, given the inputs' dtypes."""
+        output = self.outputs.get(name.removeprefix("$output:"), self.value)
+        is_float = any("float" in dtypes.get(number, "float") for number in output.float_with)
+        return "float" if is_float else output.kind
 
     @staticmethod
     def show_result(output: Output) -> str:

@@ -8,6 +8,7 @@ differentiation.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 VALUE = "$value"
 DIVISOR = "$divisor"  # the option that the reduction "sum" divides by: 1, or a batch's size
@@ -37,16 +38,14 @@ def subject(name: str) -> str:
     return name
 
 
-@dataclass(frozen=True)
-class Pullback:
+class Pullback(NamedTuple):
     """One differentiation. A seed that the call does not pass is all ones."""
 
     of: tuple[str, ...]
     wrt: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     reduction: str
     results: tuple[str, ...] = (VALUE,)
     pullbacks: tuple[Pullback, ...] = ()
@@ -56,6 +55,11 @@ class Request:
         level = len(self.pullbacks) + 1
         gradients = tuple(gradient_name(level, name) for name in wrt)
         return Request(self.reduction, gradients, (*self.pullbacks, Pullback(of, wrt)))
+
+
+def value_and_gradients(reduction: str, outputs: tuple[str, ...], wrt: tuple[str, ...]) -> Request:
+    results = (VALUE, *[gradient_name(1, name) for name in wrt], *map(output_name, outputs))
+    return Request(reduction, results, (Pullback((VALUE,), wrt),) if wrt else ())
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,9 @@ def install(monkeypatch, emulated_driver):
 def allocate(dtype, shape, strides):
     """Filled with NaN, and just before a page that cannot be touched."""
     item = np.dtype(dtype).itemsize
-    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)] if all(shape) else []
+    reaches = (
+        [(size - 1) * step for size, step in zip(shape, strides, strict=True)] if all(shape) else []
+    )
     below, above = -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + item
     size = -(-(below + above) // 16) * 16
     usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

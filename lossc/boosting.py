@@ -1,0 +1,63 @@
+"""Losses as custom objectives for XGBoost and LightGBM."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from lossc.errors import InputError
+from lossc.runtime.function import Loss
+
+
+class Objective:
+    """A loss of (raw scores, labels), as either library's native or scikit-learn interface calls it.
+
+    Sample weights multiply each row's gradient and Hessian. Other arguments go to the loss.
+    """
+
+    def __init__(self, loss: Loss, /, **arguments: Any) -> None:
+        if (
+            len(loss.signature.tensors) < 2
+            or loss.signature.parameters[:2] != loss.signature.tensors[:2]
+        ):
+            raise InputError(
+                f"an objective takes scores and then labels, but this is {loss.signature}"
+            )
+        self.loss, self.arguments = loss, arguments
+        self.__name__ = loss.__name__
+
+    # LightGBM passes weights to a callable of three parameters, XGBoost to one of this name.
+    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[Any, Any]:
+        if hasattr(second, "get_label"):
+            scores, labels, sample_weight = first, second.get_label(), second.get_weight()
+        else:
+            labels, scores = first, second
+        scores, labels = np.asarray(scores), np.asarray(labels)
+        inputs = self.loss.signature.tensors
+        if labels.size == scores.size:  # XGBoost flattens several targets
+            labels = labels.reshape(scores.shape)
+        if inputs[1].kind in ("int", "bool") and labels.dtype.kind == "f":  # both store floats
+            if not (np.isfinite(labels) & (labels == np.rint(labels))).all():
+                raise InputError(f"'{inputs[1].name}' must hold whole numbers")
+            labels = labels.astype(np.int64)
+        arguments = dict(self.arguments)
+        if sample_weight is not None and len(sample_weight):
+            shape = self.loss.infer(scores.shape, labels.shape, **self._shapes())
+            if shape[:1] != (len(sample_weight),):
+                raise InputError(f"there are sample weights, but the loss has the shape {shape}")
+            rows = np.reshape(sample_weight, (-1, *[1] * (len(shape) - 1)))
+            arguments["cotangent"] = np.broadcast_to(rows, shape)
+        if self.loss.signature.is_loss:
+            arguments["reduction"] = "none"
+        return self.loss.grad_and_hessian(scores, labels, **arguments)
+
+    def _shapes(self) -> dict[str, Any]:
+        tensors = {parameter.name for parameter in self.loss.signature.tensors}
+        shapes = {n: np.shape(x) if n in tensors else x for n, x in self.arguments.items()}
+        return shapes | ({"reduction": "none"} if self.loss.signature.is_loss else {})
+
+
+def objective(loss: Loss, /, **arguments: Any) -> Objective:
+    """Turns a loss into a custom objective: `xgboost.train(..., obj=objective(loss))`."""
+    return Objective(loss, **arguments)

@@ -1,0 +1,1 @@
+"""lossc inside JAX. Calling a loss on JAX arrays needs nothing from here."""

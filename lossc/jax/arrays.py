@@ -1,0 +1,131 @@
+"""JAX arrays, under `jit`, `grad` and `vmap`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lossc.errors import InputError
+from lossc.jax.ffi import invoke
+from lossc.runtime.arrays import ITEM_BYTES, Library, View, dense_view
+from lossc.runtime.cuda import BoundCuda, is_checking
+from lossc.runtime.variant import seed_name
+
+if TYPE_CHECKING:
+    from lossc.runtime.call import Call
+    from lossc.runtime.function import Loss
+    from lossc.runtime.variant import Request
+
+
+def _is_traced(arrays: dict[str, Any]) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+
+
+class Jax(Library):
+    name = "JAX"
+
+    def evaluate(
+        self,
+        loss: Loss,
+        request: Request,
+        arrays: dict[str, Any],
+        options: dict[str, Any],
+        out: dict[str, Any],
+    ) -> list[Any]:
+        if out:
+            raise InputError("'out' cannot be used with JAX arrays, which are immutable")
+        names = tuple(arrays)
+
+        def primal(*values: Any) -> list[Any]:
+            own = dict(zip(names, values, strict=True))
+            return loss.prepare(self, request, own, options, {}).run(self, own, {})
+
+        if not _is_traced(arrays):
+            return primal(*arrays.values())
+
+        def forward(*given: Any) -> tuple[list[Any], Any]:
+            own = {name: x.value for name, x in zip(names, given, strict=True)}
+            # Only a pytree's structure is static, so the keys say which inputs are wanted.
+            wrt = {name: None for name, x in zip(names, given, strict=True) if x.perturbed}
+            return self.evaluate(loss, request, own, options, {}), (own, wrt)
+
+        def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
+            own, wrt = saved
+            seeds = {
+                name: g
+                for name, g in zip(request.results, cotangents, strict=True)
+                if not isinstance(g, jax.custom_derivatives.SymbolicZero)
+                and g.dtype != jax.dtypes.float0
+            }
+            floats = tuple(name for name in wrt if "float" in own[name].dtype.name)
+            if not (seeds and floats):
+                return (None,) * len(names)
+            pulled = request.pulled_back(tuple(seeds), floats)
+            own = own | {seed_name(len(pulled.pullbacks), name): g for name, g in seeds.items()}
+            gradients = dict(
+                zip(floats, self.evaluate(loss, pulled, own, options, {}), strict=True)
+            )
+            return tuple(map(gradients.get, names))
+
+        function = jax.custom_vjp(primal)
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        return list(function(*arrays.values()))
+
+    def execute(self, call: Call, operands: dict[str, Any], out: dict[str, Any]) -> dict[str, Any]:
+        is_traced = _is_traced(operands) or isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
+        results, rest = invoke(call, operands, raises=is_traced)
+        if call.plan.faults and not is_traced:
+            if isinstance(call.launch, BoundCuda):
+                start = rest.block_until_ready().unsafe_buffer_pointer() if is_checking() else None
+                witnesses = call.launch.witnesses(start) if start else []
+            else:
+                witnesses = np.asarray(rest).view(np.int64).tolist()
+            call.raise_fault(self, operands, witnesses)
+        return results
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            adopted = jnp.asarray(array)
+        if array.dtype.kind in "iu" and not np.array_equal(adopted, array):
+            raise InputError("an integer input does not fit JAX's 32 bits: set jax_enable_x64")
+        return adopted
+
+    def key(self, array: Any) -> Hashable:
+        return self.view(array)
+
+    def view(self, array: Any) -> View:
+        is_known = not isinstance(array, jax.core.Tracer)
+        default = jax.config.jax_default_device
+        device = next(iter(array.devices())) if is_known else default or jax.devices()[0]
+        platform = getattr(device, "platform", device)
+        if platform not in ("cpu", "gpu", "cuda"):
+            raise InputError(f"a JAX array must be on the CPU or on CUDA, not on '{platform}'")
+        if array.dtype.name not in ITEM_BYTES:
+            return View(array.dtype.name, array.shape, ())
+        # XLA picks the GPU at run time, so the first stands for all of them.
+        number = None if platform == "cpu" else 0
+        return dense_view(array.dtype.name, array.shape, range(array.ndim), number)
+
+    def repack(self, array: Any, view: View) -> Any:
+        with jax.enable_x64(True):
+            return array.astype(view.dtype)
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype)
+
+    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+        padded = (1,) * (array.ndim - len(shape)) + shape
+        return array.sum([axis for axis, size in enumerate(padded) if size == 1]).reshape(shape)
+
+    def present(self, result: Any) -> Any:
+        return result
+
+
+LIBRARIES = dict.fromkeys(("jax", "jaxlib"), Jax())

@@ -1,0 +1,108 @@
+"""Calls a bound kernel through XLA's foreign function interface."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from lossc.runtime import cache, toolchain
+from lossc.runtime.call import Call
+from lossc.runtime.cpu import THREADS, CpuKernel, open_library
+from lossc.runtime.cuda import BoundCuda
+from lossc.runtime.driver import CURRENT_CONTEXT
+from lossc.runtime.signature import resource_directory
+
+_DECLARATIONS = """typedef struct {
+  int (*run)(const char *words, const uintptr_t *arrays, int64_t *faults, int threads);
+  const char *words;
+  const char *const *messages; /* for each fault; without them the caller reads the faults itself */
+  int threads, has_stream;
+  int (*launch)(const uintptr_t *arrays, uintptr_t stream);
+} lossc_call;"""
+# XLA's compiled programs hold the addresses of these, for as long as the process lives.
+_descriptors: dict[tuple[object, ...], list[Any]] = {}
+
+
+@functools.cache
+def _handler() -> tuple[Any, Any]:
+    import cffi
+
+    ffi: Any = cffi.FFI()
+    ffi.cdef(_DECLARATIONS + "void *lossc_handler(void *);")
+    template = (resource_directory("templates") / "xla_handler.c.j2").read_text(encoding="utf-8")
+    source = template.replace("{{ declarations }}", _DECLARATIONS)
+    command = [*toolchain.c_command("baseline"), f"-I{jax.ffi.include_dir()}"]
+    key = cache.key(source, jax.__version__, toolchain.identity(command))
+    with cache.built(key, lambda: (toolchain.compile_c(source, command), None)) as (path, _):
+        return ffi, open_library(ffi, path)
+
+
+@functools.cache
+def _target(platform: str) -> str:
+    import ctypes
+
+    ffi, library = _handler()
+    address = int(ffi.cast("uintptr_t", library.lossc_handler))
+    name = f"lossc_{platform}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(address)), platform)
+    return name
+
+
+def platform_of(call: Call) -> str:
+    return "cpu" if call.device is None else "CUDA"
+
+
+def _describe(call: Call, raises: bool) -> int:
+    key = call.kernel, call.words, raises, THREADS.count
+    ffi, _ = _handler()
+    if key not in _descriptors:
+        descriptor = ffi.new("lossc_call *")
+        kept = [descriptor]
+        if isinstance(call.kernel, CpuKernel):
+            kept.append(ffi.new("char[]", call.words))
+            descriptor.words, descriptor.threads = kept[-1], THREADS.count
+            descriptor.run = ffi.cast(ffi.typeof(descriptor.run), call.kernel.entry)
+            if raises:
+                texts = (
+                    f"lossc: bad '{f.culprit or 'data'}': {f.message}" for f in call.plan.faults
+                )
+                messages = [ffi.new("char[]", text.encode()) for text in texts]
+                kept += [messages, ffi.new("const char *[]", messages)]
+                descriptor.messages = kept[-1]
+        else:
+            bound, count = call.launch, len(call.plan.arguments)
+            assert isinstance(bound, BoundCuda)
+
+            def launch(arrays: Any, stream: int) -> int:
+                bound.enqueue(list(arrays[0:count]), arrays[count], stream, CURRENT_CONTEXT)
+                return 0
+
+            kept.append(ffi.callback(ffi.typeof(descriptor.launch), launch, error=1))
+            descriptor.launch, descriptor.has_stream = kept[-1], platform_of(call) != "cpu"
+        _descriptors.setdefault(key, kept)
+    return int(ffi.cast("uintptr_t", _descriptors[key][0]))
+
+
+def invoke(call: Call, operands: dict[str, Any], raises: bool) -> tuple[dict[str, Any], Any]:
+    """The results by name, and the bytes of the faults (CPU) or of the working memory (CUDA)."""
+    is_cuda = isinstance(call.launch, BoundCuda)
+    extra = (
+        call.launch.workspace.shape
+        if isinstance(call.launch, BoundCuda)
+        else (8 * len(call.plan.faults),)
+    )
+    shapes = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in call.results.values()]
+    address = np.frombuffer(np.uint64(_describe(call, raises and not is_cuda)).tobytes(), np.uint8)
+    inputs = [operands[name] for name in call.plan.arguments if name not in call.results]
+    # JAX would otherwise narrow an int64 result's buffer, behind the kernel's back.
+    is_wide = jax.config.jax_enable_x64 or any(v.dtype == "int64" for v in call.results.values())
+    with jax.enable_x64(is_wide):
+        *results, rest = jax.ffi.ffi_call(
+            _target(platform_of(call)),
+            [*shapes, jax.ShapeDtypeStruct(extra, np.uint8)],
+            vmap_method="sequential",
+        )(*inputs, call=address)
+    return dict(zip(call.results, results, strict=True)), rest

@@ -1,0 +1,63 @@
+"""Measures time, the memory floor and peak memory. Shared by `lossc bench` and the benchmarks."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from lossc.runtime.cpu import get_num_threads
+
+Run = Callable[[], object]
+_COPY_BYTES = 2**28
+
+
+def seconds(runs: Mapping[str, Run], budget: float = 1.0, rounds: int = 3) -> dict[str, float]:
+    """Each run's median time. They take turns, so that a slow spell of the machine hits them all."""
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            time.sleep(0.05)  # lets the last one's worker threads stop spinning
+            run()
+            deadline, count = time.perf_counter() + budget / rounds, 0
+            while count < 2 or time.perf_counter() < deadline:
+                start = time.perf_counter()
+                run()
+                samples[name].append(time.perf_counter() - start)
+                count += 1
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def cpu_bandwidth() -> float:
+    """Bytes read plus bytes written a second, by all threads copying into a fresh array."""
+    source, threads = np.ones(_COPY_BYTES, np.uint8), get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+
+        def copy() -> None:
+            parts = (np.array_split(x, threads) for x in (np.empty_like(source), source))
+            list(pool.map(np.copyto, *parts))
+
+        return 2 * _COPY_BYTES / seconds({"copy": copy})["copy"]
+
+
+def cpu_peak_bytes(run: Run) -> int | None:
+    """How far one run raises the resident memory, results included. None where Linux cannot say."""
+
+    def read(field: str) -> int:
+        found = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(found[0])
+
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = read("VmRSS")
+        run()
+        return max(read("VmHWM") - before, 0)
+    except (OSError, AttributeError, IndexError):
+        return None

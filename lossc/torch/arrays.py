@@ -1,0 +1,118 @@
+"""PyTorch tensors, on the CPU and on CUDA."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from lossc.errors import InputError
+from lossc.runtime.arrays import ITEM_BYTES, Library, View
+from lossc.torch import autograd
+
+if TYPE_CHECKING:
+    from lossc.runtime.function import Loss
+    from lossc.runtime.variant import Request
+
+_HUGE_PAGE = 2**21
+_madvise = ctypes.CDLL(None).madvise
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class Torch(Library):
+    name = "PyTorch"
+
+    def evaluate(
+        self,
+        loss: Loss,
+        request: Request,
+        arrays: dict[str, Any],
+        options: dict[str, Any],
+        out: dict[str, Any],
+    ) -> list[Any]:
+        if not autograd.is_recording([*arrays.values(), *out.values()]):
+            results = super().evaluate(loss, request, arrays, options, out)
+            if out:
+                torch.autograd.graph.increment_version(list(out.values()))
+            return results
+        if out:
+            raise InputError(
+                "'out' cannot join autograd, but a tensor requires grad: "
+                "detach it, or call under torch.no_grad()"
+            )
+        return autograd.record(autograd.Task(self, loss, request, tuple(arrays), options), arrays)
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
+        dtype = getattr(torch, array.dtype.name)
+        if array.ndim == 0:  # unlike a copy, a fill does not wait for the device
+            return torch.full((), array.item(), dtype=dtype, device=like.device)
+        return torch.from_numpy(array.copy()).to(like.device, non_blocking=True)
+
+    def key(self, array: Any) -> Hashable:
+        if array.layout is not torch.strided or array.is_nested or array.is_neg():
+            return object()
+        return array.dtype, array.shape, array.stride(), array.device, type(array)
+
+    def view(self, array: Any) -> View:
+        is_plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if array.layout is not torch.strided or array.is_nested or array.is_neg() or not is_plain:
+            raise InputError(
+                "a tensor must be dense and hold its own values: not sparse, nested, lazily "
+                f"negated or a wrapper, as this {type(array).__name__} ({array.layout}) is"
+            )
+        if array.device.type not in ("cpu", "cuda"):
+            raise InputError(f"a tensor must be on the CPU or on CUDA, not on '{array.device}'")
+        strides = tuple(step * array.element_size() for step in array.stride())
+        device = array.device.index if array.is_cuda else None
+        return View(dtype_name(array), tuple(array.shape), strides, device)
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def empty(self, view: View, like: Any) -> Any:
+        item = ITEM_BYTES[view.dtype]
+        strides = [step // item for step in view.strides]
+        dtype = getattr(torch, view.dtype)
+        array = torch.empty_strided(view.shape, strides, dtype=dtype, device=like.device)
+        size = math.prod(view.shape) * item
+        if size >= 2 * _HUGE_PAGE and view.device is None and hasattr(mmap, "MADV_HUGEPAGE"):
+            # Faulting in 4 KB pages would take longer than the kernel does.
+            skipped = -array.data_ptr() % mmap.PAGESIZE
+            start = ctypes.c_void_p(array.data_ptr() + skipped)
+            _madvise(start, ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+        return array
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        return array.to(getattr(torch, dtype))
+
+    def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return array.sum_to_size(shape)
+
+    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+        return np.asarray(array.numpy(force=True))
+
+    def element(self, array: Any, position: tuple[int, ...]) -> object:
+        return array[position].item()
+
+    def stream(self, like: Any) -> int:
+        return int(torch.cuda.current_stream(like.device).cuda_stream)
+
+    def present(self, result: Any) -> Any:
+        return result
+
+
+LIBRARIES = {"torch": Torch()}

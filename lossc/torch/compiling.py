@@ -1,0 +1,170 @@
+"""Under `torch.compile` every request is one registered operator, which takes it as text."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from lossc.runtime import variant as names
+from lossc.runtime.arrays import Library
+from lossc.runtime.binding import arithmetic_type
+from lossc.runtime.cache import digest
+from lossc.runtime.function import LOSSES, Loss
+from lossc.runtime.shapes import Sizes
+from lossc.runtime.signature import Signature
+from lossc.runtime.variant import Pullback, Request
+from lossc.torch.arrays import LIBRARIES, dtype_name
+from lossc.torch.autograd import pull_back, spread
+
+_OPTION = "$option:"  # a tensor that holds a float option which changes from step to step
+
+
+@torch.compiler.assume_constant_result
+def _encode(key: int, request: Any, tensors: Any, options: Any, integers: Any) -> str:
+    # The digest keeps PyTorch's disk cache from taking another process's loss for this one.
+    identity = digest(ascii(LOSSES[key].signature).encode())
+    return repr(
+        (key, request, tensors, [(n, repr(value)) for n, value in options], integers, identity)
+    )
+
+
+def _plain(request: Request) -> tuple[Any, ...]:
+    return request.reduction, request.results, tuple((p.of, p.wrt) for p in request.pullbacks)
+
+
+@functools.lru_cache(1024)
+def _decode(text: str) -> tuple[int, Request, tuple[str, ...], dict[str, Any], tuple[str, ...]]:
+    key, (reduction, results, pullbacks), tensors, options, integers, _ = ast.literal_eval(text)
+    request = Request(reduction, results, tuple(Pullback(*pullback) for pullback in pullbacks))
+    read = {"inf": torch.inf, "-inf": -torch.inf, "nan": torch.nan}
+    return (
+        key,
+        request,
+        tensors,
+        {n: read.get(v) or ast.literal_eval(v) for n, v in options},
+        integers,
+    )
+
+
+class _Tracing(Library):
+    name = "PyTorch"
+
+    def evaluate(
+        self,
+        loss: Loss,
+        request: Request,
+        arrays: dict[str, Any],
+        options: dict[str, Any],
+        out: dict[str, Any],
+    ) -> list[Any]:
+        fixed, integers, tensors = [], {}, dict(arrays)
+        for name, value in options.items():
+            if not isinstance(value, int | float) or has_static_value(value):
+                fixed.append((name, value))
+            elif isinstance(value, float):
+                tensors[_OPTION + name] = torch.ones((), dtype=torch.float64, device="cpu") * value
+            else:
+                integers[name] = value
+        text = _encode(loss.key, _plain(request), tuple(tensors), tuple(fixed), tuple(integers))
+        results = _evaluate(text, list(tensors.values()), list(integers.values()))
+        return [out[n].copy_(x) if n in out else x for n, x in zip(request.results, results)]  # noqa: B905
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def dtype(self, array: Any) -> str:
+        return "float" if array.is_floating_point() else "int"
+
+    def present(self, result: Any) -> Any:
+        return result
+
+
+_TRACING = _Tracing()
+
+
+def gather(signature: Signature, arrays: dict[str, Any]) -> Library:
+    """Turns numbers and lists into tensors, in a way that can be traced."""
+    tensors = [x for x in arrays.values() if isinstance(x, torch.Tensor)]
+    real = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
+    for name, value in list(arrays.items()):
+        if isinstance(value, float):
+            arrays[name] = torch.ones((), dtype=real, device=tensors[0].device) * value
+        elif not isinstance(value, torch.Tensor):
+            arrays[name] = torch.as_tensor(value, device=tensors[0].device if tensors else "cpu")
+    return _TRACING
+
+
+def _unpack(
+    text: str, tensors: list[torch.Tensor], integers: list[int]
+) -> tuple[Loss, Request, dict[str, torch.Tensor], dict[str, Any], dict[str, torch.Tensor]]:
+    key, request, tensor_names, options, integer_names = _decode(text)
+    named = dict(zip(tensor_names, tensors, strict=True))
+    floats = {n.removeprefix(_OPTION): named.pop(n) for n in tensor_names if n.startswith(_OPTION)}
+    return (
+        LOSSES[key],
+        request,
+        named,
+        options | dict(zip(integer_names, integers, strict=True)),
+        floats,
+    )
+
+
+def _allocate(
+    loss: Loss, request: Request, arrays: dict[str, torch.Tensor], options: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """The results, from shapes that may be symbolic."""
+    shapes = {name: tuple(x.shape) for name, x in arrays.items() if not name.startswith("$")}
+    sizes = Sizes(loss.signature, shapes, options)
+    dtypes = {name: dtype_name(x) for name, x in arrays.items()}
+    real, results = arithmetic_type(dtypes), {}
+    for name in request.results:
+        kind = loss.signature.result_kind(name, dtypes)
+        dtype = getattr(torch, names.result_dtype(name, kind, dtypes, real))
+        if name.startswith(("$grad", "$hessian")):
+            results[name] = torch.empty_like(arrays[name.partition(":")[2]], dtype=dtype)
+        else:
+            shape: Any = sizes.shape(sizes.dims(name, request.reduction))
+            results[name] = next(iter(arrays.values())).new_empty(shape, dtype=dtype)
+    return results
+
+
+@torch.library.custom_op("lossc::evaluate", mutates_args=())
+def _evaluate(text: str, tensors: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
+    loss, request, arrays, options, floats = _unpack(text, tensors, integers)
+    options = loss.signature.option_defaults | options | {n: x.item() for n, x in floats.items()}
+    library = LIBRARIES["torch"]
+    results = loss.prepare(library, request, arrays, options, {}).run(library, arrays, {})
+    shadows = {name: x.to("meta") for name, x in arrays.items()}
+    promised = _allocate(loss, request, shadows, options).values()
+    return [
+        x if x.stride() == like.stride() else torch.empty_like(like, device=x.device).copy_(x)
+        for x, like in zip(results, promised, strict=True)
+    ]
+
+
+@_evaluate.register_fake
+def _(text: str, tensors: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
+    return list(_allocate(*_unpack(text, tensors, integers)[:4]).values())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    ctx.text, tensors, ctx.integers = inputs
+    ctx.needs = [x.requires_grad for x in tensors]
+    ctx.is_float = [x.is_floating_point() for x in output]
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
+    key, request, tensor_names, options, integer_names = _decode(ctx.text)
+    upstream = [g if is_float else None for g, is_float in zip(upstream, ctx.is_float, strict=True)]
+    request, seeds = pull_back(request, tensor_names, ctx.needs, upstream)
+    text = _encode(key, _plain(request), (*tensor_names, *seeds), options.items(), integer_names)
+    gradients = _evaluate(text, [*ctx.saved_tensors, *seeds.values()], ctx.integers)
+    return None, spread(ctx.needs, gradients), None if ctx.integers else []
+
+
+_evaluate.register_autograd(_backward, setup_context=_save)
