@@ -1,7 +1,10 @@
+import os
+from pathlib import Path
+
 pytest_plugins = ["lossc.tools.pytest_plugin"]
+os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "test-cache"))
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--accept", action="store_true", help="rewrite the snapshots in tests/snapshots"
-    )
+    parser.addoption("--accept", action="store_true", help="rewrite tests/snapshots")
+    parser.addoption("--specs", type=int, default=40, help="how many random specs to try")

@@ -23,6 +23,13 @@ class Case:
 
 
 @dataclass(frozen=True)
+class Peer:
+    package: str
+    build: Callable[[], Callable[..., torch.Tensor]]
+    needs_gpu: bool = True
+
+
+@dataclass(frozen=True)
 class Workload:
     loss: str
     make: Callable[[Shape], list[torch.Tensor]]
@@ -31,7 +38,10 @@ class Workload:
     cpu: Case
     gpu: Case
     options: dict[str, Any] = field(default_factory=dict)
-    liger: Callable[[], Callable[..., torch.Tensor]] | None = None
+    more_peers: dict[str, Peer] = field(default_factory=dict)
+    gradients: int = 1  # of this many inputs
+    floor: Callable[..., Callable[[], object]] | None = None  # where it is not set by memory
+    small_budget: int | None = None
 
 
 def labelled(shape: Shape) -> list[torch.Tensor]:
@@ -89,15 +99,42 @@ def liger(name: str, adapt: Callable[..., Any] = lambda loss, *inputs: loss(*inp
         loss = getattr(liger_kernel.transformers, name)()
         return lambda *inputs: adapt(loss, *inputs)
 
-    return build
+    return {"Liger": Peer("liger_kernel", build)}
 
 
 def cross_entropy(cpu: Case, gpu: Case) -> Workload:
-    peer = liger("LigerCrossEntropyLoss") if len(gpu.shape) == 2 else None
+    peer = liger("LigerCrossEntropyLoss") if len(gpu.shape) == 2 else {}
     return Workload(
         "cross_entropy", labelled, F.cross_entropy, jax_cross_entropy, cpu, gpu, {"axis": 1}, peer
     )
 
+
+def head(shape: Shape) -> list[torch.Tensor]:
+    rows, width, classes = shape
+    weight = torch.randn(classes, width) / width**0.5
+    return [torch.randn(rows, width), weight, torch.randint(classes, (rows,))]
+
+
+def three_products(hidden: torch.Tensor, weight: torch.Tensor, _: object) -> Callable[[], object]:
+    logits = hidden @ weight.T
+    return lambda: (torch.mm(hidden, weight.T, out=logits), logits @ weight, logits.T @ hidden)
+
+
+def chunked_head() -> Callable[..., torch.Tensor]:
+    options = torch.nn.LinearCrossEntropyOptions()
+    return lambda *inputs: F.linear_cross_entropy(*inputs, options=options)
+
+
+def cut_cross_entropy() -> Callable[..., torch.Tensor]:
+    import cut_cross_entropy
+
+    return cut_cross_entropy.linear_cross_entropy
+
+
+HEAD_PEERS = liger("LigerFusedLinearCrossEntropyLoss", lambda loss, h, w, y: loss(w, h, y))
+HEAD_PEERS["Cut Cross-Entropy"] = Peer("cut_cross_entropy", cut_cross_entropy)
+if hasattr(F, "linear_cross_entropy"):
+    HEAD_PEERS["chunked eager"] = Peer("torch", chunked_head, needs_gpu=False)
 
 WORKLOADS = {
     "ce_llm": cross_entropy(Case((1024, 32768), 3.5), Case((8192, 131072), 1.15, torch.bfloat16)),
@@ -138,7 +175,7 @@ WORKLOADS = {
         jax_jsd,
         Case((512, 32768), 5),
         Case((8192, 131072), 2.5, torch.bfloat16),
-        liger=liger(
+        more_peers=liger(
             "LigerJSD", lambda loss, *pair: loss(*(x.float().log_softmax(-1) for x in pair))
         ),
     ),
@@ -157,5 +194,17 @@ WORKLOADS = {
         lambda x: (jax.lax.cumlogsumexp(x, axis=1, reverse=True) - x).sum(1).mean(),
         Case((4096, 1024), 10),
         Case((131072, 4096), 3),
+    ),
+    "linear_ce": Workload(
+        "linear_cross_entropy",
+        head,
+        lambda hidden, weight, y: F.cross_entropy(hidden @ weight.T, y),
+        lambda hidden, weight, y: jax_cross_entropy(hidden @ weight.T, y),
+        Case((2048, 256, 32768), 1),
+        Case((8192, 4096, 128256), 1.15, torch.bfloat16),
+        more_peers=HEAD_PEERS,
+        gradients=2,
+        floor=three_products,
+        small_budget=2**28,
     ),
 }

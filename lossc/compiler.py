@@ -7,17 +7,22 @@ import importlib
 import os
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from lossc.errors import InputError
+from lossc.ir.nodes import Product, postorder
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.modules import Importer, Module
 from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import read_import
+from lossc.runtime.stages import Stages
 from lossc.runtime.variant import Variant
 from lossc.schedule.loops import Schedule
 from lossc.schedule.plan import schedule
+from lossc.schedule.staging import stage
+from lossc.schedule.units import UnchunkableError
 
 # Nodes are interned and the parser has state, so one thread compiles at a time.
 _LOCK = threading.RLock()
@@ -58,14 +63,25 @@ def assemble(spec: Spec, signature: Signature, variant: Variant) -> Assembly:
             raise InputError(f"{signature.name} has no derivative of this order: {error}") from None
 
 
-def lower(spec: Spec, signature: Signature, variant: Variant) -> Schedule:
+def lower(
+    spec: Spec, signature: Signature, variant: Variant
+) -> tuple[list[Schedule], Stages | None]:
+    """One schedule, or one for each stage."""
     with _LOCK:
-        assembly = assemble(spec, signature, variant)
-        return schedule(assembly.program, variant, assembly.inputs)
+        program = assemble(spec, signature, variant).program
+        if not (variant.shard or any(isinstance(n, Product) for n in postorder(program.roots))):
+            return [schedule(program, variant)], None
+        try:
+            stages, programs = stage(program, variant)
+        except UnchunkableError:
+            return lower(spec, signature, replace(variant, chunks=""))
+        return [schedule(*each) for each in programs], stages
 
 
-def generate(spec: Spec, signature: Signature, variant: Variant) -> tuple[str, Plan]:
+def generate(
+    spec: Spec, signature: Signature, variant: Variant
+) -> tuple[list[tuple[str, Plan]], Stages | None]:
     backend = importlib.import_module(f"lossc.codegen.{variant.target}")
     with _LOCK:
-        generated: tuple[str, Plan] = backend.generate(lower(spec, signature, variant))
-        return generated
+        schedules, stages = lower(spec, signature, variant)
+        return [backend.generate(each) for each in schedules], stages

@@ -4,66 +4,58 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
 from lossc.errors import SpecError
 from lossc.runtime import cache, toolchain
-from lossc.runtime import driver as cuda
-from lossc.runtime.cpu import CpuKernel
-from lossc.runtime.cuda import CudaKernel
+from lossc.runtime.artifact import Artifact, best_machine
 from lossc.runtime.function import Loss, Losses
-from lossc.runtime.kernel import Kernel
-from lossc.runtime.plan import Plan
+from lossc.runtime.kernel import Built
 from lossc.runtime.records import restore
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import locate, read_import, read_spec
 from lossc.runtime.variant import Variant
 
 
-def build(spec: Spec, signature: Signature, variant: Variant, machine: str) -> tuple[bytes, Plan]:
-    """The binary for an instruction set or a CUDA architecture."""
-    from lossc import compiler
-
-    source, plan = compiler.generate(spec, signature, variant)
+def compile_source(source: str, variant: Variant, machine: str) -> bytes:
     if variant.target == "c":
-        return toolchain.compile_c(source, toolchain.c_command(machine)), plan
-    return toolchain.compile_cuda(source, machine), plan
-
-
-def open_kernel(variant: Variant, plan: Plan, binary: Path) -> Kernel:
-    if variant.target == "c":
-        return CpuKernel(variant, plan, binary)
-    return CudaKernel(variant, plan, binary.read_bytes())
+        return toolchain.compile_c(source, toolchain.c_command(machine))
+    return toolchain.compile_cuda(source, machine)
 
 
 class Jit:
     def __init__(self, spec: Spec, signature: Signature) -> None:
         self.spec, self.signature = spec, signature
-        self._kernels: dict[tuple[Variant, str], Kernel] = {}
+        self._built: dict[tuple[Variant, str], Built] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jit, (self.spec, self.signature)
 
-    def kernel(self, variant: Variant, device: int | None) -> Kernel:
-        is_cpu = device is None
-        machine = (
-            toolchain.instruction_sets()[0]
-            if device is None
-            else cuda.driver().architecture(device)
-        )
-        if (variant, machine) not in self._kernels:
-            command = toolchain.c_command(machine) if is_cpu else toolchain.nvcc_command(machine)
+    def built(self, variant: Variant, device: int | None) -> Built:
+        machine = best_machine(device)
+        if (variant, machine) not in self._built:
+            command = (toolchain.c_command if device is None else toolchain.nvcc_command)(machine)
             texts = self.spec.text, self.spec.imports
             key = cache.key(texts, self.signature.name, variant, toolchain.identity(command))
+            with cache.built(key, lambda: self._build(variant, machine)) as (paths, record):
+                self._built[variant, machine] = restore(Artifact, record).open(paths)
+        return self._built[variant, machine]
 
-            def build_record() -> tuple[bytes, Any]:
-                binary, plan = build(self.spec, self.signature, variant, machine)
-                return binary, dataclasses.asdict(plan)
+    def _build(self, variant: Variant, machine: str) -> tuple[list[bytes], Any]:
+        from concurrent.futures import ThreadPoolExecutor
 
-            with cache.built(key, build_record) as (path, record):
-                self._kernels[variant, machine] = open_kernel(variant, restore(Plan, record), path)
-        return self._kernels[variant, machine]
+        from lossc import compiler
+
+        generated, stages = compiler.generate(self.spec, self.signature, variant)
+        sources, plans = zip(*generated, strict=True)
+        if len(sources) == 1:
+            binaries = [compile_source(sources[0], variant, machine)]
+        else:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                binaries = list(
+                    pool.map(lambda text: compile_source(text, variant, machine), sources)
+                )
+        return binaries, dataclasses.asdict(Artifact(variant, machine, plans, stages))
 
 
 def checked_spec(text: str, file: str) -> Spec:

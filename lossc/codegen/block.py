@@ -96,9 +96,8 @@ class Block:
     def plan(self, kernels: tuple[KernelShape, ...] = ()) -> Plan:
         schedule, temporaries = self.schedule, list(self.writers)
         order = schedule.kernels.index
-        first_write = min(
-            order(kernel) for kernel in schedule.kernels if kernel.written("argument")
-        )
+        writers = [order(kernel) for kernel in schedule.kernels if kernel.written("argument")]
+        first_write = min(writers, default=len(schedule.kernels))
         return Plan(
             tuple(word for _, word in self.words.values()),
             tuple(buffer.name for buffer in schedule.arguments),

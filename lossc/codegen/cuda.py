@@ -38,7 +38,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     bodies = [printer.text() for printer in printers]
     for buffer in block.writers:
         block.cells(buffer)
-    largest = max(schedule.arguments, key=lambda buffer: (buffer.kind == "float", len(buffer.dims)))
+    largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
     text = render(
         "cuda/program.cu.j2",
         prefix="",
@@ -46,7 +46,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         schedule=schedule,
         kernels=list(zip(schedule.kernels, bodies, strict=True)),
         library={name: primitive for name, primitive in PRIMITIVES.items() if primitive.libm},
-        is_half=largest.dtype.endswith("float16") and schedule.real == "float32",
+        is_half=largest and largest.dtype.endswith("float16") and schedule.real == "float32",
         **header_context([schedule]),
     )
     return text, block.plan(tuple(printer.shape() for printer in printers))

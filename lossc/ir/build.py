@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -121,6 +121,14 @@ def flat_position(positions: Iterable[Node], dims: Iterable[Node]) -> Node:
     for position, dim in zip(positions, dims, strict=True):
         flat = apply("add", apply("mul", flat, dim), position)
     return flat
+
+
+def unravel(position: Node, dims: Sequence[Node]) -> list[Node]:
+    places: list[Node] = []
+    for size in reversed(dims[1:]):
+        places.append(apply("mod", position, size))
+        position = apply("floordiv", position, size)
+    return [position, *reversed(places)] if dims else []
 
 
 def unmask(node: Node, filler: Node) -> tuple[list[Node], Node]:

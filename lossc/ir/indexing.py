@@ -24,6 +24,7 @@ from lossc.ir.nodes import (
     Index,
     Load,
     Node,
+    Product,
     Reduce,
     Scan,
     Table,
@@ -134,6 +135,8 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
             )
         case Table(), (body, *keys):
             return Table(body.kind, node.dims, node.op, node.over, tuple(keys), body)
+        case Product(), (Table() as left, Table() as right):
+            return Product(node.kind, node.dims, node.role, left, right)
     raise AssertionError(f"cannot rebuild a {type(node).__name__}")
 
 

@@ -121,6 +121,35 @@ class Table(Tensor):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Product(Tensor):
+    """A matrix product, which the array library computes.
+
+    In the role "outer" it sums over the last dimension of both operands. In the roles "left" and
+    "right" it is that operand's gradient, from the product's gradient and the opposite operand.
+    """
+
+    role: Literal["outer", "left", "right"]
+    left: Table
+    right: Table
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.left, self.right
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Merged(Tensor):
+    """The fold, over the processes that share a call, of the `part` that each has."""
+
+    op: str
+    part: Tensor
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.part,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Load(Node):
     """Reads 0 out of range. A program's checks decide whether that is an error."""
 

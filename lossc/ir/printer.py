@@ -12,11 +12,14 @@ from lossc.ir.nodes import (
     Index,
     Input,
     Load,
+    Merged,
     Node,
+    Product,
     Reduce,
     Scan,
     Symbol,
     Table,
+    Tensor,
     in_order,
     postorder,
 )
@@ -68,7 +71,7 @@ class _Printer:
             is_shared = names_shared and uses[node] > 1 and len(text) > 24
             is_named = node in names and node not in roots and not isinstance(node, Load)
             if node.children and (
-                isinstance(node, Table) or is_named or is_shared or len(text) > _LONGEST_INLINE
+                isinstance(node, Tensor) or is_named or is_shared or len(text) > _LONGEST_INLINE
             ):
                 self._define(node, names.get(node, "t"))
 
@@ -133,6 +136,10 @@ class _Printer:
             case Table():
                 inside = f"{self.text[node.body][0]} at [{self._list(node.keys)}]"
                 return f"table_{node.op}({inside} for {self._binders(node.over)})", _ATOM
+            case Product():
+                return f"{node.role}_product({self._list(node.children)})", _ATOM
+            case Merged():
+                return f"merged_{node.op}({self._list(node.children)})", _ATOM
             case Apply():
                 return self._spell_operation(node)
         raise AssertionError(type(node).__name__)

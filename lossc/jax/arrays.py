@@ -11,18 +11,45 @@ import numpy as np
 
 from lossc.errors import InputError
 from lossc.jax.ffi import invoke
+from lossc.runtime.algebra import FOLDS, Algebra
 from lossc.runtime.arrays import ITEM_BYTES, Library, View, dense_view
 from lossc.runtime.cuda import BoundCuda, is_checking
 from lossc.runtime.variant import seed_name
 
 if TYPE_CHECKING:
-    from lossc.runtime.call import Call
     from lossc.runtime.function import Loss
+    from lossc.runtime.kernel import Bound
     from lossc.runtime.variant import Request
 
 
 def _is_traced(arrays: dict[str, Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+
+
+class _Algebra(Algebra):
+    """Nothing is written in place: XLA decides what shares memory."""
+
+    can_skip_rows = False
+
+    @property
+    def wide(self) -> str:  # type: ignore[override]
+        return "float64" if jax.config.jax_enable_x64 else "float32"
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Any) -> Any:
+        return jnp.zeros(shape, dtype)
+
+    def assign(self, array: Any, where: Any, value: Any) -> Any:
+        return array.at[where].set(value)
+
+    def arange(self, count: int, like: Any) -> Any:
+        return jnp.arange(count, dtype="int32")
+
+    def fold(self, op: str, total: Any, part: Any) -> Any:
+        return getattr(jnp, FOLDS[op])(total, part)
+
+    def multiply(self, a: Any, b: Any, into: Any, adds: bool, scratch: int) -> Any:
+        product = jnp.matmul(a, b, preferred_element_type=into.dtype)
+        return into + product if adds else product
 
 
 class Jax(Library):
@@ -75,17 +102,22 @@ class Jax(Library):
         function.defvjp(forward, backward, symbolic_zeros=True)
         return list(function(*arrays.values()))
 
-    def execute(self, call: Call, operands: dict[str, Any], out: dict[str, Any]) -> dict[str, Any]:
-        is_traced = _is_traced(operands) or isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
-        results, rest = invoke(call, operands, raises=is_traced)
-        if call.plan.faults and not is_traced:
-            if isinstance(call.launch, BoundCuda):
-                start = rest.block_until_ready().unsafe_buffer_pointer() if is_checking() else None
-                witnesses = call.launch.witnesses(start) if start else []
-            else:
-                witnesses = np.asarray(rest).view(np.int64).tolist()
-            call.raise_fault(self, operands, witnesses)
-        return results
+    def execute(
+        self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any
+    ) -> tuple[dict[str, Any], list[int] | None]:
+        # Inside jit even an operation on constants is traced.
+        is_traced = _is_traced(operands | {"": jnp.zeros(()) + 0})
+        results, rest = invoke(bound, operands, raises=is_traced)
+        if is_traced or not bound.plan.faults:
+            return results, None
+        if not isinstance(bound.launch, BoundCuda):
+            return results, np.asarray(rest).view(np.int64).tolist()
+        if not is_checking():
+            return results, None
+        return results, bound.launch.witnesses(rest.block_until_ready().unsafe_buffer_pointer())
+
+    def algebra(self) -> Algebra:
+        return _Algebra(self, jnp)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, jax.Array)

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from lossc.runtime import cache, toolchain
-from lossc.runtime.call import Call
 from lossc.runtime.cpu import THREADS, CpuKernel, open_library
 from lossc.runtime.cuda import BoundCuda
 from lossc.runtime.driver import CURRENT_CONTEXT
+from lossc.runtime.kernel import Bound
 from lossc.runtime.signature import resource_directory
 
 _DECLARATIONS = """typedef struct {
@@ -36,8 +36,8 @@ def _handler() -> tuple[Any, Any]:
     source = template.replace("{{ declarations }}", _DECLARATIONS)
     command = [*toolchain.c_command("baseline"), f"-I{jax.ffi.include_dir()}"]
     key = cache.key(source, jax.__version__, toolchain.identity(command))
-    with cache.built(key, lambda: (toolchain.compile_c(source, command), None)) as (path, _):
-        return ffi, open_library(ffi, path)
+    with cache.built(key, lambda: ([toolchain.compile_c(source, command)], None)) as (paths, _):
+        return ffi, open_library(ffi, paths[0])
 
 
 @functools.cache
@@ -51,11 +51,11 @@ def _target(platform: str) -> str:
     return name
 
 
-def platform_of(call: Call) -> str:
+def platform_of(call: Bound) -> str:
     return "cpu" if call.device is None else "CUDA"
 
 
-def _describe(call: Call, raises: bool) -> int:
+def _describe(call: Bound, raises: bool) -> int:
     key = call.kernel, call.words, raises, THREADS.count
     ffi, _ = _handler()
     if key not in _descriptors:
@@ -86,7 +86,7 @@ def _describe(call: Call, raises: bool) -> int:
     return int(ffi.cast("uintptr_t", _descriptors[key][0]))
 
 
-def invoke(call: Call, operands: dict[str, Any], raises: bool) -> tuple[dict[str, Any], Any]:
+def invoke(call: Bound, operands: dict[str, Any], raises: bool) -> tuple[dict[str, Any], Any]:
     """The results by name, and the bytes of the faults (CPU) or of the working memory (CUDA)."""
     is_cuda = isinstance(call.launch, BoundCuda)
     extra = (

@@ -18,7 +18,8 @@ from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
 from lossc.passes.modules import Entry
 from lossc.passes.parameters import Knowns
-from lossc.passes.scope import NO_FAULT, Definition, Faults, anywhere, merge
+from lossc.passes.scope import NO_FAULT, Definition, Faults, Size, anywhere, merge
+from lossc.passes.shard import localise
 from lossc.passes.stabilise import Rewrite, stabilise
 from lossc.runtime import variant as names
 from lossc.runtime.signature import Signature
@@ -38,7 +39,9 @@ class Assembly:
         self.wanted = {*self.request.results, *(n for p in self.request.pullbacks for n in p.of)}
         absent = {p.name: p.default or 0 for p in signature.tensors if p.name not in self.dtypes}
         integers = frozenset(name for name, dtype in variant.dtypes if "float" not in dtype)
-        self.block = check_block(entry, Knowns(absent | dict(variant.baked), integers))
+        self.block = check_block(
+            entry, Knowns(absent | dict(variant.baked), integers, bool(variant.chunks))
+        )
         self.generic = check_block(entry, Knowns())
         self.inputs = _inputs(self.block)
         self.rewrites: list[Rewrite] = []
@@ -49,10 +52,18 @@ class Assembly:
             "differentiated": self._differentiate,
             "expanded": expand,
         }
+        if variant.shard:
+            passes["sharded"] = lambda program: localise(program, self._size(variant.shard))
         self.program = self._forward()
         for stage, run in passes.items():
             self.program = self.stages[stage] = run(self.program)
             verify(self.program, stage)
+
+    def _size(self, name: str) -> Symbol:
+        meaning = self.block.inputs[name]
+        assert isinstance(meaning, Size)
+        assert isinstance(meaning.axis[0], Symbol)
+        return meaning.axis[0]
 
     def _forward(self) -> Program:
         instance, request = self.block.instance, self.request
@@ -97,7 +108,7 @@ class Assembly:
         )
         if not is_plain or self.request.reduction == "sum":
             return None
-        if not isinstance(weights, Reduce):
+        if not isinstance(weights, Reduce) or self.variant.chunks or self.variant.shard:
             return None
         weight = unmask(weights.body, const(0.0))[1]
         is_whole = all(

@@ -45,7 +45,8 @@ class Required:
 class Checker:
     """Checks one block, with all that it calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, finds_products: bool = False) -> None:
+        self.finds_products = finds_products
         self.errors: list[Diagnostic] = []
         self.required: list[Required] = []
         self.names: dict[Node, str] = {}

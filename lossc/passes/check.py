@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
-from lossc.ir.nodes import Apply, Node, Reduce, Scan, Symbol, is_group, postorder
+from lossc.ir.nodes import Apply, Node, Product, Reduce, Scan, Symbol, is_group, postorder
 from lossc.ir.printer import show
 from lossc.passes.blocks import Checker, Required
 from lossc.passes.expressions import Frame
@@ -35,7 +35,7 @@ class CheckedBlock:
 
 def check_block(entry: Entry, knowns: Knowns) -> CheckedBlock:
     assert isinstance(entry.item, s.Block)
-    checker = Checker()
+    checker = Checker(knowns.has_matmul)
     with checker.reporting(entry.item.name.at):
         names, parameters = bind_parameters(entry.item, Frame(checker, entry.module), knowns)
         instance = checker.block(entry, entry.item, dict(names))
@@ -132,7 +132,13 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         ),
         tuple(sorted(show(size) for size in checked.ordered_groups if is_group(size))),
         tuple(sorted({show(index.size) for index in folded})),
+        _has_products(entry),
     )
+
+
+def _has_products(entry: Entry) -> bool:
+    results = check_block(entry, Knowns(has_matmul=True)).results
+    return any(isinstance(node, Product) for node in postorder(r.value.node for r in results))
 
 
 def _baked(parameter: Parameter, is_exponent: bool) -> tuple[float, ...]:

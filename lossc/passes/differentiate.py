@@ -22,7 +22,19 @@ from lossc.ir.build import (
     unmask,
 )
 from lossc.ir.indexing import fresh_indices, load, reduce, scan, substitute
-from lossc.ir.nodes import Apply, Index, Input, Load, Node, Reduce, Scan, Table, Tensor, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Input,
+    Load,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    Table,
+    Tensor,
+    postorder,
+)
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Result
 from lossc.ir.terms import run_rule
@@ -82,6 +94,12 @@ class Backward:
                 self._add(node.args[0], self._scan_share(node, adjoint), node.free)
             case Table():
                 self._add(node.body, self._gather(node, adjoint), frozenset(node.over))
+            case Product(role="outer", left=left, right=right):
+                cell = self._cell(node)
+                gradient = Table("float", node.dims, "set", cell, cell, adjoint)
+                for role, own, other in (("left", left, right), ("right", right, left)):
+                    pull = Product("float", own.dims, role, gradient, other)  # type: ignore[arg-type]
+                    self._add(own, load(pull, self._cell(own)), frozenset())
 
     def _scatter(self, node: Load, adjoint: Node) -> Node:
         cell = self._cell(node.tensor)

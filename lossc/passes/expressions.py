@@ -10,7 +10,17 @@ from typing import Protocol
 
 from lossc.errors import suggest
 from lossc.grammar import syntax as s
-from lossc.ir.build import TRUE, apply, const, convert, flat_position, in_range, product, select
+from lossc.ir.build import (
+    TRUE,
+    apply,
+    const,
+    convert,
+    flat_position,
+    in_range,
+    product,
+    select,
+    unravel,
+)
 from lossc.ir.indexing import fresh_indices
 from lossc.ir.nodes import Apply, Const, Index, Input, Load, Node, Symbol, is_group, postorder
 from lossc.ir.primitives import PRIMITIVES
@@ -20,6 +30,7 @@ from lossc.ir.special import INT_MAX
 from lossc.passes.folds import REDUCTIONS, fold, mean_parts
 from lossc.passes.formulas import to_formula
 from lossc.passes.modules import Entry, Module, check_name
+from lossc.passes.products import as_product
 from lossc.passes.scope import (
     NO_FAULT,
     AlreadyReportedError,
@@ -59,6 +70,7 @@ class Calls(Protocol):
     """What an expression needs from the checker of whole blocks."""
 
     ordered_groups: set[Node]
+    finds_products: bool
 
     def spend(self, at: s.Position) -> None: ...
     def call(self, entry: Entry, call: s.Call, caller: Frame) -> Value | Instance: ...
@@ -227,7 +239,7 @@ class Frame:
             position = self.value(subscript)
             self.checker.ordered_groups.update(axis)
             faults += [position.faults, _range_fault(position.node, axis, subscript, read)]
-            places += _unravel(convert(position.node, "int"), axis)
+            places += unravel(convert(position.node, "int"), axis)
         tensor = self.tensor(read.tensor)
         found = tensor.value.at(dict(zip(tensor.indices, places, strict=True)))
         return Value(found.node, merge(*faults, found.faults))
@@ -301,7 +313,12 @@ class Frame:
         if function.startswith("arg"):
             self.checker.ordered_groups.update(index.size for index in over)
         faults = merge(condition.faults, only_if(condition.node, body.faults))
-        return Value(fold(function, over, body.node, condition.node), anywhere(over, faults))
+        is_plain_sum = function == "sum" and condition.node is TRUE and len(over) == 1
+        found = None
+        if self.checker.finds_products and is_plain_sum:
+            found = as_product(over[0], body.node, self.indices)
+        node = found or fold(function, over, body.node, condition.node)
+        return Value(node, anywhere(over, faults))
 
 
 def reads(
@@ -322,14 +339,6 @@ def is_bare(expr: s.Expr, name: str) -> bool:
 
 def show_axis(axis: Axis) -> str:
     return " x ".join("*" * is_group(size) + show(size) for size in axis) or "()"
-
-
-def _unravel(position: Node, axis: Axis) -> list[Node]:
-    places: list[Node] = []
-    for size in reversed(axis[1:]):
-        places.append(apply("mod", position, size))
-        position = apply("floordiv", position, size)
-    return [position, *reversed(places)] if axis else []
 
 
 def _culprit(suspect: Node) -> Load | None:

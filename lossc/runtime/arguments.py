@@ -13,6 +13,7 @@ from lossc.errors import InputError, suggest
 from lossc.runtime.arrays import NUMPY, Library, library_of
 from lossc.runtime.binding import arithmetic_type
 from lossc.runtime.signature import Parameter, Signature
+from lossc.runtime.variant import BUDGET, SHARD, Shard
 
 _PLAIN_NUMBERS = (float, int, bool)
 
@@ -56,6 +57,20 @@ def take_options(signature: Signature, given: dict[str, Any]) -> dict[str, Any]:
         if value is None:
             raise missing(signature, signature.by_name[name])
     return options
+
+
+def take_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Moves `memory_budget` and `shard` out of the keyword arguments."""
+    settings: dict[str, Any] = {}
+    if (budget := kwargs.pop("memory_budget", None)) is not None:
+        if not isinstance(budget, numbers.Real) or not 0 < float(budget) < 2**63:
+            raise InputError(f"'memory_budget' must be a positive number of bytes, not {budget!r}")
+        settings[BUDGET] = int(float(budget))
+    if (shard := kwargs.pop("shard", None)) is not None:
+        if not isinstance(shard, Shard):
+            raise InputError(f"'shard' must be a lossc.torch.Shard, not {shard!r}")
+        settings[SHARD] = shard
+    return settings
 
 
 def _option(parameter: Parameter, value: Any) -> float:

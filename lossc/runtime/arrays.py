@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from lossc.runtime.call import Call
+    from lossc.runtime.algebra import Algebra
     from lossc.runtime.function import Loss
+    from lossc.runtime.kernel import Bound
     from lossc.runtime.variant import Request
 
 # fmt: off
@@ -46,6 +47,7 @@ class Library:
     """NumPy, and the base of the other libraries' adapters."""
 
     name = "NumPy"
+    has_matmul = True
 
     def evaluate(
         self,
@@ -58,16 +60,21 @@ class Library:
         """The request's results. An adapter joins its library's autograd here."""
         return loss.prepare(self, request, arrays, options, out).run(self, arrays, out)
 
-    def execute(self, call: Call, operands: dict[str, Any], out: dict[str, Any]) -> dict[str, Any]:
-        """Runs the call's kernel, and gives at least its results by name."""
-        arrays, like = operands | out, operands[call.lead]
-        for name, view in call.results.items():
+    def execute(
+        self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any
+    ) -> tuple[dict[str, Any], list[int] | None]:
+        """Runs a kernel. Gives at least its results by name, and the witnesses of any faults."""
+        arrays = operands | out
+        for name, view in bound.results.items():
             if name not in out:
                 arrays[name] = self.empty(view, like)
-        addresses = [self.address(arrays[name]) for name in call.plan.arguments]
-        if witnesses := call.launch(addresses, self, like):
-            call.raise_fault(self, arrays, witnesses)
-        return arrays
+        addresses = [self.address(arrays[name]) for name in bound.plan.arguments]
+        return arrays, bound.launch(addresses, self, like)
+
+    def algebra(self) -> Algebra:
+        from lossc.runtime.algebra import Algebra
+
+        return Algebra(self, np)
 
     def owns(self, value: Any) -> bool:
         return type(value) in (np.ndarray, np.memmap) and value.dtype.isnative

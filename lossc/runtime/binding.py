@@ -13,7 +13,7 @@ from lossc.runtime.formula import names_in
 from lossc.runtime.layout import Placed, choose_layout
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
-from lossc.runtime.variant import Request, Variant
+from lossc.runtime.variant import Request, Shard, Variant
 
 
 def arithmetic_type(dtypes: Mapping[str, str]) -> str:
@@ -36,6 +36,10 @@ class Binding:
         for parameter in signature.tensors:
             self.shape(parameter.name)
         self.values = self.sizes.values | self._reduction_options()
+        self.shard: Shard | None = options.get(names.SHARD)
+        if self.shard and self.shard.dim not in self.sizes.names:
+            listed = ", ".join(self.sizes.names)
+            raise InputError(f"'shard' names {self.shard.dim!r}, but the dimensions are {listed}")
         self.device = next(iter(views.values())).device
         self.placed = {name: self.place(name, view) for name, view in views.items()}
         self.lead = max(inputs, key=self._weight)  # the input that the schedule is chosen for
@@ -93,6 +97,7 @@ class Binding:
             tuple(sorted(dtypes.items())),
             tuple((n, value) for n, value in baked if value in self.signature.by_name[n].baked),
             choose_layout(self.signature, self.lead, self.placed[self.lead]),
+            shard=self.shard.dim if self.shard else "",
         )
 
     def _reduction_options(self) -> dict[str, Any]:

@@ -95,21 +95,25 @@ def is_intact(binary: Path) -> bool:
 
 
 @contextlib.contextmanager
-def built(name: str, build: Callable[[], tuple[bytes, Any]]) -> Iterator[tuple[Path, Any]]:
-    """A binary's file and the record that goes with it, built now unless they are cached."""
-    entry = read(name)
-    if entry and is_intact(directory() / entry["binary"]):
-        yield directory() / entry["binary"], entry["record"]
-        return
-    content, record = build()
-    file = f"{digest(content)}.bin"
-    if path := _write_file(file, content):
-        write(name, {"binary": file, "record": record})
-        yield path, record
+def built(
+    name: str, build: Callable[[], tuple[list[bytes], Any]]
+) -> Iterator[tuple[list[Path], Any]]:
+    """Some binaries' files and the record that goes with them, built now unless they are cached."""
+    if entry := read(name):
+        paths = [directory() / file for file in entry["binaries"]]
+        if all(map(is_intact, paths)):
+            yield paths, entry["record"]
+            return
+    contents, record = build()
+    files = [f"{digest(content)}.bin" for content in contents]
+    if all(map(_write_file, files, contents)):
+        write(name, {"binaries": files, "record": record})
+        yield [directory() / file for file in files], record
         return
     try:
         with tempfile.TemporaryDirectory(prefix="lossc-") as folder:
-            Path(folder, file).write_bytes(content)
-            yield Path(folder, file), record
+            for file, content in zip(files, contents, strict=True):
+                Path(folder, file).write_bytes(content)
+            yield [Path(folder, file) for file in files], record
     except OSError as error:
         raise BuildError(f"there is nowhere to put a built kernel: {error}") from None

@@ -5,8 +5,8 @@ It is worked out once and kept, so that calling again costs little more than the
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,13 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
-from lossc.runtime.formula import evaluate, extent
-from lossc.runtime.kernel import Provider
+from lossc.runtime.faults import first_fault
+from lossc.runtime.kernel import Bound, Built, Provider
 from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.overlap import check_out
-from lossc.runtime.plan import MAX_PIECES, FaultReport, Word
+from lossc.runtime.pipeline import Pipeline, plan_budget
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Request, Variant
-
-_NO_FAULT = 2**63 - 1
 
 
 class Call(Binding):
@@ -31,6 +29,7 @@ class Call(Binding):
         self,
         signature: Signature,
         provider: Provider,
+        library: Library,
         request: Request,
         views: Mapping[str, View],
         options: Mapping[str, Any],
@@ -39,25 +38,62 @@ class Call(Binding):
         super().__init__(signature, request, views, options)
         check_types(signature, {**views, **out})
         wanted = self.variant()
-        self.kernel = provider.kernel(wanted, self.device)
-        if out and self.device is None and not self.kernel.plan.checks_first:
-            self.kernel = provider.kernel(wanted.checking_first(), self.device)
-        self.plan = self.kernel.plan
+        self.built = built = self._choose(provider, wanted, library.has_matmul, bool(out))
         self._adapt_inputs()
         self._place_results(wanted, out)
-        arrays = [self.placed[self.lead], *self.placed.values()]
-        self.pieces = {
-            group: find_pieces(group, known(shape), arrays, group in signature.ordered_groups)
-            for group, shape in self.sizes.groups.items()
-        }
-        self.words = b"".join(map(self._pack, self.plan.words))
-        self.launch = self.kernel.bind(self.words, self.values, self.device)
+        self.pipeline = Pipeline(self, built) if built.stages else None
+        if not built.stages:
+            arrays = [self.placed[self.lead], *self.placed.values()]
+            self.pieces = {
+                group: find_pieces(group, known(shape), arrays, group in signature.ordered_groups)
+                for group, shape in self.sizes.groups.items()
+            }
+            self.bound = Bound(built.kernels[0], self.values, self.placed, self.pieces, self.device)
+
+    def _choose(
+        self, provider: Provider, wanted: Variant, has_matmul: bool, has_out: bool
+    ) -> Built:
+        request = self.request
+        is_first_order = len(request.pullbacks) < 2 and "$hessian" not in "".join(request.results)
+        if self.signature.has_products and has_matmul and is_first_order:
+            wanted = replace(wanted, chunks="rows")
+        built = provider.built(wanted, self.device)
+        if built.stages and request.pullbacks:
+            return self._within_budget(provider, wanted, built)
+        if (
+            has_out
+            and self.device is None
+            and not built.stages
+            and not built.kernels[0].plan.checks_first
+        ):
+            return provider.built(replace(wanted, checks_first=True), self.device)
+        if names.BUDGET in self.values and self.signature.has_products and not built.stages:
+            raise InputError(
+                "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
+                "second derivative, or reads the product across its rows)"
+            )
+        return built
+
+    def _within_budget(self, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
+        """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
+        is_narrow = any(self.views[n].dtype != wanted.real for n in self.request.pullbacks[0].wrt)
+        if (
+            self.shard
+            or not is_narrow
+            or not (rows := plan_budget(self, by_rows, self.values)).is_cramped
+        ):
+            return by_rows
+        other = provider.built(replace(wanted, chunks="crosswise"), self.device)
+        is_roomier = (
+            other.stages and plan_budget(self, other, self.values).fewest_rows > rows.fewest_rows
+        )
+        return other if is_roomier else by_rows
 
     def _adapt_inputs(self) -> None:
         """A package's kernel may take other types than the call has, and inputs that it left out."""
         self.conversions: dict[str, View] = {}
         self.constants: dict[str, Any] = {}
-        for name, dtype in self.kernel.variant.dtypes:
+        for name, dtype in self.built.variant.dtypes:
             if name not in self.views:
                 is_seed = name.startswith("$")
                 value = 1 if is_seed else self.signature.by_name[name].default
@@ -69,12 +105,13 @@ class Call(Binding):
         self._adopted: dict[str, Any] | None = None
 
     def _place_results(self, wanted: Variant, out: Mapping[str, View]) -> None:
-        self.results: dict[str, View] = {}  # as the kernel writes them
+        self.results: dict[str, View] = {}  # as they are computed
         self.finishing: dict[str, View] = {}  # as the caller gets them, where that differs
         dtypes = {name: view.dtype for name, view in self.views.items()}
-        for name, dtype in self.plan.results.items():
-            of, shape = names.subject(name), self.shape(name)
-            dims = self.dims(name)
+        built = self.built
+        for name in built.variant.request.results:
+            dtype = (built.stages.dtypes if built.stages else built.kernels[0].plan.results)[name]
+            of, shape, dims = names.subject(name), self.shape(name), self.dims(name)
             like = self.placed.get(of, self.placed[self.lead])
             order = memory_order(like.view) if like.dims == dims else range(len(shape))
             view = final = dense_view(dtype, shape, order, self.device)
@@ -91,23 +128,6 @@ class Call(Binding):
             self.results[name] = out[name] if name in out and final is view else view
             self.placed[name] = Placed(self.results[name], dims, self.sizes.axes(dims))
 
-    def _pack(self, word: Word) -> bytes:
-        if word.kind == "float":
-            return struct.pack("d", self.values[word.formula])
-        if word.kind in ("int", "extent"):
-            numbers = [(extent if word.kind == "extent" else evaluate)(word.formula, self.values)]
-        elif word.kind == "stride":
-            numbers = self.placed[word.name].strides_of(word.dim)
-        elif word.kind == "pieces":
-            sizes = [size for size, _ in self.pieces[word.name].runs] or [1]
-            numbers = [len(sizes), *sizes, *[0] * (MAX_PIECES - len(sizes))]
-        else:
-            array = self.placed[word.name]
-            runs = self.pieces[array.dims[word.dim].text].runs
-            numbers = [array.strides_of(word.dim)[dim] for _, dim in runs]
-            numbers += [0] * (MAX_PIECES - len(numbers))
-        return struct.pack(f"{len(numbers)}q", *numbers)
-
     def _operands(self, library: Library, arrays: dict[str, Any]) -> dict[str, Any]:
         """The inputs as the kernel takes them."""
         like = arrays[self.lead]
@@ -117,53 +137,24 @@ class Call(Binding):
         return arrays | self._adopted | copies
 
     def run(self, library: Library, arrays: dict[str, Any], out: dict[str, Any]) -> list[Any]:
-        if out:
-            check_out(library, arrays, out, self.plan)
+        direct = out
+        if out:  # a staged call fills `out` last of all, so it may be any input
+            check_out(library, arrays, out, None if self.pipeline else self.bound.plan)
+            direct = {name: x for name, x in out.items() if name not in self.finishing}
         if self.constants or self.conversions:
             arrays = self._operands(library, arrays)
-        direct = {name: x for name, x in out.items() if name not in self.finishing} if out else out
-        results = library.execute(self, arrays, direct)
+        if self.pipeline:
+            results = self.pipeline.execute(library, arrays, self.results, direct)
+        else:
+            results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
+            if witnesses and (
+                fault := first_fault(
+                    self.bound.plan, witnesses, self, self.values, self.pieces, library, arrays
+                )
+            ):
+                raise fault
         for name, view in self.finishing.items():
             results[name] = library.convert(library.sum_to(results[name], view.shape), view.dtype)
             if name in out:
                 out[name][...], results[name] = results[name], out[name]
         return [results[name] for name in self.request.results]
-
-    def raise_fault(self, library: Library, arrays: dict[str, Any], witnesses: list[int]) -> None:
-        for report, witness in zip(self.plan.faults, witnesses, strict=False):
-            if witness != _NO_FAULT:
-                raise self._fault(library, arrays, report, witness)
-
-    def _fault(
-        self, library: Library, arrays: dict[str, Any], report: FaultReport, witness: int
-    ) -> InputError:
-        message = report.message
-        if report.size is not None:
-            size = extent(report.size, self.values)
-            message += (
-                f"; the valid range is [0, {size}), 0 to {size - 1}" if size else ", which is empty"
-            )
-        if report.culprit is None:
-            return InputError(
-                message + (f", and it is {witness}" if report.size is not None else "")
-            )
-        position = self._position(report.culprit, witness)
-        value = library.element(arrays[report.culprit], position)
-        where = f"[{', '.join(map(str, position))}]" if position else ""
-        return InputError(f"{report.culprit}{where} is {value}: {message}")
-
-    def _position(self, name: str, flat: int) -> tuple[int, ...]:
-        """Where the kernel's flat position is in the caller's array."""
-        array = self.placed[name]
-        walk = [
-            axes[place]
-            for dim, axes in zip(array.dims, array.axes, strict=True)
-            for place in (self.pieces[dim.text].order if dim.is_group else [0])
-        ]
-        position = [0] * len(walk)
-        for axis in reversed(walk):
-            flat, position[axis] = divmod(flat, max(array.view.shape[axis], 1))
-        own = self.views[name].shape if name in self.views else ()
-        return tuple(
-            i % max(n, 1) for i, n in zip(position[len(walk) - len(own) :], own, strict=True)
-        )

@@ -13,7 +13,6 @@ from lossc.errors import BuildError, InputError
 from lossc.runtime.arrays import Library
 from lossc.runtime.kernel import Kernel, Launch
 from lossc.runtime.plan import C_ENTRY, Plan
-from lossc.runtime.variant import Variant
 
 _MOST_THREADS = 256  # a kernel has no more tasks than this
 _OUT_OF_MEMORY = 2
@@ -67,8 +66,8 @@ def open_library(interface: Any, path: Path) -> Any:
 
 
 class CpuKernel(Kernel):
-    def __init__(self, variant: Variant, plan: Plan, path: Path) -> None:
-        super().__init__(variant, plan)
+    def __init__(self, plan: Plan, path: Path) -> None:
+        super().__init__(plan)
         self._library = open_library(ffi(), path)
         self.entry = getattr(self._library, C_ENTRY)
 

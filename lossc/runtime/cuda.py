@@ -14,14 +14,13 @@ from lossc.runtime.arrays import Library, View
 from lossc.runtime.kernel import Kernel, Launch
 from lossc.runtime.plan import Plan
 from lossc.runtime.teams import Launches
-from lossc.runtime.variant import Variant
 
 _CHECKING = contextvars.ContextVar("checking", default=False)
 
 
 class CudaKernel(Kernel):
-    def __init__(self, variant: Variant, plan: Plan, cubin: bytes) -> None:
-        super().__init__(variant, plan)
+    def __init__(self, plan: Plan, cubin: bytes) -> None:
+        super().__init__(plan)
         self.cubin = cubin
         self._modules: dict[int, int] = {}
         self._functions: dict[tuple[int, str], int] = {}

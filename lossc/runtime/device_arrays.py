@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lossc.runtime.algebra import Algebra
 from lossc.runtime.arrays import Library, View, library_of, packing
 from lossc.runtime.driver import CURRENT_CONTEXT
 
@@ -31,6 +32,9 @@ class DeviceLibrary(Library):
 
 class CuPy(DeviceLibrary):
     name = "CuPy"
+
+    def algebra(self) -> Algebra:
+        return Algebra(self, importlib.import_module("cupy"))
 
     def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
         with like.device:
@@ -57,6 +61,7 @@ class PyCuda(DeviceLibrary):
     """Runs in the caller's current context, on its default stream."""
 
     name = "PyCUDA"
+    has_matmul = False
 
     def __init__(self) -> None:
         self._pools: dict[object, Any] = {}

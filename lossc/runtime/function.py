@@ -11,8 +11,8 @@ from typing import Any
 
 from lossc.errors import InputError
 from lossc.runtime import variant as names
-from lossc.runtime.arguments import gather, match, missing, names_of, take_options
-from lossc.runtime.arrays import Library, library_of
+from lossc.runtime.arguments import gather, match, missing, names_of, take_options, take_settings
+from lossc.runtime.arrays import Library
 from lossc.runtime.call import Call
 from lossc.runtime.kernel import Provider
 from lossc.runtime.shapes import Shape, Sizes
@@ -137,7 +137,9 @@ class Loss:
         call = self._calls.get(key)
         if call is None:
             views = [{name: library.view(x) for name, x in some.items()} for some in (arrays, out)]
-            call = Call(self.signature, self.provider, request, views[0], options, views[1])
+            call = Call(
+                self.signature, self.provider, library, request, views[0], options, views[1]
+            )
             if len(self._calls) >= _CALLS_KEPT:
                 self._calls = {}
             self._calls[key] = call
@@ -146,8 +148,9 @@ class Loss:
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], cotangent: Any
     ) -> tuple[Library, dict[str, Any], dict[str, Any]]:
+        settings = take_settings(kwargs) if kwargs else {}
         arrays = match(self.signature, args, kwargs)
-        options = take_options(self.signature, arrays)
+        options = take_options(self.signature, arrays) | settings
         for parameter in self.signature.tensors:
             if parameter.default is None and parameter.name not in arrays:
                 raise missing(self.signature, parameter)

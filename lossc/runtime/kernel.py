@@ -1,14 +1,19 @@
-"""A built variant, and where such things come from."""
+"""Built variants, where they come from, and a kernel that is bound to sizes and strides."""
 
 from __future__ import annotations
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lossc.runtime.arrays import Library
-from lossc.runtime.plan import Plan
+from lossc.runtime.arrays import Library, View
+from lossc.runtime.formula import evaluate, extent
+from lossc.runtime.layout import Pieces, Placed
+from lossc.runtime.plan import MAX_PIECES, Plan, Word
 from lossc.runtime.signature import Spec
+from lossc.runtime.stages import Stages
 from lossc.runtime.variant import Variant
 
 # Takes the arguments' addresses, their library and one of them. Gives the faults' witnesses, if any.
@@ -16,15 +21,67 @@ Launch = Callable[[list[int], Library, Any], list[int] | None]
 
 
 class Kernel(ABC):
-    def __init__(self, variant: Variant, plan: Plan) -> None:
-        self.variant, self.plan = variant, plan
+    """One loaded binary."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
 
     @abstractmethod
     def bind(self, words: bytes, values: Mapping[str, Any], device: int | None) -> Launch: ...
 
 
+@dataclass(frozen=True)
+class Built:
+    variant: Variant
+    kernels: tuple[Kernel, ...]  # one, or one for each stage
+    stages: Stages | None
+
+
 class Provider(Protocol):
     spec: Spec
 
-    def kernel(self, variant: Variant, device: int | None) -> Kernel:
-        """A kernel for this variant, or for a more general one."""
+    def built(self, variant: Variant, device: int | None) -> Built:
+        """This variant, or a more general one."""
+
+
+class Bound:
+    """A kernel with its parameter block filled in, but for the addresses."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        values: Mapping[str, Any],
+        placed: Mapping[str, Placed],
+        pieces: Mapping[str, Pieces],
+        device: int | None,
+    ) -> None:
+        self.kernel, self.plan, self.device = kernel, kernel.plan, device
+        self.results: dict[str, View] = {name: placed[name].view for name in self.plan.results}
+        self.words = b"".join(_pack(word, values, placed, pieces) for word in self.plan.words)
+        self.launch = kernel.bind(self.words, values, device)
+
+
+def _pack(
+    word: Word,
+    values: Mapping[str, Any],
+    placed: Mapping[str, Placed],
+    pieces: Mapping[str, Pieces],
+) -> bytes:
+    if word.kind == "float":
+        return struct.pack("d", values[word.formula])
+    if word.kind in ("int", "extent"):
+        return struct.pack(
+            "q", (extent if word.kind == "extent" else evaluate)(word.formula, values)
+        )
+    if word.kind == "stride":
+        return struct.pack("q", *placed[word.name].strides_of(word.dim))
+    # A group that a staged call has flattened is one piece.
+    if word.kind == "pieces":
+        runs = pieces[word.name].runs if pieces else ()
+        numbers, head = [size for size, _ in runs] or [1], [max(len(runs), 1)]
+    else:
+        array, head = placed[word.name], []
+        runs = pieces[array.dims[word.dim].text].runs if pieces else ((0, 0),)
+        numbers = [array.strides_of(word.dim)[dim] for _, dim in runs]
+    numbers = [*head, *numbers, *[0] * (MAX_PIECES - len(numbers))]
+    return struct.pack(f"{len(numbers)}q", *numbers)

@@ -14,7 +14,9 @@ from lossc.runtime.plan import Plan
 _MOST_WORK = 10**6
 
 
-def check_out(library: Library, arrays: dict[str, Any], out: dict[str, Any], plan: Plan) -> None:
+def check_out(
+    library: Library, arrays: dict[str, Any], out: dict[str, Any], plan: Plan | None
+) -> None:
     others = {name: (library.address(array), library.view(array)) for name, array in arrays.items()}
     for result, array in out.items():
         own = library.address(array), library.view(array)
@@ -28,7 +30,7 @@ def check_out(library: Library, arrays: dict[str, Any], out: dict[str, Any], pla
             shown = "cotangent" if name.startswith("$seed") else "out" if name in out else name
             if _footprint(own) != _footprint(other) or name in out:
                 raise InputError(f"'out' overlaps '{shown}' without being the very same array")
-            if name in plan.arguments and (result, name) not in plan.overwrites:
+            if plan and name in plan.arguments and (result, name) not in plan.overwrites:
                 raise InputError(
                     f"'out' cannot be '{shown}' here, which is still needed after the first "
                     "elements of the gradient are written"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lossc.runtime.formula import Formula
 
 MAX_PIECES = 16
+NO_FAULT = 2**63 - 1  # the witness of a check that passed
 C_ENTRY = "lossc_run"
 
 

@@ -39,6 +39,11 @@ class Sizes:
         for parameter in optional:
             self._check_broadcast(parameter)
 
+    @property
+    def names(self) -> list[str]:
+        """The sizes and groups that the arrays have shown."""
+        return sorted(self._origins)
+
     def dims(self, name: str, reduction: str) -> tuple[Dim, ...]:
         """The declared dimensions of any array of a call."""
         name = subject(name)

@@ -79,6 +79,7 @@ class Signature:
     requirements: tuple[Requirement, ...]
     ordered_groups: tuple[str, ...]  # those whose row-major order matters to the result
     folded_dims: tuple[str, ...]  # those that a row of the computation runs along
+    has_products: bool
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

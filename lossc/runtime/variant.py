@@ -7,12 +7,15 @@ differentiation.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 VALUE = "$value"
 DIVISOR = "$divisor"  # the option that the reduction "sum" divides by: 1, or a batch's size
 IS_MEAN = "$is_mean"  # the option by which the reduction "any" picks "mean" or "sum"
+LOCAL_SIZE = "$local"  # this process's share of a dimension that processes split
+SHARD_OFFSET = "$offset"  # and where that share starts
+BUDGET, SHARD = "$budget", "$shard"  # a call's settings, which travel with its options
 
 
 def output_name(name: str) -> str:
@@ -36,6 +39,23 @@ def subject(name: str) -> str:
     while name.startswith(("$grad", "$seed", "$hessian")):
         name = name.partition(":")[2]
     return name
+
+
+@runtime_checkable
+class Shard(Protocol):
+    """The processes that split the dimension `dim` of a call."""
+
+    @property
+    def dim(self) -> str: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    def exchange(self, numbers: list[int], like: Any) -> list[list[int]]:
+        """Every process's numbers, in rank order."""
+
+    def merge(self, array: Any, op: str) -> Any:
+        """The fold of every process's array."""
 
 
 class Pullback(NamedTuple):
@@ -79,9 +99,10 @@ class Variant:
     baked: tuple[tuple[str, float], ...]  # options that are constants in the code
     layout: Layout
     checks_first: bool = False  # even checks on floats pass before a result is written
-
-    def checking_first(self) -> Variant:
-        return replace(self, checks_first=True)
+    # How matrix products are cut. "rows" takes three of them. "crosswise" takes four, and needs no
+    # sum across chunks for the columns' operand. With "" they are plain loops.
+    chunks: str = ""
+    shard: str = ""  # the dimension that processes split
 
 
 def result_dtype(name: str, kind: str, dtypes: dict[str, str], real: str) -> str:

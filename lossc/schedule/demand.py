@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lossc.ir.build import FALSE, apply, conjuncts
+from lossc.ir.build import FALSE, TRUE, apply, conjuncts
 from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Scan, Symbol, postorder
 from lossc.ir.program import rewrite
 
@@ -41,8 +41,8 @@ def demands(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, 
 
 def row_shortcut(
     roots: list[Node], rows: frozenset[Index], is_inside: Callable[[Node], bool]
-) -> tuple[Node, list[Node]] | None:
-    """A condition on the row without which no fold is needed, and what the roots then are."""
+) -> tuple[Node, list[Node], list[Node]] | None:
+    """A condition on the row without which no fold is needed, and the roots with and without it."""
 
     def has_folds(nodes: list[Node]) -> bool:
         parts = postorder(nodes, is_inside)
@@ -52,11 +52,21 @@ def row_shortcut(
         return None
     nodes = list(postorder(roots, is_inside))
     outside = {node: node for node in nodes if not is_inside(node)}
+
+    def given(condition: Node, truth: Node) -> list[Node]:
+        # The folds stay the very nodes that the kernel was cut by.
+        folds = {node: node for node in nodes if isinstance(node, Reduce | Scan)}
+        new = rewrite(
+            roots,
+            lambda node: node,
+            outside | (folds if truth is TRUE else {}) | {condition: truth},
+        )
+        return [new[root] for root in roots]
+
     masks = [node for node in reversed(nodes) if isinstance(node, Apply) and node.op == "select"]
     conditions = dict.fromkeys(c for mask in masks for c in conjuncts(mask.args[0]))
     candidates = [c for c in conditions if c.free and c.free <= rows]
     for condition in candidates[:_ROW_CONDITIONS_TRIED]:
-        new = rewrite(roots, lambda node: node, outside | {condition: FALSE})
-        if not has_folds([condition, *(new[root] for root in roots)]):
-            return condition, [new[root] for root in roots]
+        if not has_folds([condition, *(without := given(condition, FALSE))]):
+            return condition, given(condition, TRUE), without
     return None

@@ -156,9 +156,10 @@ class Lowering:
             self._row(row, self.sinks, held)
             return
         condition = self.value(shortcut[0], row)
-        skipped = [replace(s, value=v) for s, v in zip(self.sinks, shortcut[1], strict=True)]
         sides = []
-        for sinks in (self.sinks, skipped):
+        for values in shortcut[1:]:
+            sinks = [replace(s, value=value) for s, value in zip(self.sinks, values, strict=True)]
+            self.demand = demands(self._roots(sinks), self._is_inside)
             sides.append(Scope(row.parent, row.counters, values=dict(row.values)))
             self.earlier = {}
             self._row(sides[-1], sinks, held)
@@ -301,6 +302,9 @@ class Lowering:
             statement = ir.Given(self._var(stem, node, scope), source)
         else:
             statement = self._operation(node, scope)
+        # Across rows, neighbouring classes may be far apart, and fall into the same cache sets.
+        if self.is_across and isinstance(node, Load) and self.outer[-1] in node.free:
+            self.costly.add(node)
         scope.body.append(statement)
         return statement.var
 

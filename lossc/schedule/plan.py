@@ -6,7 +6,7 @@ from lossc.ir.build import apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Table, postorder
 from lossc.ir.program import Program, Result
-from lossc.runtime.variant import Variant
+from lossc.runtime.variant import Variant, subject
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job, Memory
 from lossc.schedule.loops import Kernel, Schedule
@@ -15,12 +15,13 @@ from lossc.schedule.retry import relax_guards
 from lossc.schedule.storage import Storage
 
 
-def schedule(program: Program, variant: Variant, inputs: dict[str, Input]) -> Schedule:
+def schedule(program: Program, variant: Variant) -> Schedule:
+    inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
+    shapes = {subject(name): result.dims for name, result in program.results.items()} | inputs
     memory = Memory()
-    if variant.layout.lanes:
-        name, lanes = variant.layout.lanes
-        dims = inputs[name].dims
-        memory = Memory(dims, dims[lanes], tuple(dims[i] for i in variant.layout.split))
+    if variant.layout.lanes and (dims := shapes.get(variant.layout.lanes[0])):
+        split = tuple(dims[i] for i in variant.layout.split)
+        memory = Memory(dims, dims[variant.layout.lanes[1]], split)
     cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]
     checks = {

@@ -15,7 +15,6 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 
 _PLAIN = {"mul": "times", "ratio": "div"}
-_FEWEST_WORTH_A_RETRY = 2
 
 
 def relax_guards(kernel: ir.Kernel) -> None:
@@ -53,7 +52,7 @@ def _with_retry(run: list[ir.Statement], readers: Counter[ir.Var]) -> list[ir.St
         if let.op in _PLAIN and let.var.kind == "float" and let.var.is_varying
         if let.var not in exact
     ]
-    if len(products) < _FEWEST_WORTH_A_RETRY:
+    if not products:
         return run
     tainted = {let.var for let in products}
     again: list[ir.Statement] = []

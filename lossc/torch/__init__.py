@@ -2,6 +2,7 @@
 
 from lossc.torch import functional
 from lossc.torch.compare import Comparison, compare
+from lossc.torch.distributed import Shard
 from lossc.torch.module import LossModule
 
-__all__ = ["Comparison", "LossModule", "compare", "functional"]
+__all__ = ["Comparison", "LossModule", "Shard", "compare", "functional"]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from lossc.errors import InputError
+from lossc.runtime.algebra import Algebra
 from lossc.runtime.arrays import ITEM_BYTES, Library, View
 from lossc.torch import autograd
 
@@ -25,6 +26,22 @@ _madvise = ctypes.CDLL(None).madvise
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+class _Algebra(Algebra):
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.permute(axes)
+
+    def arange(self, count: int, like: Any) -> Any:
+        return torch.arange(count, dtype=torch.int32, device=like.device)
+
+    def is_native(self, a: Any, b: Any, into: Any, adds: bool) -> bool:
+        widens = a.is_cuda and (a.dtype, into.dtype) == (torch.bfloat16, torch.float32)
+        return bool(a.dtype == b.dtype and (a.dtype == into.dtype or widens))
+
+    def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
+        widening = {} if a.dtype == into.dtype else {"out_dtype": into.dtype}
+        return torch.addmm(into, a, b, **widening, beta=int(adds), out=into)
 
 
 class Torch(Library):
@@ -49,6 +66,9 @@ class Torch(Library):
                 "detach it, or call under torch.no_grad()"
             )
         return autograd.record(autograd.Task(self, loss, request, tuple(arrays), options), arrays)
+
+    def algebra(self) -> Algebra:
+        return _Algebra(self, torch)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)

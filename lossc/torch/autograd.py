@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 
 from lossc.runtime.arrays import Library
-from lossc.runtime.variant import VALUE, Request, seed_name, value_and_gradients
+from lossc.runtime.variant import SHARD, VALUE, Request, seed_name, value_and_gradients
 
 if TYPE_CHECKING:
     from lossc.runtime.function import Loss
@@ -45,9 +45,16 @@ def record(task: Task, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         return list(_Transformable.apply(task, *arrays.values()))  # type: ignore[no-untyped-call]
     request = task.request
     is_training = request.results == (VALUE,) and request.reduction != "none"
-    if is_training and next(iter(arrays.values())).is_cpu:
+    if is_training and SHARD not in task.options and _can_fuse(task, list(arrays.values())):
         return [_Fused.apply(task, *arrays.values())]  # type: ignore[no-untyped-call]
     return list(_Plain.apply(task, *arrays.values()))  # type: ignore[no-untyped-call]
+
+
+def _can_fuse(task: Task, tensors: list[torch.Tensor]) -> bool:
+    """On a GPU the gradient must be scaled afterwards. That is worth it to save a matrix product,
+    but float16 would have underflowed by then."""
+    is_scalable = all(tensor.dtype != torch.float16 for tensor in tensors)
+    return tensors[0].is_cpu or (task.loss.signature.has_products and is_scalable)
 
 
 def pull_back(
@@ -99,7 +106,7 @@ class _Fused(torch.autograd.Function):
     """Computes a scalar loss's gradient with its value, for the upstream gradient seen last time.
 
     Backward hands that over if the guess was right, and is the plain one otherwise. Comparing the
-    two would wait for a GPU, so this is for the CPU.
+    two would wait for a GPU, so there the guess is 1, and backward scales the gradient.
     """
 
     @staticmethod
@@ -108,7 +115,7 @@ class _Fused(torch.autograd.Function):
         request = value_and_gradients(
             task.request.reduction, (), _needed(task.names, ctx.needs_input_grad[1:])
         )
-        names, ctx.guess = task.names, task.loss.usual_upstream
+        names, ctx.guess = task.names, task.loss.usual_upstream if tensors[0].is_cpu else 1
         if ctx.guess != 1:
             names += (seed_name(1, VALUE),)
             tensors += (torch.tensor(ctx.guess, dtype=torch.float64, device="cpu"),)
@@ -126,6 +133,10 @@ class _Fused(torch.autograd.Function):
             and not (torch.is_grad_enabled() or _is_transforming())
         ):
             ctx.saved_tensors  # noqa: B018 (raises if an input has been changed in place)
+            if not upstream.is_cpu:
+                return None, *spread(
+                    ctx.needs_input_grad[1:], (g.mul_(upstream) for g in gradients)
+                )
             ctx.task.loss.usual_upstream = upstream.item()
             if ctx.task.loss.usual_upstream == ctx.guess:
                 return None, *spread(ctx.needs_input_grad[1:], gradients)

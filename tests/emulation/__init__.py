@@ -64,21 +64,17 @@ def allocate(dtype, shape, strides):
     return np.ndarray(shape, dtype, memory, usable - size + below, strides)
 
 
-class Array:
-    def __init__(self, host):
-        self.host = host
+class Array(np.ndarray):
+    """In the emulated device's memory. NumPy stands in for that device's array library."""
 
     @classmethod
     def of(cls, array):
         copy = allocate(array.dtype, array.shape, array.strides)
         copy[...] = array
-        return cls(copy)
+        return copy.view(cls)
 
     def get(self):
-        return self.host
-
-    def __setitem__(self, key, other):
-        self.host[key] = other.host
+        return self.view(np.ndarray)
 
 
 class Emulated(DeviceLibrary):
@@ -88,19 +84,10 @@ class Emulated(DeviceLibrary):
         return Array.of(array)
 
     def view(self, array):
-        return View(array.host.dtype.name, array.host.shape, array.host.strides, 0)
-
-    def address(self, array):
-        return array.host.ctypes.data
+        return View(array.dtype.name, array.shape, array.strides, 0)
 
     def empty(self, view, like):
-        return Array(allocate(view.dtype, view.shape, view.strides))
-
-    def convert(self, array, dtype):
-        return Array(array.host.astype(dtype))
-
-    def sum_to(self, array, shape):
-        return Array(super().sum_to(array.host, shape))
+        return allocate(view.dtype, view.shape, view.strides).view(Array)
 
     def stream(self, like):
         return STREAM

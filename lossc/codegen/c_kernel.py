@@ -1,0 +1,428 @@
+"""Prints one kernel as C with vector types.
+
+Floats and booleans are always vectors, so that a value has the same bits whether it varies or not.
+A varying value is a *tile*: an array of a few vectors, whose independent chains of instructions hide
+each other's latency. `LC_ALL` repeats a statement for each vector `u` of a tile.
+"""
+
+from __future__ import annotations
+
+from lossc.codegen.block import Block, item_bytes
+from lossc.codegen.printer import (
+    ARITHMETIC,
+    COMPARISONS,
+    KernelPrinter,
+    folds_of,
+    integer_operation,
+    neutral,
+    scans_of,
+)
+from lossc.ir.nodes import Const
+from lossc.ir.primitives import PRIMITIVES
+from lossc.schedule import loops as ir
+
+_SPLAT = {"float": "lc_splat", "int": "lc_vsplat", "bool": "lc_flag"}
+_VECTOR_TYPES = {"float": "lc_vec", "int": "lc_ivec", "bool": "lc_mask"}
+_LANE_TYPES = {"float": "lc_real", "int": "int64_t", "bool": "lc_bits"}
+# The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
+_COPIES = {4: 260, 2: 700}
+
+
+def _cost(body: list[ir.Statement]) -> int:
+    return sum(
+        8 if isinstance(s, ir.ScanStep) or PRIMITIVES[s.op].is_costly else 1
+        for s in body
+        if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
+    )
+
+
+def _is_float_sum(fold: ir.Fold) -> bool:
+    return (fold.op, fold.var.kind) == ("sum", "float")
+
+
+class CPrinter(KernelPrinter):
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        statements = list(ir.walk(kernel.body))
+        givens = {s.var: s.source for s in statements if isinstance(s, ir.Given)}
+        self.zeros = {var for var, x in givens.items() if isinstance(x, Const) and x.value == 0}
+        self.lane_numbers = {
+            var: x.name for var, x in givens.items() if isinstance(x, ir.Counter) and x.is_lanes
+        }
+        self.copies = next((n for n, most in _COPIES.items() if _cost(statements) <= most), 1)
+
+    def type_of(self, var: ir.Var) -> str:
+        return "int64_t" if var.kind == "int" and not var.is_varying else _VECTOR_TYPES[var.kind]
+
+    def truth(self, condition: ir.Var) -> str:
+        return f"{condition.name}[0]"
+
+    def has_nan(self, suspects: list[ir.Var]) -> str:
+        names = [f"{var.name}[{u}]" for var in suspects for u in range(self.copies)]
+        pairs = ((names * 2)[i : i + 2] for i in range(0, len(names), 2))
+        return f"lc_any({' | '.join(f'lc_either_nan({a}, {b})' for a, b in pairs)})"
+
+    def name(self, var: ir.Var) -> str:
+        return var.name + "[u]" * var.is_varying
+
+    def vector(self, var: ir.Var) -> str:
+        return f"lc_vsplat({var.name})" if self.type_of(var) == "int64_t" else self.name(var)
+
+    def scalar(self, var: ir.Var) -> str:
+        return var.name + "[0]" * (var.kind != "int")
+
+    def each(self, is_varying: bool, statement: str) -> None:
+        self.line(f"LC_ALL({statement});" if is_varying else f"{statement};")
+
+    def declare(self, type_: str, name: str, is_varying: bool, value: str) -> None:
+        if is_varying:
+            self.line(f"{type_} {name}[LC_COPIES]; LC_ALL({name}[u] = {value});")
+        else:
+            self.line(f"{type_} {name} = {value};")
+
+    def assign(self, var: ir.Var, value: str) -> None:
+        if self.is_retry:
+            self.each(var.is_varying, f"{self.name(var)} = {value}")
+        else:
+            self.declare(self.type_of(var), var.name, var.is_varying, value)
+
+    # Loops run in blocks. A block lies within one piece of a group, and bounds a float sum's error.
+
+    def loop(self, loop: ir.Loop) -> None:
+        counter, (low, high) = loop.counter, self.bounds(loop)
+        name, step = counter.name, "LC_TILE" if counter.is_lanes else "1"
+        folds, scans = folds_of(loop), scans_of(loop)
+        sums = [fold.var for fold in folds if _is_float_sum(fold)]
+        pieced = dict.fromkeys(
+            (s.access.buffer, dim)
+            for s in ir.walk(loop.body)
+            if isinstance(s, ir.Read | ir.Write)
+            for dim, place in enumerate(s.access.places)
+            if place.counter is counter and self.block.is_pieced(s.access.buffer, dim)
+        )
+        for fold in folds:
+            self._start_fold(fold)
+        for scan in scans:
+            self._start_scan(scan, counter)
+        run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
+        length = f"LC_BLOCK * {step}" if sums else "INT64_MAX / 2"
+        first, end = f"{name}_first", f"{name}_end"
+        if loop.reverse and scans:
+            blocks = f"for (int64_t {end} = {high}, {first}; {end} > {low}; {end} = {first})"
+            split = f"{first} = lc_block_first({low}, {end}, {length}, {run});"
+            start = f"{first} + ({end} - {first} - 1) / {step} * {step}"
+            steps = f"for (int64_t {name} = {start}; {name} >= {first}; {name} -= {step})"
+        else:
+            blocks = f"for (int64_t {first} = {low}, {end}; {first} < {high}; {first} = {end})"
+            split = f"{end} = lc_block_end({first}, {high}, {length}, {run});"
+            steps = f"for (int64_t {name} = {first}; {name} < {end}; {name} += {step})"
+        with self.braces(blocks):
+            self.line(split)
+            for buffer, dim in pieced:
+                origin = f"{self.block.offset(buffer, dim, first)} - {first} * {self.block.stride(buffer, dim)}"
+                self.line(f"const int64_t {self._origin(buffer, dim)} = {origin};")
+            for total in sums:
+                self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
+            with self.braces(steps):
+                if counter.is_lanes:
+                    self.line(f"const int64_t live = {end} - {name};")
+                self._prefetch(loop)
+                self.statements(loop.body)
+            for total in sums:
+                whole, part = self._total(total, "all"), self._total(total, "part")
+                self.each(total.is_varying, f"{whole} = lc_wide_add({whole}, {part})")
+        for fold in folds:
+            self._finish_fold(fold, counter)
+        for scan in scans:
+            if scan.carry:
+                self.line(
+                    f"if (!sweep) *(lc_state *)({self._start(scan.carry)}) = {scan.var.name}_state[0];"
+                )
+
+    def _prefetch(self, loop: ir.Loop) -> None:
+        """A row's costliest pass leaves memory idle, so it fetches what the others will need."""
+        passes = [other for other in self.kernel.inner_loops if other.counter is loop.counter]
+        if not self.kernel.outer or not passes:
+            return
+        if loop is not max(passes, key=lambda other: 0 if other.when else _cost(other.body)):
+            return
+        row, is_across = self.kernel.outer[-1], self.kernel.is_across_rows
+        moves = {
+            s.access: s for other in passes for s in other.body if isinstance(s, ir.Read | ir.Write)
+        }
+        for access, statement in moves.items():
+            dims = {place.counter: dim for dim, place in enumerate(access.places)}
+            if (
+                access.buffer.role != "argument"
+                or not access.is_direct
+                or not {row, loop.counter} <= dims.keys()
+            ):
+                continue
+            is_write = isinstance(statement, ir.Write)
+            ahead = self.block.stride(access.buffer, dims[row])
+            if is_across:
+                ahead = f"LC_TILES_AHEAD * LC_TILE * {ahead}"
+            elif is_write:
+                ahead = "0"
+            if (is_across or len(passes) > 1) and not self.block.is_pieced(
+                access.buffer, dims[loop.counter]
+            ):
+                self.line(
+                    f"lc_prefetch({self._start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
+                )
+
+    def _origin(self, buffer: ir.Buffer, dim: int) -> str:
+        return f"{self.block.pointers[buffer]}_origin{dim}"
+
+    def _total(self, var: ir.Var, stage: str) -> str:
+        return f"{var.name}_{stage}" + "[u]" * var.is_varying
+
+    def _start_fold(self, fold: ir.Fold) -> None:
+        var, nothing = fold.var, f"{_SPLAT[fold.var.kind]}({neutral(fold.op, fold.var.kind)})"
+        type_, start = (
+            ("lc_wide", "(lc_wide){0}")
+            if _is_float_sum(fold)
+            else (_VECTOR_TYPES[var.kind], nothing)
+        )
+        self.declare(type_, f"{var.name}_all", var.is_varying, start)
+
+    def _fold(self, fold: ir.Fold) -> None:
+        var, is_along = fold.var, self.loops[-1].counter.is_lanes
+        v = "v" * (var.kind == "int")
+        join = f"lc_{v}{'add' if fold.op == 'sum' else fold.op}"
+        total = self._total(var, "part" if _is_float_sum(fold) else "all")
+        condition = "1"
+        if fold.when:
+            masks = [self.name(fold.when).replace("[u]", f"[{u}]") for u in range(self.copies)]
+            condition = f"LC_RARELY(lc_any({' | '.join(dict.fromkeys(masks))}))"
+        if not is_along:
+            step = f"{total} = {join}({self.vector(fold.value)}, {total})"
+            self.line(
+                f"{f'if ({condition}) ' * bool(fold.when)}{f'LC_ALL({step})' if var.is_varying else step};"
+            )
+            return
+        with self.braces(f"if ({condition})" if fold.when else ""):
+            self.declare(_VECTOR_TYPES[var.kind], "terms", True, self.vector(fold.value))
+            dead = f"lc_{v}live(terms[u], LC_LIVE, {neutral(fold.op, var.kind)})"
+            self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
+            self.line(f"{total} = {join}(LC_JOINED({join}, terms), {total});")
+
+    def _finish_fold(self, fold: ir.Fold, counter: ir.Counter) -> None:
+        var, total = fold.var, self._total(fold.var, "all")
+        if _is_float_sum(fold):
+            self.assign(var, f"lc_wide_{'across' if counter.is_lanes else 'narrow'}({total})")
+        elif counter.is_lanes:
+            self.assign(var, f"lc_{'v' * (var.kind == 'int')}across_{fold.op}({total})")
+        else:
+            self.assign(var, f"lc_vlane({total}, 0)" if self.type_of(var) == "int64_t" else total)
+
+    def _start_scan(self, scan: ir.ScanStep, counter: ir.Counter) -> None:
+        name, is_many = f"{scan.var.name}_state", scan.var.is_varying and not counter.is_lanes
+        self.line(f"lc_state {name}[{'LC_TILE' if is_many else 1}] = {{{{{{0}}}}}};")
+        if scan.carry:
+            self.line(f"if (sweep) {name}[0] = *(lc_state *)({self._start(scan.carry)});")
+
+    def _scan(self, scan: ir.ScanStep) -> None:
+        loop, var = self.loops[-1], scan.var
+        is_along = loop.counter.is_lanes
+        state = f"{var.name}_state" + " + u * LC_LANES" * (var.is_varying and not is_along)
+        level = self.name(scan.args[1]) if len(scan.args) > 1 else "lc_splat(0)"
+        way = f"{int(is_along)}, {int(loop.reverse)}, {int(scan.exclusive)}"
+        operands = f"{state}, {self.vector(scan.args[0])}, {level}, {'LC_LIVE' if var.is_varying else 1}, {way}"
+        result = f"lc_scan_{scan.op}_{var.kind}({operands})"
+        if is_along and loop.reverse:
+            self.line(
+                f"{self.type_of(var)} {var.name}[LC_COPIES]; LC_ALL_REVERSED({var.name}[u] = {result});"
+            )
+        else:
+            self.assign(var, f"lc_vlane({result}, 0)" if self.type_of(var) == "int64_t" else result)
+
+    def simple(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Given(var=var):
+                scalar = self.source(statement)
+                if var.kind == "int":
+                    self.assign(
+                        var, f"lc_vcount({scalar} + u * LC_LANES)" if var.is_varying else scalar
+                    )
+                else:
+                    self.assign(var, f"{_SPLAT[var.kind]}({scalar})")
+            case ir.Let(var=var, when=None):
+                self.assign(var, self._operation(statement))
+            case ir.Let(var=var, when=ir.Var() as when):
+                self.assign(var, "lc_splat(0)")
+                with self.braces(f"if ({self.truth(when)})"):
+                    self.each(var.is_varying, f"{self.name(var)} = {self._operation(statement)}")
+            case ir.Read():
+                self._read(statement.var, statement.access)
+            case ir.Write():
+                if self.kernel.written("carry"):
+                    self.line("if (!sweep) continue;")
+                self._write(statement.access, statement.value)
+            case ir.Fold():
+                self._fold(statement)
+            case ir.ScanStep():
+                self._scan(statement)
+
+    def _operation(self, let: ir.Let) -> str:
+        op, var, names = let.op, let.var, [self.name(arg) for arg in let.args]
+        if op == "int":
+            return f"lc_vtruncate({names[0]})" if var.is_varying else f"lc_truncate({names[0]}[0])"
+        if let.args[-1].kind == "int":
+            return self._integer_operation(let, names)
+        if op in COMPARISONS:
+            return f"(lc_mask)({names[0]} {COMPARISONS[op]} {names[1]})"
+        if symbol := (ARITHMETIC | {"and": "&", "or": "|"}).get(op):
+            return f"{names[0]} {symbol} {names[1]}"
+        if op in ("neg", "not"):
+            return ("-" if op == "neg" else "~") + names[0]
+        if op == "select" and let.args[2] in self.zeros:
+            return f"lc_keep({names[0]}, {names[1]})"
+        if op == "select" and let.args[1] in self.zeros:
+            return f"lc_drop({names[0]}, {names[2]})"
+        return f"lc_{op}({', '.join(names)})"
+
+    def _integer_operation(self, let: ir.Let, names: list[str]) -> str:
+        op, var = let.op, let.var
+        counters = [self.lane_numbers[arg] for arg in let.args if arg in self.lane_numbers]
+        if op in COMPARISONS and len(counters) == 1 == sum(arg.is_varying for arg in let.args):
+            # Counted from the tile's start, both sides fit a float's width.
+            sides = (
+                "LC_PLACES" if a.is_varying else f"lc_place({a.name}, {counters[0]})"
+                for a in let.args
+            )
+            return f"(lc_mask)({f' {COMPARISONS[op]} '.join(sides)})"
+        if var.is_varying:
+            return f"lc_v{op}({', '.join(map(self.vector, let.args))})"
+        if op == "select":
+            return f"{self.truth(let.args[0])} ? {names[1]} : {names[2]}"
+        scalar = f"(lc_real){names[0]}" if op == "float" else integer_operation(op, names)
+        return scalar if var.kind == "int" else f"{_SPLAT[var.kind]}({scalar})"
+
+    def _position(self, place: ir.Place, lane: str) -> str:
+        counter, offset = place.counter.name if place.counter else "", place.offset
+        if place.is_lanes and lane != "0":
+            counter = f"({counter} + {lane})"
+        value = "" if offset is None else offset.name + f"_lanes[{lane}]" * offset.is_varying
+        return self.position(place, counter, value)
+
+    def _start(self, access: ir.Access, lane: str = "0") -> str:
+        """The address of one lane's element."""
+        buffer = access.buffer
+        if buffer.role == "row":
+            size = (
+                item_bytes(buffer) if access.is_varying else f"LC_TILE * {row_cell_bytes(buffer)}"
+            )
+            return f"{buffer.name} + {self._position(access.places[0], lane)} * {size}"
+
+        def offset(dim: int, place: ir.Place) -> str:
+            position = self._position(place, lane)
+            if place.counter and self.block.is_pieced(buffer, dim):
+                return (
+                    f"({self._origin(buffer, dim)} + {position} * {self.block.stride(buffer, dim)})"
+                )
+            return self.block.offset(buffer, dim, position)
+
+        return self.address(access, offset)
+
+    def _stream(self, access: ir.Access) -> str:
+        """The address, the stride and the number of the lanes' elements."""
+        dims = [dim for dim, place in enumerate(access.places) if place.is_lanes]
+        stride = " + ".join(self.block.stride(access.buffer, dim) for dim in dims) or "0"
+        return f"{self._start(access)}, {stride}, live"
+
+    def _is_inside(self, access: ir.Access, lane: str) -> str:
+        return " && ".join(self.in_range(access, lambda place: self._position(place, lane)))
+
+    def _spill(self, access: ir.Access, *more: ir.Var) -> None:
+        """Copies tiles to plain arrays, for a loop over single lanes."""
+        needed = [*(place.offset for place in access.places), *more]
+        for var in dict.fromkeys(var for var in needed if var and var.is_varying):
+            self.line(f"{_LANE_TYPES[var.kind]} {var.name}_lanes[LC_TILE];")
+            self.line(
+                f"LC_ALL(lc_put_{_VECTOR_TYPES[var.kind][3:]}({var.name}_lanes, u, {var.name}[u]));"
+            )
+
+    def _read(self, var: ir.Var, access: ir.Access) -> None:
+        storage, get = f"{var.kind}_{access.buffer.dtype}", f"lc_get_{_VECTOR_TYPES[var.kind][3:]}"
+        is_inside = "" if access.is_gather else self._is_inside(access, "0")
+        if access.buffer.role == "row" and not access.is_varying:
+            cell = f"{get}({self._start(access)}, {'u' if var.is_varying else 0})"
+            self.assign(var, f"lc_vlane({cell}, 0)" if self.type_of(var) == "int64_t" else cell)
+            return
+        if not access.is_varying:
+            scalar = f"lc_get_{storage}({self._start(access)})"
+            scalar = f"{is_inside} ? {scalar} : 0" if is_inside else scalar
+            self.assign(var, scalar if var.kind == "int" else f"{_SPLAT[var.kind]}({scalar})")
+            return
+        spare, tile = f"{var.name}_spare", f"{var.name}_tile"
+        whole = (
+            ""
+            if access.is_gather
+            else f"lc_source_{storage}({self._stream(access)}, {spare}, LC_TILE)"
+        )
+        self.line(f"{_LANE_TYPES[var.kind]} {spare}[LC_TILE] LC_ALIGNED;")
+        self.line(f"const void *{tile} = {whole if whole and not is_inside else spare};")
+        if is_inside:
+            self.line(
+                f"if ({is_inside} && {self._is_inside(access, '(LC_TILE - 1)')}) {tile} = {whole};"
+            )
+        if is_inside or access.is_gather:
+            with self.braces("else" if is_inside else ""):
+                self._spill(access)
+                element = (
+                    f"{'-' * (var.kind == 'bool')}lc_get_{storage}({self._start(access, 'l')})"
+                )
+                is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
+                self.line(
+                    f"LC_ROLLED for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
+                )
+        self.assign(var, f"{get}({tile}, u)")
+
+    def _write(self, access: ir.Access, value: ir.Var) -> None:
+        buffer, vector = access.buffer, self.vector(value)
+        storage, put = f"{buffer.kind}_{buffer.dtype}", f"lc_put_{_VECTOR_TYPES[value.kind][3:]}"
+        is_in_lanes = any(loop.counter.is_lanes for loop in self.loops)
+        is_plain = not access.is_gather and not self._is_inside(access, "0")
+        if buffer.role == "row" and not access.is_varying:
+            self.each(
+                value.is_varying,
+                f"{put}({self._start(access)}, {'u' if value.is_varying else 0}, {vector})",
+            )
+        elif buffer.role != "partial" and access.is_varying:
+            with self.braces(""):
+                self.line(f"{_LANE_TYPES[buffer.kind]} spare[LC_TILE] LC_ALIGNED;")
+                self.line(
+                    f"void *const tile = lc_target_{storage}({self._stream(access)}, spare, LC_TILE);"
+                )
+                self.line(f"LC_ALL({put}(tile, u, {vector}));")
+                self.line(f"lc_flush_{storage}({self._stream(access)}, spare, LC_TILE);")
+        elif buffer.role != "partial":
+            self.line(f"lc_put_{storage}({self._start(access)}, {self.scalar(value)});")
+        elif is_plain and is_in_lanes and (buffer.op, buffer.kind) == ("sum", "float"):
+            with self.braces(""):
+                self.declare("lc_vec", "terms", True, vector)
+                if access.is_varying:
+                    self.line(f"LC_ALL(lc_add_lanes({self._stream(access)}, u, terms[u]));")
+                else:
+                    self.line(
+                        "if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = lc_live(terms[u], LC_LIVE, 0));"
+                    )
+                    self.line(
+                        f"lc_fold_sum_float({self._start(access)}, lc_across_add(LC_JOINED(lc_add, terms))[0]);"
+                    )
+        else:
+            with self.braces(""):
+                self._spill(access, value)
+                term = f"{value.name}_lanes[l]" if value.is_varying else self.scalar(value)
+                fold = f"lc_fold_{buffer.op}_{buffer.kind}({self._start(access, 'l')}, {term})"
+                count = "lc_imin(live, LC_TILE)" if is_in_lanes else "1"
+                self.line(f"const int count = (int){count};")
+                self.line(
+                    f"LC_ROLLED for (int l = 0; l < count; ++l) if ({self._is_inside(access, 'l') or 1}) {fold};"
+                )
+
+
+def row_cell_bytes(buffer: ir.Buffer) -> str:
+    """Across rows, a kept value is stored as the vectors that hold it."""
+    return f"sizeof({_LANE_TYPES[buffer.kind]})"

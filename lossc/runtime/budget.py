@@ -1,0 +1,92 @@
+"""Fits a staged call into its memory budget."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lossc.errors import InputError
+from lossc.runtime.arrays import ITEM_BYTES
+from lossc.runtime.formula import extent
+from lossc.runtime.kernel import Built
+from lossc.runtime.stages import CHUNK, Stage
+
+_DEFAULT_ON_CPU, _DEFAULT_ON_GPU = 2**27, 5 * 2**29
+_FEWEST_GOOD_ROWS = 64  # with fewer, a matrix product waits for memory
+_MOST_SCRATCH = 2**22
+
+
+class Budget:
+    """Counts every array of a call but its inputs and results. `copied_bytes` is for flattening."""
+
+    def __init__(
+        self,
+        built: Built,
+        values: Mapping[str, Any],
+        inputs: Mapping[str, tuple[int, ...]],
+        copied_bytes: int,
+        asked: int | None,
+    ) -> None:
+        assert built.stages
+        self.stages, self.real = built.stages, ITEM_BYTES[built.variant.real]
+        sizes = {**values, CHUNK: 1}
+        self.shapes = dict(inputs) | {
+            name: tuple(extent(size, sizes) for size in dims)
+            for name, dims in self.stages.dims.items()
+        }
+        self.results = {self.source(name) for name in built.variant.request.results}
+        self.in_place = {
+            r
+            for kernel in built.kernels
+            for r, source in kernel.plan.overwrites
+            if r.endswith(source)
+        }
+        chunked = {name for name, dims in self.stages.dims.items() if dims[:1] == (CHUNK,)}
+        whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
+        self.fixed = copied_bytes + sum(map(self._bytes, whole))
+        self.is_asked = asked is not None
+        default = _DEFAULT_ON_CPU if built.variant.target == "c" else _DEFAULT_ON_GPU
+        self.total = default if asked is None else asked
+        self.scratch = min(max(self.total - self.fixed, 0) // 8, _MOST_SCRATCH)
+
+    def source(self, name: str) -> str:
+        """The array that is written, for a result that is a transposition of it in its own type."""
+        aliases, dtypes = self.stages.aliases, self.stages.dtypes
+        while name in aliases and dtypes.get(aliases[name][0]) == dtypes[name]:
+            name = aliases[name][0]
+        return name
+
+    def _bytes(self, name: str) -> int:
+        return math.prod(self.shapes[name]) * ITEM_BYTES[self.stages.dtypes[name]]
+
+    def row_bytes(self, step: Stage) -> int:
+        """A row's tiles and their gradients, and copies of its operands and of their gradients."""
+        names = {*(tile.name for tile in step.tiles), *(pull.gradient for pull in step.pulls)}
+        widths = [self.shapes[tile.own][-1] for tile in step.tiles]
+        widths += [self.shapes[pull.name][-1] for pull in step.pulls]
+        slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
+        return sum(map(self._bytes, names - self.in_place)) + (sum(widths) + slices) * self.real + 8
+
+    def fitting_rows(self, step: Stage) -> int:
+        return (self.total - self.fixed - self.scratch) // self.row_bytes(step)
+
+    @property
+    def fewest_rows(self) -> float:
+        sweeps = [step for step in self.stages.steps if step.size is not None]
+        return min(map(self.fitting_rows, sweeps), default=math.inf)
+
+    @property
+    def is_cramped(self) -> bool:
+        return self.fewest_rows < _FEWEST_GOOD_ROWS
+
+    def rows(self, step: Stage) -> int:
+        """How many rows a chunk may have. The default budget grows rather than refuses."""
+        if not self.is_asked:
+            return max(self.fitting_rows(step), _FEWEST_GOOD_ROWS)
+        if self.fitting_rows(step) < 1:
+            needed = self.fixed + math.ceil(self.row_bytes(step) * 8 / 7) + 8
+            raise InputError(
+                f"'memory_budget' is {self.total:,} bytes, but even one row at a time needs {needed:,}"
+            )
+        return self.fitting_rows(step)

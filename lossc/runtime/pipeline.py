@@ -1,0 +1,282 @@
+"""Runs a staged call: kernels, with the library's matrix products and collectives between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lossc.errors import InputError
+from lossc.runtime import variant as names
+from lossc.runtime.arrays import ITEM_BYTES, Library, View, dense_view, memory_order
+from lossc.runtime.binding import Binding
+from lossc.runtime.budget import Budget
+from lossc.runtime.cuda import is_checking
+from lossc.runtime.faults import first_fault
+from lossc.runtime.formula import extent
+from lossc.runtime.kernel import Bound, Built, Kernel
+from lossc.runtime.layout import Placed, find_pieces
+from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage
+
+_BOUND_KEPT = 64
+_NOTHING = {"sum": 0, "max": -math.inf, "peak": -math.inf, "min": math.inf}
+
+
+def flat_shape(array: Placed) -> tuple[int, ...]:
+    return tuple(math.prod(array.view.shape[axis] for axis in axes) for axes in array.axes)
+
+
+def plan_budget(binding: Binding, built: Built, values: Mapping[str, Any]) -> Budget:
+    inputs = {name: binding.placed[name] for name in binding.views}
+    copied = sum(
+        math.prod(array.view.shape) * ITEM_BYTES[array.view.dtype]
+        for array in inputs.values()
+        for dim, axes in zip(array.dims, array.axes, strict=True)
+        if dim.is_group
+        if len(find_pieces(dim.text, tuple(array.view.shape[a] for a in axes), [array], True).runs)
+        > 1
+    )
+    shapes = {name: flat_shape(array) for name, array in inputs.items()}
+    return Budget(built, values, shapes, copied, binding.values.get(names.BUDGET))
+
+
+class Pipeline:
+    def __init__(self, binding: Binding, built: Built) -> None:
+        self.binding, self.built = binding, built
+        self.bound: dict[tuple[object, ...], Bound] = {}
+
+    def execute(
+        self,
+        library: Library,
+        operands: dict[str, Any],
+        results: dict[str, View],
+        out: dict[str, Any],
+    ) -> dict[str, Any]:
+        run = _Run(self, library, operands)
+        assert self.built.stages
+        for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=True):
+            run.stage(step, kernel)
+        return {name: run.result(name, view, out.get(name)) for name, view in results.items()}
+
+
+class _Run:
+    def __init__(self, pipeline: Pipeline, library: Library, operands: dict[str, Any]) -> None:
+        assert pipeline.built.stages
+        self.pipeline, self.binding, self.stages = pipeline, pipeline.binding, pipeline.built.stages
+        self.library, self.algebra, self.operands = library, library.algebra(), operands
+        self.like, self.real = operands[self.binding.lead], pipeline.built.variant.real
+        self.values = self.binding.values | self._shard_values()
+        self.budget = plan_budget(self.binding, pipeline.built, self.values)
+        self.arrays: dict[str, Any] = {}
+        for name, array in operands.items():
+            placed = self.binding.placed[name]
+            full = self.algebra.xp.broadcast_to(array, placed.view.shape)
+            order = tuple(axis for axes in placed.axes for axis in axes)
+            self.arrays[name] = self.algebra.permute(full, order).reshape(flat_shape(placed))
+
+    def _shard_values(self) -> dict[str, Any]:
+        """Learns every process's share, and that the processes agree on all other sizes."""
+        binding, shard = self.binding, self.binding.shard
+        if shard is None:
+            return {}
+        sizes = [name for name in binding.sizes.names if name != shard.dim]
+        own = [binding.values[name] for name in (shard.dim, names.DIVISOR, *sizes)]
+        shares, divisors, *others = zip(*shard.exchange(own, self.like), strict=True)
+        for name, found in zip(sizes, others, strict=True):
+            if len(set(found)) > 1:
+                raise InputError(
+                    f"only {shard.dim} is split, but the processes have {name} = {found}"
+                )
+        values = {
+            shard.dim: sum(shares),
+            names.LOCAL_SIZE: own[0],
+            names.SHARD_OFFSET: sum(shares[: shard.rank]),
+        }
+        dims = binding.signature.value.dims
+        batch = [
+            dim.text for dim, axes in zip(dims, binding.sizes.axes(dims), strict=True) if 0 in axes
+        ]
+        if binding.request.reduction == "batchmean" and batch == [shard.dim]:
+            values[names.DIVISOR] = sum(divisors)
+        return values
+
+    def get(self, name: str) -> Any:
+        if name not in self.arrays:
+            source, order = self.stages.aliases[name]
+            return self.algebra.permute(self.get(source), order)
+        return self.arrays[name]
+
+    def matrix(self, name: str) -> Any:
+        array = self.get(name)
+        return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+    def result(self, name: str, view: View, out: Any) -> Any:
+        order = [axis for axes in self.binding.placed[name].axes for axis in axes]
+        array = self.get(name).reshape(tuple(view.shape[axis] for axis in order))
+        array = self.algebra.permute(array, tuple(map(order.index, range(len(order)))))
+        if out is not None:
+            return self.algebra.assign(out, ..., array)
+        found = self.library.view(array)
+        is_final = found.dtype == view.dtype and memory_order(found) == memory_order(view)
+        return array if is_final and self._is_own(name) else self.library.repack(array, view)
+
+    def _is_own(self, name: str) -> bool:
+        """False for what is only another view of an input."""
+        aliases = self.stages.aliases
+        return self._is_own(aliases[name][0]) if name in aliases else name not in self.operands
+
+    def stage(self, step: Stage, kernel: Kernel) -> None:
+        if step.size is None:
+            self.arrays |= self._launch(kernel, {}, {}, lambda name: self.budget.shapes[name])
+        else:
+            self._sweep(step, kernel)
+        for name, part, op in step.merged:
+            assert self.binding.shard
+            self.arrays[name] = self.binding.shard.merge(self.get(part), op)
+
+    def _launch(
+        self,
+        kernel: Kernel,
+        chunk: dict[str, Any],
+        out: dict[str, Any],
+        shape_of: Callable[[str], tuple[int, ...]],
+    ) -> dict[str, Any]:
+        plan, library, device = kernel.plan, self.library, self.binding.device
+        inputs = {
+            n: chunk[n] if n in chunk else self.get(n)
+            for n in plan.arguments
+            if n not in plan.results
+        }
+        views = {name: library.view(array) for name, array in inputs.items()}
+        for name, dtype in plan.results.items():
+            views[name] = dense_view(dtype, shape := shape_of(name), range(len(shape)), device)
+        values = self.values | {CHUNK: len(chunk[ROWS]) if chunk else 0}
+        key, cache = (kernel, *views.values(), *values.values()), self.pipeline.bound
+        if (bound := cache.get(key)) is None:
+            placed = {
+                n: Placed(v, (), [(axis,) for axis in range(len(v.shape))])
+                for n, v in views.items()
+            }
+            if len(cache) >= _BOUND_KEPT:
+                cache.clear()
+            bound = cache[key] = Bound(kernel, values, placed, {}, device)
+        results, witnesses = library.execute(bound, inputs, out, self.like)
+        fault = first_fault(plan, witnesses, self.binding, values, {}, library, self.operands)
+        # A process that raised alone would leave the others waiting in a collective.
+        if (shard := self.binding.shard) and plan.faults and (device is None or is_checking()):
+            failed = [
+                rank
+                for rank, (flag,) in enumerate(shard.exchange([bool(fault)], self.like))
+                if flag
+            ]
+            if failed and not fault:
+                fault = InputError(
+                    f"process {failed[0]} of the group found bad data, and says where"
+                )
+        if fault:
+            raise fault
+        return {name: results[name] for name in plan.results}
+
+    def _sweep(self, step: Stage, kernel: Kernel) -> None:
+        algebra, shapes, dtypes = self.algebra, self.budget.shapes, self.stages.dtypes
+        count, most = extent(step.size, self.values), self.budget.rows(step)
+        if step.needed and algebra.can_skip_rows and self.binding.device is None:
+            rows = algebra.nonzero(self.get(step.needed).reshape(-1))
+        else:
+            rows = algebra.arange(count, self.like)
+        is_sparse = len(rows) < count
+        size = -(-len(rows) // -(-len(rows) // most)) if len(rows) else 1  # chunks of equal size
+        totals = self._start_totals(step, count, is_filled=len(rows) == count > 0)
+        gradients = dict.fromkeys(pull.gradient for pull in step.pulls)
+        spare = [*(tile.name for tile in step.tiles), *(gradients.keys() - self.budget.in_place)]
+        buffers = {
+            n: algebra.empty((size, math.prod(shapes[n][1:])), dtypes[n], self.like) for n in spare
+        }
+        whole = {
+            pull: self._live(pull, self.matrix(pull.operand), ...)
+            for pull in step.pulls
+            if pull.is_own
+        }
+        matrices = {
+            name: self.matrix(name) for tile in step.tiles for name in (tile.own, tile.other)
+        }
+        matrices |= {pull.operand: self.matrix(pull.operand) for pull in step.pulls}
+        for start in range(0, len(rows), size):
+            chosen = rows[start : start + size]
+            n, where = len(chosen), chosen if is_sparse else slice(start, start + size)
+            chunk = {ROWS: chosen}
+            for tile in step.tiles:
+                factors = matrices[tile.own][where], matrices[tile.other].T
+                product = algebra.multiply(
+                    *factors, buffers[tile.name][:n], False, self.budget.scratch
+                )
+                chunk[tile.name] = product.reshape((n, *shapes[tile.name][1:]))
+            homes = {
+                name: name if name in buffers else name.partition(":")[2] for name in gradients
+            }
+            out = {
+                name: buffers[home][:n].reshape((n, *shapes[name][1:]))
+                for name, home in homes.items()
+            }
+
+            def shape_of(name: str, n: int = n) -> tuple[int, ...]:
+                return (
+                    (n, *totals[name].shape[1:])
+                    if name in step.sliced
+                    else (n, *shapes[name][1:])
+                    if name in gradients
+                    else shapes[name]
+                )
+
+            found = self._launch(kernel, chunk, out, shape_of)
+            for name in step.sliced:
+                totals[name] = algebra.assign(totals[name], where, found[name])
+            for name, op in step.folded:
+                totals[name] = algebra.fold(op, totals[name], found[name])
+            for pull in step.pulls:
+                gradient = found[pull.gradient].reshape(n, math.prod(shapes[pull.gradient][1:]))
+                if pull.is_own:
+                    part = algebra.empty((n, shapes[pull.name][-1]), self.real, self.like)
+                    part = algebra.multiply(gradient, whole[pull], part, False, self.budget.scratch)
+                    totals[pull.name] = algebra.assign(
+                        totals[pull.name], where, self.library.convert(part, dtypes[pull.name])
+                    )
+                else:
+                    operand = self._live(pull, matrices[pull.operand][where], where)
+                    totals[pull.name] = algebra.multiply(
+                        gradient.T, operand, totals[pull.name], start > 0, self.budget.scratch
+                    )
+        for name, total in totals.items():
+            self.arrays[name] = self.library.convert(total, dtypes[name]).reshape(shapes[name])
+
+    def _start_totals(self, step: Stage, count: int, is_filled: bool) -> dict[str, Any]:
+        """What the chunks add to. Unless every row is swept, some of it must be there already."""
+        algebra, shapes, dtypes = self.algebra, self.budget.shapes, self.stages.dtypes
+        wanted = {
+            pull.name: (math.prod(shapes[pull.name][:-1]), shapes[pull.name][-1])
+            for pull in step.pulls
+        }
+        totals = {
+            name: algebra.empty(shape, dtypes[name], self.like)
+            if is_filled
+            else algebra.full(shape, 0, dtypes[name], self.like)
+            for name, shape in (
+                wanted | {name: (count, *shapes[name][step.rank :]) for name in step.sliced}
+            ).items()
+        }
+        for name, op in step.folded:
+            is_float = "float" in dtypes[name]
+            nothing = _NOTHING[op] if is_float else max(min(_NOTHING[op], 2**63 - 1), -(2**63))
+            totals[name] = algebra.full(
+                shapes[name],
+                nothing,
+                algebra.wide if is_float and op == "sum" else dtypes[name],
+                self.like,
+            )
+        return totals
+
+    def _live(self, pull: Pull, operand: Any, where: Any) -> Any:
+        """A row that the loss leaves out may hold NaN, which a zero gradient would not cancel."""
+        if pull.live is None:
+            return operand
+        return self.algebra.xp.where(self.get(pull.live).reshape(-1, 1)[where], operand, 0)

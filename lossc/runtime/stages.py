@@ -1,0 +1,55 @@
+"""A variant that is several kernels, with matrix products or collectives between them.
+
+Its arrays have one axis for each declared dimension. A stage with a `size` is a *sweep*: it runs on
+one chunk of a product's rows after another.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lossc.runtime.formula import Formula
+
+CHUNK = "$chunk"  # the number of rows in a chunk
+ROWS = "$rows"  # the array of their positions
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A chunk of the rows of `own`, times the transpose of `other`."""
+
+    name: str
+    own: str
+    other: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Pull:
+    """An operand's gradient: a tile's `gradient`, times the opposite operand."""
+
+    name: str
+    gradient: str
+    operand: str
+    is_own: bool  # it is the chunked operand's, and each chunk gives rows of it
+    live: str | None  # the rows of `operand` that count; the others may hold anything
+
+
+@dataclass(frozen=True)
+class Stage:
+    size: Formula = None
+    rank: int = 0  # how many dimensions those rows are
+    needed: str | None = None  # the rows that a sweep cannot skip
+    tiles: tuple[Tile, ...] = ()
+    pulls: tuple[Pull, ...] = ()
+    sliced: tuple[str, ...] = ()  # results of which each chunk gives some rows
+    folded: tuple[tuple[str, str], ...] = ()  # (result, op) that chunks give a part each of
+    merged: tuple[tuple[str, str, str], ...] = ()  # (name, this process's part, op), afterwards
+
+
+@dataclass(frozen=True)
+class Stages:
+    steps: tuple[Stage, ...]
+    dims: dict[str, tuple[Formula, ...]]  # of every array that is not an input
+    dtypes: dict[str, str]
+    aliases: dict[str, tuple[str, tuple[int, ...]]]  # a transposition of another array

@@ -1,0 +1,162 @@
+"""Orders a program's units into stages, and writes the program of each stage's kernel."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from lossc.ir.nodes import (
+    Input,
+    Node,
+    Product,
+    Table,
+    postorder,
+)
+from lossc.ir.program import Program, Result
+from lossc.passes.formulas import to_formula
+from lossc.runtime.stages import ROWS, Stage, Stages
+from lossc.runtime.variant import Layout, Variant, result_dtype
+from lossc.schedule.sweep import Context, Sweep, whole_result
+from lossc.schedule.units import UnchunkableError, Unit, Units, side_of
+
+StageProgram = tuple[Program, Variant]
+
+
+def stage(program: Program, variant: Variant) -> tuple[Stages, list[StageProgram]]:
+    """Sweeps along whichever side of the products takes fewer matrix products."""
+    if any(isinstance(n, Product) for n in postorder(c.node for c in program.checks.values())):
+        raise UnchunkableError
+    found = []
+    for main in (0, 1):
+        with contextlib.suppress(UnchunkableError):
+            stager = _Stager(program, variant, main)
+            found.append((stager.sweeps, main, stager))
+    if not found:
+        raise UnchunkableError
+    return min(found)[2].built
+
+
+@dataclass
+class _Step:
+    level: int
+    units: list[Unit]
+    dims: tuple[Node, ...] | None  # those that a sweep runs along
+
+
+class _Stager:
+    def __init__(self, program: Program, variant: Variant, main: int) -> None:
+        self.program, self.variant = program, variant
+        self.dtypes = dict(variant.dtypes) | {ROWS: "int32"}
+        is_crosswise = variant.chunks == "crosswise"
+        self.cut = cut = Units(program.roots, main, 1 - main if is_crosswise else main)
+        for name, result in program.results.items():
+            whole = Table(
+                result.node.kind, result.dims, "set", result.indices, result.indices, result.node
+            )
+            cut.define(name, whole)
+            self.dtypes[name] = result_dtype(name, whole.kind, self.dtypes, variant.real)
+        for number, check in enumerate(program.checks.values()):
+            cut.define(f"$check{number}", Table("int", (), "min", check.indices, (), check.node))
+        self.levels: dict[str, int] = {}
+        self.steps = self._order()
+        self.sweeps = sum(len({p for u in step.units for p in u.products}) for step in self.steps)
+        self.built = self._build()
+
+    def _level(self, name: str) -> int:
+        """The first level at which an array is ready."""
+        cut = self.cut
+        if name not in self.levels:
+            if name in cut.aliases:
+                self.levels[name] = self._level(cut.aliases[name][0])
+            elif name in cut.merges:
+                self.levels[name] = self._level(cut.merges[name][0])
+            elif unit := cut.units.get(name) or cut.makers.get(name):
+                self.levels[name] = self._earliest(unit) + 1
+            else:
+                self.levels[name] = 0
+        return self.levels[name]
+
+    def _earliest(self, unit: Unit) -> int:
+        return max(map(self._level, unit.needs), default=0)
+
+    def _source(self, name: str) -> Unit | None:
+        cut = self.cut
+        if name in cut.aliases or name in cut.merges:
+            return self._source((cut.aliases.get(name) or cut.merges[name])[0])
+        return cut.units.get(name) or cut.makers.get(name)
+
+    def _order(self) -> list[_Step]:
+        """Swept units run as late as they may, where they can share a sweep and its products."""
+        units = sorted(self.cut.units.values(), key=lambda unit: -self._earliest(unit))
+        last = max(map(self._earliest, units), default=0) + 1
+        latest = dict.fromkeys(units, last)
+        steps: list[_Step] = []
+        for unit in units:
+            dims, level = self._swept_dims(unit), self._earliest(unit)
+            if dims is None and unit.name in self.program.results and level:
+                level = last  # so that it holds up no sweep
+            fitting = (
+                step
+                for step in steps
+                if step.dims == dims and (dims is None or step.units[0].side == unit.side)
+                if level <= step.level <= (level if dims is None else latest[unit])
+            )
+            step = next(fitting, None) or _Step(level, [], dims)
+            if not step.units:
+                steps.append(step)
+            step.units.append(unit)
+            for source in filter(None, map(self._source, unit.needs)):
+                latest[source] = min(latest[source], step.level - 1)
+        return sorted(steps, key=lambda step: (step.level, step.dims is not None))
+
+    def _swept_dims(self, unit: Unit) -> tuple[Node, ...] | None:
+        products = [*unit.products, *map(self.cut.outer_of, unit.pulls.values())]
+        found = {p.dims[side_of(p, unit.side)] for p in products}
+        if len(found) > 1:
+            raise UnchunkableError
+        return next(iter(found), None)
+
+    def _build(self) -> tuple[Stages, list[StageProgram]]:
+        cut = self.cut
+        context = Context(self.program, self.variant, cut, self.dtypes)
+        built = [
+            self._plain(step)
+            if step.dims is None
+            else Sweep(context, step.units, step.dims).build()
+            for step in self.steps
+        ]
+        sources = [set(step.units) for step in self.steps]
+        if context.masks:  # they depend on inputs alone, and so join the first stage
+            if self.steps[0].dims is not None or self.steps[0].level:
+                built.insert(0, (Stage(), Program({}, {}), Layout()))
+                sources.insert(0, set())
+            built[0][1].results.update(context.masks)
+        for _, program, _ in built:
+            for name, result in program.results.items():
+                self.dtypes.setdefault(
+                    name, result_dtype("", result.node.kind, {}, self.variant.real)
+                )
+        steps, programs = [], []
+        for (step, program, layout), units in zip(built, sources, strict=True):
+            merged = tuple((n, *m) for n, m in cut.merges.items() if self._source(n) in units)
+            steps.append(replace(step, merged=merged))
+            inputs = [node.name for node in postorder(program.roots) if isinstance(node, Input)]
+            dtypes = self.dtypes | {name: context.dtype(name) for name in inputs}
+            programs.append(
+                (program, replace(self.variant, dtypes=tuple(dtypes.items()), layout=layout))
+            )
+        dims = {name: tuple(map(to_formula, sizes)) for name, sizes in cut.dims.items()}
+        dtypes = {name: self.dtypes.get(name) or context.dtype(name) for name in dims}
+        return Stages(tuple(steps), dims, dtypes, cut.aliases), programs
+
+    def _plain(self, step: _Step) -> tuple[Stage, Program, Layout]:
+        results = {
+            u.name: whole_result(u.table) for u in step.units if not u.name.startswith("$check")
+        }
+        tables = {unit.name: unit.table for unit in step.units}
+        checks = {
+            fault: Result(own.over, own.body)
+            for number, fault in enumerate(self.program.checks)
+            if (own := tables.get(f"$check{number}"))
+        }
+        return Stage(), Program(results, checks, self.program.names), self.variant.layout

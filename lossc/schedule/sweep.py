@@ -1,0 +1,239 @@
+"""Writes the program that a sweep runs on each chunk."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lossc.ir.build import (
+    FALSE,
+    all_of,
+    apply,
+    conjuncts,
+    const,
+    extent,
+    identity,
+    in_range,
+    product,
+    select,
+    unravel,
+)
+from lossc.ir.indexing import fresh_indices, load, reduce, substitute
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Input,
+    Load,
+    Node,
+    Product,
+    Symbol,
+    Table,
+    Tensor,
+    postorder,
+)
+from lossc.ir.program import Program, Result, rewrite
+from lossc.passes.formulas import to_formula
+from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
+from lossc.runtime.variant import Layout, Variant, gradient_name
+from lossc.schedule.units import UnchunkableError, Unit, Units, side_of, solve
+
+_ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
+_CONDITIONS_TRIED = 8
+
+
+@dataclass
+class Context:
+    """What the stages of one variant share."""
+
+    program: Program
+    variant: Variant
+    cut: Units
+    dtypes: dict[str, str]
+    masks: dict[str, Result] = field(default_factory=dict)
+
+    def dtype(self, name: str) -> str:
+        """Of an array as it is stored."""
+        if name in self.cut.aliases or name in self.cut.merges:
+            return self.dtype((self.cut.aliases.get(name) or self.cut.merges[name])[0])
+        return self.dtypes.get(name, self.variant.real)
+
+
+def whole_result(whole: Table) -> Result:
+    cell = tuple(key for key in whole.keys if isinstance(key, Index))
+    if tuple(index.size for index in cell) == whole.dims and len(set(cell)) == len(whole.keys):
+        rest = set(whole.over).difference(cell)
+        return Result(cell, reduce(whole.op, rest, whole.body) if rest else whole.body)
+    cell = fresh_indices(whole.dims)
+    return Result(cell, load(whole, cell))
+
+
+class Sweep:
+    def __init__(self, context: Context, units: list[Unit], dims: tuple[Node, ...]) -> None:
+        self.context, self.cut, self.units, self.dims = context, context.cut, units, dims
+        self.side = units[0].side
+        self.positions = unravel(load(Input("int", (_ROW.size,), ROWS), [_ROW]), self.dims)
+        self.tiles: dict[Product, Tile] = {}
+
+    def build(self) -> tuple[Stage, Program, Layout]:
+        results: dict[str, Result] = {}
+        pulls, sliced, folded, terms = [], [], [], []
+        for unit in self.units:
+            name, whole, own = unit.name, unit.table, unit.places or ()
+            part = self._in_chunk(unit)
+            op = "sum" if whole.op == "set" else whole.op
+            terms.append((part.body, identity(op, whole.kind)))
+            is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
+            if unit.pulls or is_sliced:
+                kept = [i for i, key in enumerate(whole.keys) if key not in own]
+                keys = (_ROW, *(part.keys[i] for i in kept))
+                part = _with_cells(part, (_ROW.size, *(whole.dims[i] for i in kept)), keys)
+            if unit.pulls:
+                name = self._gradient(unit, pulls)
+            elif is_sliced:
+                sliced.append(name)
+            else:
+                if whole.kind == "bool":
+                    raise UnchunkableError
+                if name in self.context.program.results:  # its parts stay in the arithmetic type
+                    name = f"$sum{len(self.cut.dims)}"
+                    self.cut.dims[name] = whole.dims
+                    self.cut.aliases[unit.name] = name, tuple(range(len(whole.dims)))
+                part = Table(part.kind, part.dims, op, part.over, part.keys, part.body)
+                folded.append((name, op))
+            results[name] = whole_result(part)
+        size = to_formula(product(map(extent, self.dims)))
+        tiles = tuple(self.tiles.values())
+        step = Stage(
+            size,
+            len(self.dims),
+            self._needed(terms),
+            tiles,
+            tuple(pulls),
+            tuple(sliced),
+            tuple(folded),
+        )
+        lead = next(
+            (
+                node
+                for node in postorder(r.node for r in results.values())
+                if isinstance(node, Input) and any(node.name == t.name for t in tiles)
+            ),
+            None,
+        )
+        layout = Layout((lead.name, len(lead.dims) - 1)) if lead else Layout()
+        return step, Program(results, {}, self.context.program.names), layout
+
+    def _tile(self, product: Product) -> Input:
+        context, other = self.context, product.dims[side_of(product, 1 - self.side)]
+        if product not in self.tiles:
+            names = [self.cut.name(operand) for operand in (product.left, product.right)]
+            is_native = context.variant.target == "cuda" and context.variant.real == "float32"
+            is_native &= all(context.dtype(name) == "bfloat16" for name in names)
+            dtype = "bfloat16" if is_native else context.variant.real
+            tile = Tile(f"$tile{len(self.cut.dims)}", names[self.side], names[1 - self.side], dtype)
+            self.tiles[product], context.dtypes[tile.name] = tile, dtype
+            self.cut.dims[tile.name] = (_ROW.size, *other)
+        return Input("float", (_ROW.size, *other), self.tiles[product].name)
+
+    def _gradient(self, unit: Unit, pulls: list[Pull]) -> str:
+        """Names a product's gradient after the tile, whose memory it may take over."""
+        outer = self.cut.outer_of(next(iter(unit.pulls.values())))
+        tile = self._tile(outer) if outer in unit.products else None
+        name = gradient_name(len(pulls), tile.name) if tile else unit.name
+        self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")
+        self.cut.dims[name] = (_ROW.size, *outer.dims[side_of(outer, 1 - self.side)])
+        for result, pull in unit.pulls.items():
+            is_own = (pull.role == "left") == (self.side == 0)
+            rows = unit.table.keys[side_of(outer, 1 if pull.role == "left" else 0)]
+            indices = tuple(index for index in rows if isinstance(index, Index))
+            body = unit.table.body
+            dead = (c for c in _conditions(body, indices) if _vanishes(body, const(0.0), c))
+            live = next((self._mask(indices, condition) for condition in dead), None)
+            results = self.context.program.results
+            viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
+            if (
+                is_own
+                and len(viewers) == 1
+                and viewers[0] in results
+                and self.cut.readers[result] == 1
+            ):
+                self.context.dtypes[result] = self.context.dtypes[
+                    viewers[0]
+                ]  # rounded a chunk at a time
+            pulls.append(Pull(result, name, self.cut.name(pull.right), is_own, live))
+        return name
+
+    def _in_chunk(self, unit: Unit) -> Table:
+        """The unit's table, with the swept indices replaced by the chunk's row."""
+        whole = unit.table
+
+        def read_tile(node: Node) -> Node:
+            if isinstance(node, Load) and isinstance(product := node.tensor, Product):
+                rest = node.subscripts[side_of(product, 1 - self.side)]
+                return load(self._tile(product), (_ROW, *rest))
+            return node
+
+        new = rewrite(whole.children, read_tile, {p: p for p in unit.products})
+        places = self._places(unit)
+        sizes = zip(places.items(), self.dims, strict=True)
+        inside = all_of(
+            in_range(at, index.size)
+            for (index, at), dim in sizes
+            if index.size is not dim or index not in (unit.places or ())
+        )
+        nothing = identity("sum" if whole.op == "set" else whole.op, whole.kind)
+        body = select(inside, substitute(new[whole.body], places), nothing)
+        keys = tuple(substitute(new[key], places) for key in whole.keys)
+        over = (_ROW, *(index for index in whole.over if index not in places))
+        return Table(whole.kind, whole.dims, whole.op, over, keys, body)
+
+    def _places(self, unit: Unit) -> dict[Index, Node]:
+        """Each swept index in terms of the chunk's row."""
+        places = {}
+        for place, position in zip(unit.places or (), self.positions, strict=True):
+            index = solve(place)
+            assert index
+            places[index] = apply("sub", position, apply("sub", place, index))
+        return places
+
+    def _needed(self, terms: list[tuple[Node, Node]]) -> str | None:
+        """The mask of the rows without which every unit stays as it is."""
+        for unit in self.units:
+            places = self._places(unit)
+            if tuple(places) != unit.places or tuple(i.size for i in places) != self.dims:
+                continue
+            for condition in _conditions(unit.table.body, tuple(places)):
+                if all(_vanishes(*term, substitute(condition, places)) for term in terms):
+                    return self._mask(tuple(places), condition)
+        return None
+
+    def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:
+        masks, mask = self.context.masks, Result(indices, condition)
+        name = next((name for name in masks if masks[name] == mask), f"$mask{len(masks)}")
+        masks[name], self.cut.dims[name] = mask, mask.dims
+        return name
+
+
+def _with_cells(part: Table, dims: tuple[Node, ...], keys: tuple[Node, ...]) -> Table:
+    return Table(part.kind, dims, part.op, part.over, keys, part.body)
+
+
+def _conditions(body: Node, indices: tuple[Index, ...]) -> list[Node]:
+    """Conditions on these indices that depend on the call's inputs alone."""
+    nodes = postorder([body], lambda node: not isinstance(node, Tensor))
+    masks = [n.args[0] for n in nodes if isinstance(n, Apply) and n.op == "select"]
+    found = dict.fromkeys(c for mask in reversed(masks) for c in conjuncts(mask))
+    return [c for c in found if c.free and c.free <= set(indices) and _is_early(c)][
+        :_CONDITIONS_TRIED
+    ]
+
+
+def _is_early(condition: Node) -> bool:
+    return not any(
+        isinstance(node, Product) or (isinstance(node, Input) and node.name.startswith("$t"))
+        for node in postorder([condition])
+    )
+
+
+def _vanishes(term: Node, nothing: Node, condition: Node) -> bool:
+    tensors = {node: node for node in postorder([term]) if isinstance(node, Tensor)}
+    return rewrite([term], lambda node: node, {**tensors, condition: FALSE})[term] is nothing

@@ -1,0 +1,202 @@
+"""Cuts a program wherever a kernel cannot go on alone: at matrix products and at merges.
+
+A *unit* is a table that goes to memory. One that reads a product is *swept*: it is computed for a
+chunk of one side of that product at a time, so the product never exists whole.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from lossc.ir.indexing import load
+from lossc.ir.linear import linear
+from lossc.ir.nodes import (
+    Index,
+    Input,
+    Load,
+    Merged,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    Table,
+    Tensor,
+    in_order,
+    postorder,
+)
+from lossc.ir.program import rewrite
+
+Places = tuple[Node, ...]
+
+
+class UnchunkableError(Exception):
+    """The spec reads a product in a way that needs all of it at once."""
+
+
+@dataclass(eq=False)
+class Unit:
+    name: str
+    table: Table  # with what other units compute read from inputs
+    side: int  # 0 for a product's rows, 1 for its columns
+    places: Places | None  # the subscripts of that side; None if the unit is not swept
+    products: list[Product]
+    needs: list[str]
+    pulls: dict[str, Product] = field(default_factory=dict)  # if it is a product's gradient
+
+
+def side_of(product: Product, side: int) -> slice:
+    rank = len(product.left.dims) - 1
+    return slice(rank, None) if side else slice(rank)
+
+
+def solve(place: Node) -> Index | None:
+    """The index, if a subscript is that plus something fixed."""
+    terms = {atom: n for atom, n in linear(place).items() if atom is not None and atom.free}
+    index = next(iter(terms), None)
+    return index if isinstance(index, Index) and terms == {index: 1} else None
+
+
+def is_outer(node: Node) -> bool:
+    return isinstance(node, Product) and node.role == "outer"
+
+
+def as_view(table: Table) -> tuple[Tensor, tuple[int, ...]] | None:
+    """The tensor and the order of its axes, if the table is only a transposition of it."""
+    body = table.body
+    if table.op != "set" or not isinstance(body, Load) or is_outer(body.tensor):
+        return None
+    is_whole = tuple(p.size for p in body.subscripts if isinstance(p, Index)) == body.tensor.dims
+    if (
+        not is_whole
+        or len(body.subscripts) != len(table.keys)
+        or {*body.subscripts} != {*table.keys}
+    ):
+        return None
+    return body.tensor, tuple(map(body.subscripts.index, table.keys))
+
+
+class Units:
+    """Most units are swept along `main`, and the products' gradients along `gradient_side`."""
+
+    def __init__(self, roots: list[Node], main: int, gradient_side: int) -> None:
+        self.main, self.gradient_side = main, gradient_side
+        self.units: dict[str, Unit] = {}
+        self.dims: dict[str, tuple[Node, ...]] = {}
+        self.aliases: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self.merges: dict[str, tuple[str, str]] = {}
+        self.makers: dict[str, Unit] = {}  # of each operand's gradient
+        self.outers = [
+            node for node in postorder(roots) if isinstance(node, Product) and is_outer(node)
+        ]
+        self.readers = Counter[str]()
+        self._names: dict[Tensor, str] = {}
+        self._gradients: dict[Table, Unit] = {}
+        self._along = [dict[Node, frozenset[Places]]() for _ in range(2)]
+        self._cuts: list[set[Node]] = [set(), set()]
+
+    def name(self, tensor: Tensor) -> str:
+        """The array that holds a tensor. Asking for it sees to it that something computes it."""
+        if isinstance(tensor, Input):
+            return tensor.name
+        if tensor not in self._names:
+            name = self._names[tensor] = f"$t{len(self._names)}"
+            self.dims[name] = tensor.dims
+            match tensor:
+                case Merged():
+                    self.merges[name] = self.name(tensor.part), tensor.op
+                case Product():
+                    self._pull(name, tensor)
+                case Table():
+                    self.define(name, tensor)
+        self.readers[self._names[tensor]] += 1
+        return self._names[tensor]
+
+    def define(self, name: str, table: Table) -> None:
+        self.dims[name] = table.dims
+        if view := as_view(table):
+            self.aliases[name] = self.name(view[0]), view[1]
+            return
+        is_read = isinstance(table.body, Load) and is_outer(table.body.tensor)
+        self._survey(table.body, self.main)
+        is_crosswise = is_read and table.body in self._cuts[self.main]
+        self.units[name] = self._unit(name, table, 1 - self.main if is_crosswise else self.main)
+
+    def _pull(self, name: str, pull: Product) -> None:
+        if pull.left not in self._gradients:
+            gradient = self._unit(f"$gradient{len(self._gradients)}", pull.left, self.gradient_side)
+            outer = self.outer_of(pull)
+            own = pull.left.keys[side_of(outer, self.gradient_side)]
+            if gradient.places not in (None, own):
+                raise UnchunkableError
+            gradient.places = own
+            self._gradients[pull.left] = self.units[gradient.name] = gradient
+        gradient = self.makers[name] = self._gradients[pull.left]
+        gradient.pulls[name] = pull
+        gradient.needs.append(self.name(pull.right))
+
+    def outer_of(self, pull: Product) -> Product:
+        """A product that this is a gradient of."""
+        opposite = 1 if pull.role == "left" else 0
+        return next(
+            p
+            for p in self.outers
+            if p.dims == pull.left.dims and p.children[opposite] is pull.right
+        )
+
+    def _unit(self, name: str, table: Table, side: int) -> Unit:
+        for child in table.children:
+            self._survey(child, side)
+        cuts, along = self._cuts[side], self._along[side]
+        places = frozenset[Places]().union(*(along[child] for child in table.children))
+        if len(places) > 1 or (isinstance(table.body, Load) and table.body in cuts and not places):
+            raise UnchunkableError
+        nodes = list(postorder(table.children, lambda n: n not in cuts and not is_outer(n)))
+        products = [node for node in nodes if isinstance(node, Product) and is_outer(node)]
+        stored = {node: self._stored(node) for node in nodes if node in cuts}
+        needs = [n.name for n in postorder(stored.values()) if isinstance(n, Input)]
+        needs += [self.name(operand) for p in products for operand in (p.left, p.right)]
+        new = rewrite(table.children, lambda node: node, stored | {p: p for p in products})
+        keys = tuple(new[key] for key in table.keys)
+        table = Table(table.kind, table.dims, table.op, table.over, keys, new[table.body])
+        return Unit(name, table, side, next(iter(places), None), products, needs)
+
+    def _stored(self, node: Node) -> Node:
+        if isinstance(node, Tensor):
+            return Input(node.kind, node.dims, self.name(node))
+        cell = in_order(node.free)
+        op, over, body = ("set", cell, node)
+        if isinstance(node, Reduce):
+            op, over, body = node.op, cell + node.over, node.body
+        table = Table(node.kind, tuple(index.size for index in cell), op, over, cell, body)
+        return load(Input(node.kind, table.dims, self.name(table)), cell)
+
+    def _survey(self, root: Node, side: int) -> None:
+        """Notes the subscripts by which each node reads that side, and the nodes that end a sweep."""
+        along, cuts = self._along[side], self._cuts[side]
+        for node in postorder(
+            [root], lambda n: n not in along and not isinstance(n, Product | Merged)
+        ):
+            if node in along:
+                continue
+            is_opaque = isinstance(node, Product | Merged)
+            found = frozenset[Places]().union(
+                *(() if is_opaque else map(along.__getitem__, node.children))
+            )
+            used = {index for places in found for place in places for index in place.free}
+            is_cut = is_opaque and not is_outer(node)
+            match node:
+                case Load(tensor=Product(role="outer") as product):
+                    places = node.subscripts[side_of(product, side)]
+                    indices = set(map(solve, places))
+                    is_cut = None in indices or len(indices) < len(places)
+                    found |= {places}
+                case Reduce():
+                    is_cut = not used.isdisjoint(node.over)
+                case Scan() if node.index in used:
+                    raise UnchunkableError
+                case Table():
+                    is_cut = bool(found)
+            along[node] = frozenset() if is_cut else found
+            if is_cut:
+                cuts.add(node)

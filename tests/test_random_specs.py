@@ -1,0 +1,67 @@
+"""The C kernel, the CUDA kernel, the interpreter and finite differences agree on random specs."""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+from random_specs import Generator
+
+import lossc
+from lossc.ir.primitives import PRIMITIVES
+from lossc.runtime import binding
+from lossc.runtime.variant import Layout
+from lossc.tools.reference import Reference
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--specs")))
+
+
+def check(seed, backends, monkeypatch):
+    generator = Generator(seed)
+    text, arguments = generator.spec(), generator.arguments()
+    print(text, {name: getattr(x, "shape", x) for name, x in arguments.items()})
+    # Every schedule must be right for all arrays, so small ones can stand in for large ones.
+    layout = Layout(("x", generator.pick([0, 1, 1])), generator.pick([(), (), (0,), (1,), (0, 1)]))
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: layout)
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
+    f = lossc.compile(text).f
+    reference = Reference.of(f)
+    value = reference(**{k: v for k, v in arguments.items() if k not in ("wrt", "outputs")})
+    arguments["cotangent"] = np.asarray(generator.random.normal(size=np.shape(value)))
+    wanted = reference.value_and_grad(**arguments)
+    for name, gradient in zip(arguments["wrt"], wanted[1], strict=True):
+        estimate, error = reference.last.finite_differences(name, most=6)
+        is_near = np.abs(gradient - estimate) <= error + 1e-6 * np.abs(gradient)
+        assert (is_near | np.isnan(estimate)).all(), f"finite differences disagree for {name}"
+    for backend in backends:
+        found = backend(f.value_and_grad, **arguments)
+        pairs = zip(*([r[0], *r[1], *r[2].values()] for r in (found, wanted)), strict=True)
+        for ours, theirs in pairs:
+            assert np.shape(ours) == np.shape(theirs)
+            np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
+
+
+def test_random_spec(seed, cpu, emulated, monkeypatch):
+    check(seed, [cpu, emulated], monkeypatch)
+
+
+@pytest.mark.gpu
+def test_random_spec_on_a_device(seed, gpu, monkeypatch):
+    check(seed, [gpu], monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "logaddexp"])
+def test_a_wrong_derivative_rule_is_caught(name, monkeypatch):
+    right = PRIMITIVES[name]
+
+    def wrong(m, *args):
+        partials = right.partials(m, *args)
+        return (partials[0] * 1.01, partials[1]) if right.arity == 2 else partials * 1.01
+
+    monkeypatch.setitem(PRIMITIVES, name, dataclasses.replace(right, partials=wrong))
+    with pytest.raises(AssertionError, match="finite differences"):
+        for seed in range(40):
+            check(seed, [], monkeypatch)
