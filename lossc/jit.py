@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 from lossc.errors import SpecError
@@ -11,6 +12,7 @@ from lossc.runtime import cache, toolchain
 from lossc.runtime.artifact import Artifact, best_machine
 from lossc.runtime.function import Loss, Losses
 from lossc.runtime.kernel import Built
+from lossc.runtime.package import open_package
 from lossc.runtime.records import restore
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import locate, read_import, read_spec
@@ -81,6 +83,11 @@ def load_spec(path: str | os.PathLike[str]) -> Spec:
 
 def functions(spec: Spec) -> Losses:
     return Losses({s.name: Loss(s, Jit(spec, s)) for s in spec.signatures})
+
+
+def load_package(init_file: str) -> dict[str, Loss]:
+    """What a compiled package's `__init__.py` calls. Stored packages depend on this name."""
+    return open_package(Path(init_file).absolute().parent, Jit)
 
 
 def load(path: str | os.PathLike[str]) -> Losses:

@@ -37,6 +37,8 @@ class Block:
         self.pointers = {buffer: buffer.name for buffer in self.writers} | {
             buffer: f"{identifier(buffer.name)}_a{i}" for i, buffer in enumerate(schedule.arguments)
         }
+        for buffer in self.writers:  # templates ask for these after they have printed the fields
+            self.cells(buffer)
 
     def _field(self, key: object, stem: str, word: Word) -> str:
         if key not in self.words:

@@ -17,8 +17,8 @@ from lossc.schedule import loops as ir
 
 
 def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
-    program, plan = program_text(schedule, C_ENTRY, "")
-    return header_text([schedule]) + program, plan
+    block = Block(schedule)
+    return header_text([schedule]) + program_text(block, C_ENTRY, ""), block.plan()
 
 
 def header_text(schedules: list[ir.Schedule]) -> str:
@@ -26,13 +26,11 @@ def header_text(schedules: list[ir.Schedule]) -> str:
     return render("c/header.h.j2", library=library, **header_context(schedules))
 
 
-def program_text(schedule: ir.Schedule, entry: str, prefix: str) -> tuple[str, Plan]:
+def program_text(block: Block, entry: str, prefix: str) -> str:
     """The kernels and their entry point. With a prefix on their names, all are static."""
-    block = Block(schedule)
+    schedule = block.schedule
     kernels = [_describe(kernel, block) for kernel in schedule.kernels]
-    for buffer in block.writers:
-        block.cells(buffer)
-    text = render(
+    return render(
         "c/program.c.j2",
         entry=entry,
         prefix=prefix,
@@ -42,7 +40,6 @@ def program_text(schedule: ir.Schedule, entry: str, prefix: str) -> tuple[str, P
         item_bytes=item_bytes,
         row_cell_bytes=row_cell_bytes,
     )
-    return text, block.plan()
 
 
 def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:

@@ -36,8 +36,6 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     block = Block(schedule)
     printers = [_Printer(kernel, block) for kernel in schedule.kernels]
     bodies = [printer.text() for printer in printers]
-    for buffer in block.writers:
-        block.cells(buffer)
     largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
     text = render(
         "cuda/program.cu.j2",

@@ -20,7 +20,7 @@ _NO_TARGET = -(2**63)  # an ignore_index that leaves nothing out
 _LOSSES: dict[str, Loss] = {
     name: getattr(losses, name)
     for name in losses.__all__
-    if hasattr(torch.nn.functional, name) or name == "soft_cross_entropy"
+    if hasattr(torch.nn.functional, name) or name in ("soft_cross_entropy", "linear_cross_entropy")
 }
 
 
@@ -366,3 +366,38 @@ def multilabel_margin_loss(
 ) -> Tensor:
     reduction = _reduction(size_average, reduce, reduction)
     return _call("multilabel_margin_loss", input, target, reduction=reduction)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: object = None,  # how PyTorch chunks; lossc chooses for itself
+) -> Tensor:
+    ignored = -100 if ignore_index is None else ignore_index
+    common: dict[str, Any] = {
+        "ignore_index": ignored,
+        "label_smoothing": label_smoothing,
+        "reduction": reduction,
+    }
+    if linear_weight.ndim == 2 and not target.is_floating_point():
+        return _call(
+            "linear_cross_entropy",
+            input,
+            linear_weight,
+            target,
+            bias=linear_bias,
+            class_weight=weight,
+            **common,
+        )
+    # With soft targets or a spatial head, the logits are no larger than what is there already.
+    logits = torch.tensordot(input, linear_weight, ([-1], [-1]))
+    return cross_entropy(
+        logits if linear_bias is None else logits + linear_bias, target, weight, **common
+    )

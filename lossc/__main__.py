@@ -1,0 +1,5 @@
+import sys
+
+from lossc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,153 @@
+"""Opens a compiled package. Its manifest is a stored format: change it only with a migration."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lossc.errors import BuildError
+from lossc.runtime import cache, toolchain
+from lossc.runtime.artifact import Artifact, best_machine
+from lossc.runtime.function import Loss
+from lossc.runtime.kernel import Built, Provider
+from lossc.runtime.records import restore
+from lossc.runtime.signature import Signature, Spec
+from lossc.runtime.variant import Layout, Variant
+
+FORMAT = 1
+MANIFEST = "lossc.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    function: str
+    artifact: Artifact
+    binaries: tuple[str, ...]  # each is named after its content
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    files: tuple[str, ...]  # all that `lossc compile` wrote, and may replace
+    platform: str
+    spec: Spec
+    entries: tuple[Entry, ...]
+
+
+def this_platform() -> str:
+    return f"{os.uname().sysname} {os.uname().machine}"
+
+
+def open_package(folder: Path, on_demand: Callable[[Spec, Signature], Provider]) -> dict[str, Loss]:
+    try:
+        stored = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if stored["format"] != FORMAT:
+            raise BuildError(
+                f"the package {folder} has the format {stored['format']}, but this lossc reads "
+                f"format {FORMAT}: upgrade lossc"
+            )
+        manifest = restore(Manifest, stored)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise BuildError(f"the package {folder} is damaged ({error}): compile it again") from None
+    return {
+        signature.name: Loss(
+            signature, Prebuilt(folder, manifest, signature, on_demand(manifest.spec, signature))
+        )
+        for signature in manifest.spec.signatures
+    }
+
+
+class Prebuilt:
+    """Serves a package's kernels, and compiles what it lacks."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, signature: Signature, on_demand: Provider
+    ) -> None:
+        self.folder, self.manifest, self.spec = folder, manifest, manifest.spec
+        self.signature, self.on_demand = signature, on_demand
+        self._opened: dict[int, Built] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prebuilt, (self.folder, self.manifest, self.signature, self.on_demand)
+
+    def built(self, variant: Variant, device: int | None) -> Built:
+        entries = [e for e in self.manifest.entries if e.function == self.signature.name]
+        numbers = {p.name for p in self.signature.tensors if p.kind == "number"}
+        covering = [e for e in entries if _covers(e.artifact.variant, variant, numbers)]
+        runnable = [e for e in covering if self._runs_here(e.artifact.machine, device)]
+        cause = ""
+        if runnable:
+            entry = min(runnable, key=lambda e: self._distance(e.artifact.variant, variant))
+            paths = [self.folder / name for name in entry.binaries]
+            if id(entry) not in self._opened and all(map(cache.is_intact, paths)):
+                self._opened[id(entry)] = entry.artifact.open(paths)
+            if id(entry) in self._opened:
+                return self._opened[id(entry)]
+            cause = f"a kernel of the package {self.folder} is damaged, so "
+        elif covering:
+            cause = (
+                f"the package was built for {covering[0].artifact.machine} on {self.manifest.platform}, "
+                f"and this is {best_machine(device)} on {this_platform()}, so "
+            )
+        try:
+            return self.on_demand.built(variant, device)
+        except BuildError as error:
+            raise BuildError(f"{cause}{error}") from None
+
+    def _runs_here(self, machine: str, device: int | None) -> bool:
+        if device is None:
+            return (
+                self.manifest.platform == this_platform()
+                and machine in toolchain.instruction_sets()
+            )
+        own = best_machine(device)  # a cubin runs on later minor versions of its architecture
+        return machine == own or (machine[:-1] == own[:-1] and machine < own)
+
+    def _distance(self, built: Variant, wanted: Variant) -> tuple[int, ...]:
+        ours, theirs = self._named(built.layout), self._named(wanted.layout)
+        return (
+            ours[0] != theirs[0],
+            len(ours[1] ^ theirs[1]),
+            len(built.request.results),
+            len(set(built.dtypes) - set(wanted.dtypes)),
+            -len(built.baked),
+        )
+
+    def _named(self, layout: Layout) -> tuple[str, set[str]]:
+        """A layout by its dimensions' names, whichever input it was chosen for."""
+        if layout.lanes is None:
+            return "", set()
+        dims = self.signature.by_name[layout.lanes[0]].dims or ()
+        return dims[layout.lanes[1]].text, {dims[i].text for i in layout.split}
+
+
+def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
+    ours, theirs, dtypes = built.request, wanted.request, dict(built.dtypes)
+
+    def takes(name: str, dtype: str) -> bool:
+        """True for its own type, and for what converts to that without loss or a change of meaning."""
+        own = dtypes.get(name, "")
+        if own == "int64":
+            return "float" not in dtype and dtype != "uint64"
+        is_widened = own == built.real and (
+            dtype == "float32" or "float" not in dtype or name[0] == "$"
+        )
+        return own in (dtype, "bool") or (is_widened and ("float" in dtype or name not in numbers))
+
+    return (
+        (built.target, built.real, built.chunks, built.shard)
+        == (wanted.target, wanted.real, wanted.chunks, wanted.shard)
+        and built.checks_first >= wanted.checks_first
+        and ours.pullbacks == theirs.pullbacks
+        and set(theirs.results) <= set(ours.results)
+        and (
+            ours.reduction == theirs.reduction
+            or (ours.reduction == "any" != theirs.reduction != "none")
+        )
+        and set(built.baked) <= set(wanted.baked)
+        and all(takes(*pair) for pair in wanted.dtypes)
+    )

@@ -1,0 +1,86 @@
+"""Variants of a signature without a call: the usual one, and the set that a package needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lossc.runtime.signature import Parameter, Signature
+from lossc.runtime.variant import VALUE, Layout, Variant, seed_name, value_and_gradients
+
+_MOST_BAKED_FLAGS = 3
+
+
+@dataclass(frozen=True)
+class Wish:
+    target: str = "c"
+    dtype: str = "float32"
+    wrt: tuple[str, ...] | None = None  # None for the default; empty for the value alone
+    outputs: tuple[str, ...] = ()
+    integers: frozenset[str] = frozenset()  # the `number` inputs that hold them
+
+
+def _lead(signature: Signature) -> Parameter:
+    return max(signature.tensors, key=lambda p: (p.default is None, len(p.dims or ())))
+
+
+def layouts(signature: Signature) -> list[Layout]:
+    """Every layout that the runtime can choose for the main input; the usual one is first."""
+    lead = _lead(signature)
+    places = range(len(lead.dims or ()))
+    folded = [(i,) for i, dim in enumerate(lead.dims or ()) if dim.text in signature.folded_dims]
+    if not places or signature.has_products:  # a product's chunks have a layout of their own
+        return [Layout((lead.name, places[-1])) if places else Layout()]
+    return [Layout((lead.name, i), split) for split in [(), *folded] for i in reversed(places)]
+
+
+def variant(
+    signature: Signature,
+    wish: Wish,
+    reduction: str | None = None,
+    layout: Layout | None = None,
+    baked: Sequence[tuple[str, float]] | None = None,
+) -> Variant:
+    """With `baked` it takes every optional input and any other option's value; else none."""
+    reduction = reduction or ("mean" if signature.is_loss else "none")
+    types = {"int": "int64", "bool": "bool"}
+    dtypes = {
+        p.name: "int64" if p.name in wish.integers else types.get(p.kind, wish.dtype)
+        for p in signature.tensors
+        if p.default is None or baked is not None or p.name in (wish.wrt or ())
+    }
+    floats = [name for name, dtype in dtypes.items() if "float" in dtype]
+    is_differentiable = signature.result_kind(VALUE, dtypes) == "float"
+    wrt = tuple(floats[:1] if is_differentiable else ()) if wish.wrt is None else wish.wrt
+    real = "float64" if wish.dtype == "float64" and floats else "float32"
+    if baked is None:
+        baked = [(p.name, p.default) for p in signature.options if p.default is not None]
+    elif wrt:
+        dtypes[seed_name(1, VALUE)] = real
+    return Variant(
+        value_and_gradients(reduction, wish.outputs, wrt),
+        wish.target,
+        real,
+        tuple(sorted(dtypes.items())),
+        tuple(baked),
+        layout or layouts(signature)[0],
+        chunks="rows" if signature.has_products else "",
+    )
+
+
+def general(signature: Signature, wish: Wish, layout: Layout) -> Iterator[Variant]:
+    """Variants that between them take any reduction, option and optional input."""
+    flags = [p.name for p in signature.options if p.kind == "bool"][:_MOST_BAKED_FLAGS]
+    for values in itertools.product([False, True], repeat=len(flags)):
+        for reduction in ["none", "any"] if signature.is_loss else ["none"]:
+            yield variant(signature, wish, reduction, layout, list(zip(flags, values, strict=True)))
+
+
+def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
+    """General variants for any call, and lean ones for the call with every default."""
+    has_defaults = any(p.default is not None and p.kind != "axis" for p in signature.parameters)
+    for layout in layouts(signature):
+        if has_defaults and not layout.split:
+            yield variant(signature, wish, None, layout)
+        yield from general(signature, wish, layout)

@@ -1,0 +1,73 @@
+"""Two real processes over gloo, with uneven shares, against the one-process result."""
+
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import lossc
+from lossc import losses
+from lossc.torch import Shard
+
+
+def check(f, dim, axes, inputs, result_axis=None, **options):
+    """`axes` gives the split axis of each input that has one. Process 0 holds three elements."""
+
+    def share(x, axis):
+        return x if axis is None else x.tensor_split([3], axis)[dist.get_rank()]
+
+    floats = [i for i, x in enumerate(inputs) if x.is_floating_point()]
+    whole = [x.clone().requires_grad_(i in floats) for i, x in enumerate(inputs)]
+    own = [share(x, axes.get(i)).clone().requires_grad_(i in floats) for i, x in enumerate(inputs)]
+    wanted, found = f(*whole, **options), f(*own, shard=Shard(dim), **options)
+    torch.testing.assert_close(found, share(wanted, result_axis))
+    upstream = torch.randn_like(wanted)
+    wanted.backward(upstream)
+    found.backward(share(upstream, result_axis))
+    for i in floats:
+        torch.testing.assert_close(own[i].grad, share(whole[i].grad, axes.get(i)))
+
+
+def worker(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
+    lossc.set_num_threads(1)
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    x, w, hidden, head = torch.randn(8, 10), torch.rand(10), torch.randn(8, 4), torch.randn(10, 4)
+    y = torch.tensor([-100, 9, 0, 2, 3, -100, 7, 1])
+    f, fused = losses.cross_entropy, losses.linear_cross_entropy
+    check(f, "N", {0: 0, 1: 0}, [x, y, w])
+    check(f, "N", {0: 0, 1: 0}, [x, y], reduction="batchmean")
+    check(f, "C", {0: 1, 2: 0}, [x, y, w], label_smoothing=0.1, z_loss=0.01)
+    check(f, "C", {0: 1}, [x, y], reduction="none")
+    check(fused, "N", {0: 0, 2: 0}, [hidden, head, y], 0, reduction="none")
+    check(fused, "V", {1: 0}, [hidden, head, y])
+    own = x.tensor_split([3], 1)[rank]
+    accuracy = f(own, y, outputs="accuracy", shard=Shard("C"))[1]["accuracy"]
+    assert torch.equal(accuracy, (x.argmax(1) == y).double())
+
+    for call, message in [
+        (lambda: losses.listmle_loss(own, shard=Shard("K")), "cannot split the dimension K"),
+        (
+            lambda: losses.clip_loss(hidden, hidden, shard=Shard("N")),
+            "cannot split the dimension N",
+        ),
+        (lambda: f(own, y, shard=Shard("Q")), "the dimensions are C, N"),
+        (lambda: f(own, y, shard=Shard("N")), "the processes have C"),
+        (lambda: f(own, y.clamp(0) + 1, shard=Shard("C")), "target"),
+        (
+            lambda: f(x, y.clamp(0) + rank, shard=Shard("N")),
+            r"target\[1\] is 10" if rank else "process 1",
+        ),
+    ]:
+        with pytest.raises(lossc.InputError, match=message):
+            call()
+    dist.destroy_process_group()
+
+
+def test_two_processes(tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)

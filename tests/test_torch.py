@@ -1,0 +1,196 @@
+"""A lossc loss behaves like a native one in PyTorch."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backends import has_gpu
+
+import lossc
+from lossc import losses
+from lossc.torch import LossModule, compare, functional
+
+close = torch.testing.assert_close
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("there is no CUDA device")
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param
+
+
+def batch(dtype=torch.float32, rows=6, classes=5):
+    return torch.randn(rows, classes, dtype=dtype, requires_grad=True), torch.randint(
+        classes, (rows,)
+    )
+
+
+def test_any_upstream_gradient_and_backward_twice(device):
+    x, y = batch()
+    before = x.detach().clone()
+    (wanted,) = torch.autograd.grad(F.cross_entropy(x, y), x)
+    for scale in (1.0, 1024.0, 1024.0, 0.0, 1.0):
+        value = losses.cross_entropy(x, y) * scale
+        for _ in range(2):
+            (found,) = torch.autograd.grad(value, x, retain_graph=True)
+            close(found, scale * wanted)
+            found.zero_()
+    assert torch.equal(x, before)
+
+
+def test_gradients_flow_through_every_output_and_to_what_requires_them(device):
+    x, y = batch(torch.float64)
+    w = torch.rand(5, dtype=torch.float64, requires_grad=True)
+
+    def f(x, w):
+        value, outputs = losses.cross_entropy(x, y, w, outputs=("log_prob", "entropy", "accuracy"))
+        return value, *outputs.values()
+
+    assert torch.autograd.gradcheck(f, (x, w))
+    assert not losses.cross_entropy(x.detach(), y).requires_grad
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, y: losses.cross_entropy(x, y, label_smoothing=0.1),
+        lambda x, y: losses.binary_cross_entropy_with_logits(
+            x, x.sigmoid(), pos_weight=x[0], reduction="none"
+        ),
+        lambda x, y: losses.listmle_loss(x),
+        lambda x, y: losses.clip_loss(x, x.flip(0), x[0, 0]),
+        lambda x, y: losses.cross_entropy.value_and_grad(x, y),
+    ],
+)
+def test_second_derivatives(f, device):
+    x, y = batch(torch.float64, 3, 4)
+    assert torch.autograd.gradcheck(lambda x: f(x, y), x)
+    assert torch.autograd.gradgradcheck(lambda x: f(x, y), x)
+
+
+def test_what_is_not_supported_raises(device):
+    x, y = batch()
+    with pytest.raises(NotImplementedError), torch.autograd.forward_ad.dual_level():
+        losses.cross_entropy(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), y)
+    with pytest.raises(lossc.InputError, match="'out' cannot join autograd"):
+        losses.cross_entropy.value_and_grad(x, y, out=torch.empty_like(x))
+    with pytest.raises(lossc.InputError, match="label_smoothing"):
+        losses.cross_entropy(x, y, label_smoothing=torch.tensor(0.1, requires_grad=True))
+    with pytest.raises(lossc.InputError, match="sparse"):
+        losses.cross_entropy(x.detach().to_sparse(), y)
+    moved = x * 1
+    value = losses.cross_entropy(moved, y)
+    moved.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        value.backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_gradient_is_rounded_once_after_the_loss_scale(dtype, device):
+    x, y = batch(dtype, 64, 3000)
+    wide = x.detach().double().requires_grad_()
+    value = losses.cross_entropy(x, y)
+    (value * 50000).backward()
+    (F.cross_entropy(wide, y) * 50000).backward()
+    assert (value.dtype, x.grad.dtype) == (torch.float32, dtype)
+    assert (x.grad != wide.grad.to(dtype)).float().mean() < 0.002
+
+
+def test_mixed_types_and_autocast(device):
+    layer, x, y = torch.nn.Linear(4, 5), torch.randn(6, 4), torch.randint(5, (6,))
+    with torch.autocast(device, torch.bfloat16):
+        values = [f(layer(x), y) for f in (losses.cross_entropy, F.cross_entropy)]
+    close(*values)
+    close(
+        *(torch.autograd.grad(v, layer.weight, retain_graph=True) for v in values),
+        rtol=0.02,
+        atol=0.004,
+    )
+    value, gradient = losses.mse_loss.value_and_grad(x.half(), x.double())
+    assert (value.dtype, gradient.dtype) == (torch.float64, torch.float16)
+
+
+def test_torch_func(device):
+    x, y = batch()
+    for transform in (
+        lambda f: torch.func.grad(f)(x, y),
+        lambda f: torch.func.vmap(torch.func.grad(f))(x, y),
+        lambda f: torch.func.grad(lambda x: torch.func.grad(f)(x, y).square().sum())(x),
+    ):
+        close(transform(losses.cross_entropy), transform(F.cross_entropy))
+
+
+def test_torch_compile_with_dynamic_shapes_and_a_changing_option(device):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter = CompileCounterWithBackend("aot_eager")
+
+    def step(f, x, y, smoothing):
+        return 3 * f((2 * x).transpose(1, 2), y, label_smoothing=smoothing)
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
+    for rows, smoothing in [(4, 0.1), (7, 0.2), (9, 0.3), (11, 0.4)]:
+        x, y = torch.randn(rows, 3, rows + 1, requires_grad=True), torch.randint(4, (rows, 3))
+        values = (
+            compiled(functional.cross_entropy, x, y, smoothing),
+            step(F.cross_entropy, x, y, smoothing),
+        )
+        close(*values)
+        close(*(torch.autograd.grad(value, x) for value in values))
+    assert counter.frame_count == 1
+
+
+def test_inductor_with_outputs_and_a_loss_that_is_loaded_on_first_use(device):
+    vars(losses).pop("soft_cross_entropy", None)
+
+    def step(x, t):
+        value, outputs = losses.soft_cross_entropy(x, t, 2.0, outputs=("softmax",))
+        return (
+            value + outputs["softmax"][:, 0].sum() + losses.mse_loss.value_and_grad(x, t)[1].sum()
+        )
+
+    x, t = batch()[0], torch.rand(6, 5)
+    values = torch.compile(step, fullgraph=True)(x, t), step(x, t)
+    close(*values)
+    close(*(torch.autograd.grad(value, x) for value in values))
+
+
+def test_a_module_moves_saves_and_learns(device):
+    x, y = batch(torch.float64)
+    module = LossModule(losses.cross_entropy, weight=torch.rand(5), reduction="sum").double()
+    for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        close(each(x, y), F.cross_entropy(x, y, each.state_dict()["weight"], reduction="sum"))
+    contrastive = LossModule(losses.clip_loss, scale=torch.nn.Parameter(torch.tensor(2.0)))
+    contrastive(x, x).backward()
+    assert [p.grad.item() != 0 for p in contrastive.parameters()] == [True]
+
+
+def test_compare_finds_a_different_loss(device):
+    x, y = batch()
+    assert compare(losses.cross_entropy, F.cross_entropy, x, y, torch.rand(5)).agrees()
+    report = compare(losses.cross_entropy, F.cross_entropy, x, y, label_smoothing=0.1)
+    assert not report.agrees()
+    wanted = F.cross_entropy(x, y, label_smoothing=0.1) - F.cross_entropy(x, y)
+    assert report.value.absolute == pytest.approx(abs(wanted.item()), abs=1e-6)
+    assert report.gradients["logits"].absolute == pytest.approx(0.1 * 0.8 / 6, abs=1e-6)
+    assert "grad logits" in str(report)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_captures_forward_and_backward(gpu):
+    with torch.device("cuda"):
+        x, y = batch()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.autograd.grad(losses.cross_entropy(x, y), x)
+    with torch.cuda.graph(graph, stream=stream):
+        (gradient,) = torch.autograd.grad(losses.cross_entropy(x, y), x)
+    x.data.normal_()
+    graph.replay()
+    close(gradient, torch.autograd.grad(F.cross_entropy(x, y), x)[0])
