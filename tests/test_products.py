@@ -103,7 +103,7 @@ def products(monkeypatch):
     sizes, multiply, depth = [], Algebra.multiply, []
 
     def counting(self, a, b, *rest):
-        sizes.extend([] if depth else [a.size * b.shape[1]])
+        sizes.extend([] if depth else [a.shape[0] * a.shape[1] * b.shape[1]])
         depth.append(1)
         try:
             return multiply(self, a, b, *rest)
@@ -131,7 +131,7 @@ def test_values_and_all_gradients(name, backend, products):
         wanted = wanted if is_per_row else wanted.mean()
     upstream = normal(*wanted.shape)
     gradients = tuple(g.numpy() for g in torch.autograd.grad(wanted, [*floats.values()], upstream))
-    budget = 16000 if name in ("cosine", "gram") else 9000
+    budget = {"cosine": 16000, "gram": 6000, "dpo_loss": 5000}.get(name, 9000)
     found = backend(
         f.value_and_grad,
         *arrays,

@@ -94,6 +94,9 @@ def _substitute_fold(node: Reduce | Scan, mapping: dict[Index, Node]) -> Node:
     # A fold that is read at computed places, or at more places than it has, is computed once.
     reached = [new.free for new in mapping.values() if _is_shift(new)]
     is_cheap = free <= frozenset().union(*reached)
+    # And so is one over a product, whose rows a chunk must meet under one set of subscripts.
+    if not all(new.free for new in mapping.values()):
+        is_cheap &= not any(isinstance(part, Product) for part in postorder([node]))
     if isinstance(node, Reduce) and (is_cheap or _has_placeholder(node.free)):
         over = fresh_indices((index.size for index in node.over), free)
         body = substitute(node.body, mapping | dict(zip(node.over, over, strict=True)))

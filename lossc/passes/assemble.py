@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lossc.ir.build import apply, const, extent, product, select, unmask
-from lossc.ir.indexing import load, reduce
+from lossc.ir.indexing import load
 from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, postorder
 from lossc.ir.program import Fault, Program, Result
 from lossc.ir.verify import verify
@@ -18,7 +18,8 @@ from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
 from lossc.passes.modules import Entry
 from lossc.passes.parameters import Knowns
-from lossc.passes.scope import NO_FAULT, Definition, Faults, Size, anywhere, merge
+from lossc.passes.poison import poison
+from lossc.passes.scope import Definition, Faults, Size, anywhere, merge
 from lossc.passes.shard import localise
 from lossc.passes.stabilise import Rewrite, stabilise
 from lossc.runtime import variant as names
@@ -50,8 +51,10 @@ class Assembly:
             "checked": lambda program: program,
             "stabilised": lambda program: stabilise(program, self.rewrites.append),
             "differentiated": self._differentiate,
-            "expanded": expand,
         }
+        if variant.target == "cuda":
+            passes["poisoned"] = poison
+        passes["expanded"] = expand
         if variant.shard:
             passes["sharded"] = lambda program: localise(program, self._size(variant.shard))
         self.program = self._forward()
@@ -141,8 +144,6 @@ class Assembly:
         if _GUESS in known:
             factor = apply("per", known[_GUESS].node, known[_DENOMINATOR].node)
             corrections = {name: factor for name in results if name.startswith(("$grad", "$hess"))}
-        if self.variant.target == "cuda":
-            results = {name: _poisoned(result, program) for name, result in results.items()}
         return replace(program, results=results, corrections=corrections)
 
 
@@ -161,12 +162,3 @@ def _checks(found: list[tuple[tuple[Index, ...], Faults]]) -> dict[Fault, Result
         for fault, witness in faults.items()
     ]
     return {fault: Result(in_order(w.free), w) for fault, w in merge(*parts).items()}
-
-
-def _poisoned(result: Result, program: Program) -> Result:
-    """NaN wherever bad data reaches, for a target whose calls cannot wait to raise an error."""
-    node = result.node
-    for check in program.checks.values() if node.kind == "float" else ():
-        witness = reduce("min", check.node.free.difference(result.indices), check.node)
-        node = select(apply("ne", witness, NO_FAULT), const(math.nan), node)
-    return Result(result.indices, node)

@@ -51,6 +51,7 @@ class Backward:
     def run(self, seeded: Iterable[tuple[Result, Node]], wrt: Sequence[Input]) -> list[Result]:
         seeds = list(seeded)
         order = list(postorder(result.node for result, _ in seeds))
+        self.has_products = any(isinstance(node, Product) for node in order)
         self.active: set[Node] = set(wrt)
         for node in order:
             if _passes_gradient(node) and not self.active.isdisjoint(node.children):
@@ -74,7 +75,12 @@ class Backward:
             self.shares[node].setdefault(indices - node.free - self.kept, []).append(share)
 
     def _adjoint(self, node: Node) -> Node:
-        sums = (self.sum(over, total(terms)) for over, terms in self.shares[node].items())
+        # Terms that read a product by rows and by columns cannot be summed in the same sweep.
+        sums = (
+            self.sum(over, part)
+            for over, terms in self.shares[node].items()
+            for part in (terms if self.has_products and len(over) > 1 else [total(terms)])
+        )
         return convert(total(sums), "float")
 
     def _push(self, node: Node, adjoint: Node) -> None:

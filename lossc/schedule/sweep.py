@@ -174,11 +174,10 @@ class Sweep:
 
         new = rewrite(whole.children, read_tile, {p: p for p in unit.products})
         places = self._places(unit)
-        sizes = zip(places.items(), self.dims, strict=True)
         inside = all_of(
-            in_range(at, index.size)
-            for (index, at), dim in sizes
-            if index.size is not dim or index not in (unit.places or ())
+            in_range(places[index], index.size) if (index := solve(place)) else apply("eq", place, at)
+            for place, at, dim in zip(unit.places or (), self.positions, self.dims, strict=True)
+            if not (isinstance(place, Index) and place.size is dim)
         )
         nothing = identity("sum" if whole.op == "set" else whole.op, whole.kind)
         body = select(inside, substitute(new[whole.body], places), nothing)
@@ -191,8 +190,8 @@ class Sweep:
         places = {}
         for place, position in zip(unit.places or (), self.positions, strict=True):
             index = solve(place)
-            assert index
-            places[index] = apply("sub", position, apply("sub", place, index))
+            if index:
+                places[index] = apply("sub", position, apply("sub", place, index))
         return places
 
     def _needed(self, terms: list[tuple[Node, Node]]) -> str | None:

@@ -188,8 +188,8 @@ class Units:
             match node:
                 case Load(tensor=Product(role="outer") as product):
                     places = node.subscripts[side_of(product, side)]
-                    indices = set(map(solve, places))
-                    is_cut = None in indices or len(indices) < len(places)
+                    indices = [solve(place) for place in places if place.free]
+                    is_cut = None in indices or len(set(indices)) < len(indices)
                     found |= {places}
                 case Reduce():
                     is_cut = not used.isdisjoint(node.over)
