@@ -10,6 +10,7 @@ from lossc.errors import BuildError, InputError, LosscError, SpecError
 from lossc.jit import compile, load
 from lossc.runtime.cpu import get_num_threads, set_num_threads
 from lossc.runtime.function import Loss
+from lossc.runtime.recycle import release_memory
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "get_num_threads",
     "load",
     "losses",
+    "release_memory",
     "set_num_threads",
 ]
 

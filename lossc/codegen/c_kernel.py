@@ -7,6 +7,8 @@ each other's latency. `LC_ALL` repeats a statement for each vector `u` of a tile
 
 from __future__ import annotations
 
+import re
+
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.printer import (
     ARITHMETIC,
@@ -49,7 +51,22 @@ class CPrinter(KernelPrinter):
         self.lane_numbers = {
             var: x.name for var, x in givens.items() if isinstance(x, ir.Counter) and x.is_lanes
         }
+        self.tiles: dict[ir.Var, str] = {}  # how to read a variable from memory again
+        self.renamed: dict[ir.Var, str] = {}
         self.copies = next((n for n, most in _COPIES.items() if _cost(statements) <= most), 1)
+
+    def text(self) -> str:
+        """Fields are read into locals, which the compiler then knows that no store can change."""
+        body, locals_ = super().text(), []
+        fields = {name: word.kind for name, word in self.block.words.values()}
+        fields |= {self.block.pointers[buffer]: "" for buffer in self.block.schedule.arguments}
+        for name, kind in fields.items():
+            field = f"p->{name}{'[0]' * (kind == 'strides')}"
+            body, uses = (
+                re.subn(rf"{re.escape(field)}(?!\w)", name, body) if kind != "pieces" else (body, 0)
+            )
+            locals_ += [f"  const __auto_type {name} = {field};"] if uses else []
+        return "\n".join([*locals_, body])
 
     def type_of(self, var: ir.Var) -> str:
         return "int64_t" if var.kind == "int" and not var.is_varying else _VECTOR_TYPES[var.kind]
@@ -57,13 +74,33 @@ class CPrinter(KernelPrinter):
     def truth(self, condition: ir.Var) -> str:
         return f"{condition.name}[0]"
 
-    def has_nan(self, suspects: list[ir.Var]) -> str:
-        names = [f"{var.name}[{u}]" for var in suspects for u in range(self.copies)]
+    def retry(self, retry: ir.Retry) -> None:
+        """A vector at a time, to keep it small, and from the tiles in memory."""
+        names = [f"{var.name}[{u}]" for var in retry.suspects for u in range(self.copies)]
         pairs = ((names * 2)[i : i + 2] for i in range(0, len(names), 2))
-        return f"lc_any({' | '.join(f'lc_either_nan({a}, {b})' for a, b in pairs)})"
+        has_nan = " | ".join(f"lc_either_nan({a}, {b})" for a, b in pairs)
+        own = {let.var for let in retry.body}
+        given = [arg for let in retry.body for arg in let.args if arg.is_varying and arg not in own]
+        with self.braces(f"if (LC_RARELY(lc_any({has_nan})))"):
+            for var in retry.suspects:
+                self.line(f"lc_vec {var.name}_again[LC_COPIES];")
+            for var in dict.fromkeys(given):
+                if var not in self.tiles:
+                    self.declare(self.type_of(var), f"{var.name}_held", True, self.name(var))
+                self.renamed[var] = self.tiles.get(var, f"{var.name}_held[u]")
+            with self.braces("LC_ROLLED for (int u = 0; u < LC_COPIES; ++u)"):
+                for let in retry.body:
+                    value, self.renamed[let.var] = self._operation(let), let.var.name
+                    value = f"{self.truth(let.when)} ? {value} : lc_splat(0)" if let.when else value
+                    self.line(f"const {self.type_of(let.var)} {let.var.name} = {value};")
+                for var in retry.suspects:
+                    self.line(f"{var.name}_again[u] = {var.name};")
+            self.renamed = {}
+            for var in retry.suspects:
+                self.each(True, f"{self.name(var)} = {var.name}_again[u]")
 
     def name(self, var: ir.Var) -> str:
-        return var.name + "[u]" * var.is_varying
+        return self.renamed.get(var) or var.name + "[u]" * var.is_varying
 
     def vector(self, var: ir.Var) -> str:
         return f"lc_vsplat({var.name})" if self.type_of(var) == "int64_t" else self.name(var)
@@ -81,10 +118,7 @@ class CPrinter(KernelPrinter):
             self.line(f"{type_} {name} = {value};")
 
     def assign(self, var: ir.Var, value: str) -> None:
-        if self.is_retry:
-            self.each(var.is_varying, f"{self.name(var)} = {value}")
-        else:
-            self.declare(self.type_of(var), var.name, var.is_varying, value)
+        self.declare(self.type_of(var), var.name, var.is_varying, value)
 
     # Loops run in blocks. A block lies within one piece of a group, and bounds a float sum's error.
 
@@ -127,6 +161,13 @@ class CPrinter(KernelPrinter):
                 if counter.is_lanes:
                     self.line(f"const int64_t live = {end} - {name};")
                 self._prefetch(loop)
+                for read in loop.body:  # these may call out, which is cheap while no vector is live
+                    if (
+                        isinstance(read, ir.Read)
+                        and read.access.is_direct
+                        and read.access.is_varying
+                    ):
+                        self._read(read.var, read.access)
                 self.statements(loop.body)
             for total in sums:
                 whole, part = self._total(total, "all"), self._total(total, "part")
@@ -140,36 +181,34 @@ class CPrinter(KernelPrinter):
                 )
 
     def _prefetch(self, loop: ir.Loop) -> None:
-        """A row's costliest pass leaves memory idle, so it fetches what the others will need."""
-        passes = [other for other in self.kernel.inner_loops if other.counter is loop.counter]
-        if not self.kernel.outer or not passes:
+        """The costliest loop leaves memory idle, so it fetches what is needed next."""
+        kernel = self.kernel
+        passes = [other for other in kernel.inner_loops if other.counter is loop.counter]
+        if loop.counter.is_lanes and not kernel.inner_loops:
+            passes = [loop]
+        if not (passes and kernel.outer) or loop is not max(
+            passes, key=lambda other: 0 if other.when else _cost(other.body)
+        ):
             return
-        if loop is not max(passes, key=lambda other: 0 if other.when else _cost(other.body)):
-            return
-        row, is_across = self.kernel.outer[-1], self.kernel.is_across_rows
+        row = kernel.outer[-1]
         moves = {
             s.access: s for other in passes for s in other.body if isinstance(s, ir.Read | ir.Write)
         }
         for access, statement in moves.items():
             dims = {place.counter: dim for dim, place in enumerate(access.places)}
-            if (
-                access.buffer.role != "argument"
-                or not access.is_direct
-                or not {row, loop.counter} <= dims.keys()
+            if access.buffer.role != "argument" or not (
+                access.is_direct and {row, loop.counter} <= dims.keys()
             ):
                 continue
-            is_write = isinstance(statement, ir.Write)
-            ahead = self.block.stride(access.buffer, dims[row])
-            if is_across:
-                ahead = f"LC_TILES_AHEAD * LC_TILE * {ahead}"
-            elif is_write:
-                ahead = "0"
-            if (is_across or len(passes) > 1) and not self.block.is_pieced(
-                access.buffer, dims[loop.counter]
-            ):
-                self.line(
-                    f"lc_prefetch({self._start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
-                )
+            across, along = (self.block.stride(access.buffer, dims[c]) for c in (row, loop.counter))
+            size, ahead = f"LC_TILE * {item_bytes(access.buffer)}", f"LC_AHEAD * {across}"
+            if loop.counter is not row and kernel.is_across_rows:
+                ahead = f"lc_tile_ahead({across}, {along}, {loop.counter.name}, LC_TILE)"
+            elif loop.counter is not row and len(passes) == 1:
+                ahead = f"LC_AHEAD * {along}"
+            elif loop.counter is not row:
+                ahead = "0" if isinstance(statement, ir.Write) else across
+            self.line(f"lc_prefetch({self._start(access)}, {ahead}, {size});")
 
     def _origin(self, buffer: ir.Buffer, dim: int) -> str:
         return f"{self.block.pointers[buffer]}_origin{dim}"
@@ -253,8 +292,11 @@ class CPrinter(KernelPrinter):
                 self.assign(var, "lc_splat(0)")
                 with self.braces(f"if ({self.truth(when)})"):
                     self.each(var.is_varying, f"{self.name(var)} = {self._operation(statement)}")
-            case ir.Read():
-                self._read(statement.var, statement.access)
+            case ir.Read(var=var):
+                if var not in self.tiles:
+                    self._read(var, statement.access)
+                if var in self.tiles:
+                    self.assign(var, self.tiles[var])
             case ir.Write():
                 if self.kernel.written("carry"):
                     self.line("if (!sweep) continue;")
@@ -377,7 +419,7 @@ class CPrinter(KernelPrinter):
                 self.line(
                     f"LC_ROLLED for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
                 )
-        self.assign(var, f"{get}({tile}, u)")
+        self.tiles[var] = f"{get}({tile}, u)"
 
     def _write(self, access: ir.Access, value: ir.Var) -> None:
         buffer, vector = access.buffer, self.vector(value)

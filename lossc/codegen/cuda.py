@@ -130,8 +130,11 @@ class _Printer(KernelPrinter):
     def truth(self, condition: ir.Var) -> str:
         return condition.name
 
-    def has_nan(self, suspects: list[ir.Var]) -> str:
-        return " || ".join(f"{var.name} != {var.name}" for var in suspects)
+    def retry(self, retry: ir.Retry) -> None:
+        has_nan = " || ".join(f"{var.name} != {var.name}" for var in retry.suspects)
+        with self.braces(f"if (LC_RARELY({has_nan}))"):
+            for let in retry.body:
+                self.line(f"{let.var.name} = {_guarded(let)};")
 
     @property
     def is_in_lanes(self) -> bool:
@@ -290,9 +293,8 @@ class _Printer(KernelPrinter):
         match statement:
             case ir.Given(var=var):
                 self.assign(var, f"({self.type_of(var)}){self.source(statement)}")
-            case ir.Let(var=var, when=when):
-                value = _operation(statement)
-                self.assign(var, f"{when.name} ? {value} : 0" if when else value)
+            case ir.Let(var=var):
+                self.assign(var, _guarded(statement))
             case ir.Read(var=var, access=access):
                 storage = f"{var.kind}_{access.buffer.dtype}"
                 if self.vector > 1 and _is_streamed(statement):
@@ -350,6 +352,10 @@ class _Printer(KernelPrinter):
 
 def _writes_results(loop: ir.Loop) -> bool:
     return any(isinstance(s, ir.Write) and s.access.buffer.role == "argument" for s in loop.body)
+
+
+def _guarded(let: ir.Let) -> str:
+    return f"{let.when.name} ? {_operation(let)} : 0" if let.when else _operation(let)
 
 
 def _operation(let: ir.Let) -> str:

@@ -44,7 +44,6 @@ class KernelPrinter(ABC):
         self.kernel, self.block = kernel, block
         self.lines: list[str] = []
         self.loops: list[ir.Loop] = []
-        self.is_retry = False
         self._depth = 1
 
     def text(self) -> str:
@@ -117,7 +116,7 @@ class KernelPrinter(ABC):
         return given.source.name
 
     def assign(self, var: ir.Var, value: str) -> None:
-        self.line(f"{'' if self.is_retry else self.type_of(var) + ' '}{var.name} = {value};")
+        self.line(f"{self.type_of(var)} {var.name} = {value};")
 
     def statements(self, body: list[ir.Statement]) -> None:
         for statement in body:
@@ -133,10 +132,7 @@ class KernelPrinter(ABC):
                         with self.braces("else"):
                             self.statements(statement.otherwise)
                 case ir.Retry():
-                    with self.braces(f"if (LC_RARELY({self.has_nan(statement.suspects)}))"):
-                        self.is_retry = True
-                        self.statements(statement.body)
-                        self.is_retry = False
+                    self.retry(statement)
                 case _:
                     self.simple(statement)
 
@@ -148,7 +144,7 @@ class KernelPrinter(ABC):
         """A C condition for a boolean that does not vary."""
 
     @abstractmethod
-    def has_nan(self, suspects: list[ir.Var]) -> str: ...
+    def retry(self, retry: ir.Retry) -> None: ...
 
     @abstractmethod
     def loop(self, loop: ir.Loop) -> None: ...

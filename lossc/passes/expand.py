@@ -46,6 +46,8 @@ class _Expander:
                 gap, rest = self.log_shares[x]
                 share = apply("div", 1.0, apply("add", 1.0, rest))
                 return share if gap is const(0.0) else apply("times", _exp(gap), share)
+            case "mul", (a, b) if regrouped := _regrouped(a, b) or _regrouped(b, a):
+                return regrouped
             case "exp", (x,):
                 return _exp(x)
             case "pow", (base, Const(value=power)):
@@ -79,6 +81,15 @@ def _is_below_peak(node: Node) -> bool:
             is_exclusive = isinstance(peak, Scan) and peak.exclusive
             return peak.children[0] is term and not is_exclusive
     return False
+
+
+def _regrouped(scale: Node, other: Node) -> Node | None:
+    """Takes a row's scale into its softmax's normaliser, which is at most 1 and so safe to move."""
+    match other:
+        case Apply(op="times", args=(Apply(op="exp_nonpositive") as term, share)):
+            if scale.free <= share.free < term.free:
+                return apply("mul", term, apply("mul", scale, share))
+    return None
 
 
 def _exp(x: Node) -> Node:

@@ -30,9 +30,13 @@ def poison(program: Program) -> Program:
         return Product(node.kind, node.dims, node.role, new, node.right)
 
     program = program.rewrite(visit)
-    results = {n: Result(r.indices, poisoned(r.node, r.indices)) for n, r in program.results.items()}
+    results = {
+        n: Result(r.indices, poisoned(r.node, r.indices)) for n, r in program.results.items()
+    }
     return replace(program, results=results)
 
 
 def _is_pulled(node: Node) -> bool:
-    return isinstance(node, Load) and isinstance(node.tensor, Product) and node.tensor.role != "outer"
+    return (
+        isinstance(node, Load) and isinstance(node.tensor, Product) and node.tensor.role != "outer"
+    )

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
+import math
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from lossc.runtime import recycle
 
 if TYPE_CHECKING:
     from lossc.runtime.algebra import Algebra
@@ -26,6 +30,8 @@ ADAPTERS = {
     "cupy": "lossc.runtime.device_arrays", "pycuda": "lossc.runtime.device_arrays",
 }
 # fmt: on
+
+_word_at = ctypes.c_size_t.from_address
 
 
 class View(NamedTuple):
@@ -94,11 +100,15 @@ class Library:
         return self.view(array).dtype
 
     def address(self, array: Any) -> int:
-        return array.ctypes.data  # type: ignore[no-any-return]
+        # The first field of NumPy's C struct. `array.ctypes.data` takes six times as long.
+        return _word_at(id(array) + object.__basicsize__).value
 
     def empty(self, view: View, like: Any) -> Any:
-        shape, axes = packing(view)
-        packed = np.empty(shape, view.dtype)
+        shape, axes, size = packing(view)
+        if size < recycle.SMALLEST_BYTES:
+            packed = np.empty(shape, view.dtype)
+        else:
+            packed = recycle.allocate(size).view(view.dtype).reshape(shape)
         return packed.transpose(axes) if axes else packed
 
     def is_writable(self, array: Any) -> bool:
@@ -138,11 +148,12 @@ NUMPY = Library()
 
 
 @functools.lru_cache(1024)
-def packing(view: View) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The row-major shape to allocate, and the transposition, if any, that gives the view."""
+def packing(view: View) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The row-major shape to allocate, the transposition (if any) that gives the view, the bytes."""
     order = memory_order(view)
+    size = math.prod(view.shape) * ITEM_BYTES[view.dtype]
     inverse = () if order == sorted(order) else tuple(map(order.index, range(len(order))))
-    return tuple(view.shape[axis] for axis in order), inverse
+    return tuple(view.shape[axis] for axis in order), inverse, size
 
 
 def memory_order(view: View) -> list[int]:

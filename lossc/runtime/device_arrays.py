@@ -47,7 +47,7 @@ class CuPy(DeviceLibrary):
         return int(array.data.ptr)
 
     def empty(self, view: View, like: Any) -> Any:
-        shape, axes = packing(view)
+        shape, axes, _ = packing(view)
         with like.device:
             packed = importlib.import_module("cupy").empty(shape, view.dtype)
         return packed.transpose(axes) if axes else packed

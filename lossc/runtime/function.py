@@ -6,29 +6,24 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from lossc.errors import InputError
-from lossc.runtime import variant as names
-from lossc.runtime.arguments import gather, match, missing, names_of, take_options, take_settings
+from lossc.runtime.arguments import match, take_options
 from lossc.runtime.arrays import Library
 from lossc.runtime.call import Call
+from lossc.runtime.forms import SEED, Form, Mode, read_call, take_outputs, take_reduction
 from lossc.runtime.kernel import Provider
 from lossc.runtime.shapes import Shape, Sizes
-from lossc.runtime.signature import REDUCTIONS, Signature
-from lossc.runtime.variant import VALUE, Pullback, Request, value_and_gradients
+from lossc.runtime.signature import Signature
+from lossc.runtime.variant import Request, value_and_gradients
 
 _CALLS_KEPT = 256
-_SEED = names.seed_name(1, VALUE)
+_SETTINGS = frozenset([bool, int, float, str, tuple, type(None)])
 _KEYS = itertools.count()
 # For frameworks whose compiled graphs can hold a number, but no object.
 LOSSES: weakref.WeakValueDictionary[int, Loss] = weakref.WeakValueDictionary()
-
-
-def _is_compiling() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
 
 
 class Loss:
@@ -45,6 +40,7 @@ class Loss:
         self.signature, self.provider = signature, provider
         self.__name__ = signature.name
         self.__signature__ = python_signature(signature)
+        self._forms: dict[Hashable, tuple[Form, list[tuple[str, int]]]] = {}
         self._calls: dict[Hashable, Call] = {}
         self.usual_upstream = 1.0  # the last backward pass's cotangent, which the next likely has
         self.key = next(_KEYS)
@@ -61,59 +57,24 @@ class Loss:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The value; with `outputs=`, the pair of the value and a dict."""
-        outputs = self._outputs(kwargs)
-        request = value_and_gradients(self._reduction(kwargs), outputs or (), ())
-        library, arrays, options = self._bind(args, kwargs, None)
-        value, *rest = map(library.present, library.evaluate(self, request, arrays, options, {}))
-        return value if outputs is None else (value, dict(zip(outputs, rest, strict=True)))
+        return self._invoke("value", args, kwargs)
 
-    def value_and_grad(
-        self,
-        /,
-        *args: Any,
-        wrt: str | Sequence[str] | None = None,
-        cotangent: Any = None,
-        out: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+    def value_and_grad(self, /, *args: Any, **kwargs: Any) -> Any:
         """(value, gradient) in one fused pass; with `outputs=`, a dict comes third.
 
-        `wrt` names one input, by default the first float one, or several for a tuple of gradients.
-        `cotangent` weighs the value's elements. `out` is where to put the gradient, or a tuple.
+        `wrt=` names one input, by default the first float one, or several for a tuple of gradients.
+        `cotangent=` weighs the value's elements. `out=` is where to put the gradient, or a tuple.
         """
-        outputs, reduction = self._outputs(kwargs), self._reduction(kwargs)
-        library, arrays, options = self._bind(args, kwargs, cotangent)
-        inputs = self._wrt(wrt, library, arrays)
-        request = value_and_gradients(reduction, outputs or (), inputs)
-        buffers = (
-            {} if out is None else _buffers(library, out, request.results[1 : 1 + len(inputs)])
-        )
-        results = library.evaluate(self, request, arrays, options, buffers)
-        value, *rest = map(library.present, results)
-        gradient = rest[0] if wrt is None or isinstance(wrt, str) else tuple(rest[: len(inputs)])
-        if outputs is None:
-            return value, gradient
-        return value, gradient, dict(zip(outputs, rest[len(inputs) :], strict=True))
+        return self._invoke("gradient", args, kwargs)
 
-    def grad_and_hessian(
-        self, /, *args: Any, wrt: str | None = None, cotangent: Any = None, **kwargs: Any
-    ) -> tuple[Any, Any]:
-        """The gradient for one input and the exact diagonal of its Hessian, in one pass."""
-        reduction = self._reduction(kwargs)
-        library, arrays, options = self._bind(args, kwargs, cotangent)
-        name, *others = self._wrt(wrt, library, arrays)
-        if others:
-            raise InputError("'wrt' must name one input for a Hessian")
-        results = names.gradient_name(1, name), names.hessian_name(name)
-        request = Request(reduction, results, (Pullback((VALUE,), (name,)),))
-        gradient, hessian = map(
-            library.present, library.evaluate(self, request, arrays, options, {})
-        )
-        return gradient, hessian
+    def grad_and_hessian(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The gradient for one input (`wrt=`) and the exact diagonal of its Hessian, in one pass."""
+        return self._invoke("hessian", args, kwargs)
 
     def infer(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result's shape from the inputs' shapes, in which None or -1 is unknown."""
-        outputs, reduction = self._outputs(kwargs), self._reduction(kwargs)
+        outputs = take_outputs(self.signature, kwargs)
+        reduction = take_reduction(self.signature, kwargs)
         given = match(self.signature, args, kwargs)
         options = take_options(self.signature, given)
         shapes = {name: _shape(name, shape) for name, shape in given.items() if shape is not None}
@@ -145,70 +106,49 @@ class Loss:
             self._calls[key] = call
         return call
 
-    def _bind(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], cotangent: Any
-    ) -> tuple[Library, dict[str, Any], dict[str, Any]]:
-        settings = take_settings(kwargs) if kwargs else {}
-        arrays = match(self.signature, args, kwargs)
-        options = take_options(self.signature, arrays) | settings
-        for parameter in self.signature.tensors:
-            if parameter.default is None and parameter.name not in arrays:
-                raise missing(self.signature, parameter)
-        if not arrays:
-            raise missing(self.signature, self.signature.tensors[0])
-        if cotangent is not None:
-            arrays[_SEED] = cotangent
-        if _is_compiling():
-            from lossc.torch import compiling
-
-            return compiling.gather(self.signature, arrays), arrays, options
-        return gather(self.signature, arrays), arrays, options
-
-    def _reduction(self, kwargs: dict[str, Any]) -> str:
-        if not self.signature.is_loss:
-            if "reduction" in kwargs:
-                raise InputError(f"{self.signature.name} is an op, which takes no 'reduction'")
-            return "none"
-        reduction = kwargs.pop("reduction", "mean")
-        if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-            raise InputError(f"'reduction' must be one of {REDUCTIONS}, not {reduction!r}")
-        return reduction
-
-    def _outputs(self, kwargs: dict[str, Any]) -> tuple[str, ...] | None:
-        wanted = kwargs.pop("outputs", None)
-        return (
-            None
-            if wanted is None
-            else names_of(wanted, self.signature.outputs, "outputs", "output")
-        )
-
-    def _wrt(self, wrt: Any, library: Library, arrays: dict[str, Any]) -> tuple[str, ...]:
-        floats = {}
-        for parameter in self.signature.tensors:
-            name, kind = parameter.name, parameter.kind
-            if name in arrays and (
-                kind == "float" or (kind == "number" and "float" in library.dtype(arrays[name]))
-            ):
-                floats[name] = True
-                if wrt is None:
-                    return (name,)
-        if wrt is None or wrt == ():
-            raise InputError(f"there is no float input of {self.signature.name} for 'wrt' to name")
-        return names_of(wrt, floats, "wrt", "float input of this call")
-
-
-def _buffers(library: Library, out: Any, results: tuple[str, ...]) -> dict[str, Any]:
-    arrays = out if isinstance(out, tuple) else (out,)
-    if len(arrays) != len(results):
-        raise InputError(f"'out' must have an array for each of the {len(results)} gradient(s)")
-    buffers = {name: x for name, x in zip(results, arrays, strict=True) if x is not None}
-    for array in buffers.values():
-        if not library.owns(array):
-            raise InputError(
-                f"'out' must be a {library.name} array in the machine's byte order, like the "
-                f"inputs, not a {type(array).__name__}"
+    def _invoke(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_compiling():
+            form, arrays, out = read_call(self.signature, mode, args, kwargs, True)
+            return form.arrange(
+                form.library.evaluate(self, form.request, arrays, form.options, out)
             )
-    return buffers
+        # Reading the arguments takes longer than a small kernel, so a call like an earlier one skips it.
+        values = (*args, *kwargs.values())
+        key = (mode, *kwargs, *map(type, values), *[x for x in values if type(x) in _SETTINGS])
+        try:
+            form, places = self._forms[key]
+            arrays, out = {name: values[place] for name, place in places}, {}
+            is_known = all(map(form.library.owns, arrays.values()))
+        except (KeyError, TypeError):
+            is_known = False
+        if not is_known:
+            given = [*list(self.signature.by_name)[: len(args)], *kwargs]
+            form, arrays, out = read_call(self.signature, mode, args, kwargs, False)
+            self._remember(
+                key, form, [SEED if name == "cotangent" else name for name in given], values, arrays
+            )
+        return form.arrange(form.library.evaluate(self, form.request, arrays, form.options, out))
+
+    def _remember(
+        self,
+        key: Hashable,
+        form: Form,
+        given: list[str],
+        values: tuple[Any, ...],
+        arrays: dict[str, Any],
+    ) -> None:
+        """Keeps a form that follows from the key alone."""
+        is_plain = all(
+            arrays[name] is value if name in arrays else type(value) in _SETTINGS and name != "out"
+            for name, value in zip(given, values, strict=True)
+        )
+        if is_plain and not (
+            form.request.pullbacks and any(p.kind == "number" for p in self.signature.tensors)
+        ):
+            if len(self._forms) >= _CALLS_KEPT:
+                self._forms = {}
+            self._forms[key] = form, [(name, given.index(name)) for name in arrays]
 
 
 def _shape(name: str, shape: Any) -> Shape:

@@ -155,10 +155,10 @@ class Branch:
 
 @dataclass(eq=False)
 class Retry:
-    """Assigns some variables again, with zero winning, if one of the suspects is NaN."""
+    """Computes the suspects again, with zero winning, if one of them is NaN."""
 
     suspects: list[Var]
-    body: list[Statement]
+    body: list[Let]
 
 
 Statement = Let | Given | Read | Write | Fold | ScanStep | Loop | Branch | Retry

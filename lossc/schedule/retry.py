@@ -55,15 +55,21 @@ def _with_retry(run: list[ir.Statement], readers: Counter[ir.Var]) -> list[ir.St
     if not products:
         return run
     tainted = {let.var for let in products}
-    again: list[ir.Statement] = []
     for let in lets:
-        if let.var in tainted or not tainted.isdisjoint(let.args):
+        if not tainted.isdisjoint(let.args):
             tainted.add(let.var)
-            again.append(replace(let))
-    for let in products:
-        let.op = _PLAIN[let.op]
     inside = Counter(var for statement in run for var in ir.uses(statement))
     suspects = [
         let.var for let in lets if let.var in tainted and readers[let.var] > inside[let.var]
     ]
-    return [*run, ir.Retry(suspects, again)]
+    # From the reads on: keeping every operand until the test would cost the hot path its registers.
+    again: list[ir.Let] = []
+    needed = set(suspects)
+    for let in reversed(lets):
+        is_integer = "int" in (let.var.kind, let.args[-1].kind)
+        if let.var in needed and let.var.is_varying and not is_integer:
+            needed.update(let.args)
+            again.append(replace(let))
+    for let in products:
+        let.op = _PLAIN[let.op]
+    return [*run, ir.Retry(suspects, again[::-1])]

@@ -175,7 +175,9 @@ class Sweep:
         new = rewrite(whole.children, read_tile, {p: p for p in unit.products})
         places = self._places(unit)
         inside = all_of(
-            in_range(places[index], index.size) if (index := solve(place)) else apply("eq", place, at)
+            in_range(places[index], index.size)
+            if (index := solve(place))
+            else apply("eq", place, at)
             for place, at, dim in zip(unit.places or (), self.positions, self.dims, strict=True)
             if not (isinstance(place, Index) and place.size is dim)
         )

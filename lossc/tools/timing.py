@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from lossc.runtime.cpu import get_num_threads
+from lossc.runtime.recycle import release_memory
 
 Run = Callable[[], object]
 _COPY_BYTES = 2**28
@@ -54,6 +55,7 @@ def cpu_peak_bytes(run: Run) -> int | None:
         return 1024 * int(found[0])
 
     try:
+        release_memory()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = read("VmRSS")

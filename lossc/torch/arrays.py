@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
+import functools
 import math
-import mmap
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 
 from lossc.errors import InputError
+from lossc.runtime import recycle
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.arrays import ITEM_BYTES, Library, View
 from lossc.torch import autograd
@@ -20,8 +20,12 @@ if TYPE_CHECKING:
     from lossc.runtime.function import Loss
     from lossc.runtime.variant import Request
 
-_HUGE_PAGE = 2**21
-_madvise = ctypes.CDLL(None).madvise
+
+@functools.lru_cache(1024)
+def _allocation(view: View) -> tuple[torch.dtype, tuple[int, ...], int]:
+    item = ITEM_BYTES[view.dtype]
+    strides = tuple(step // item for step in view.strides)
+    return getattr(torch, view.dtype), strides, math.prod(view.shape) * item
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -101,17 +105,11 @@ class Torch(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def empty(self, view: View, like: Any) -> Any:
-        item = ITEM_BYTES[view.dtype]
-        strides = [step // item for step in view.strides]
-        dtype = getattr(torch, view.dtype)
-        array = torch.empty_strided(view.shape, strides, dtype=dtype, device=like.device)
-        size = math.prod(view.shape) * item
-        if size >= 2 * _HUGE_PAGE and view.device is None and hasattr(mmap, "MADV_HUGEPAGE"):
-            # Faulting in 4 KB pages would take longer than the kernel does.
-            skipped = -array.data_ptr() % mmap.PAGESIZE
-            start = ctypes.c_void_p(array.data_ptr() + skipped)
-            _madvise(start, ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
-        return array
+        dtype, strides, size = _allocation(view)
+        if size < recycle.SMALLEST_BYTES or view.device is not None:
+            return torch.empty_strided(view.shape, strides, dtype=dtype, device=like.device)
+        storage = torch.from_numpy(recycle.allocate(size)).untyped_storage()
+        return like.new_empty(0, dtype=dtype).set_(storage, 0, view.shape, strides)
 
     def is_writable(self, array: Any) -> bool:
         return True

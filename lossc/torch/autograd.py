@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -73,6 +74,11 @@ def _needed(names: Sequence[str], needs: Sequence[bool]) -> tuple[str, ...]:
     return tuple(name for name, is_needed in zip(names, needs, strict=True) if is_needed)
 
 
+@functools.lru_cache(256)
+def _with_gradients(reduction: str, names: tuple[str, ...], needs: tuple[bool, ...]) -> Request:
+    return value_and_gradients(reduction, (), _needed(names, needs))
+
+
 def spread(needs: Sequence[bool], gradients: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
     found = iter(gradients)
     return [next(found) if is_needed else None for is_needed in needs]
@@ -112,9 +118,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
         _save(ctx, task, tensors)
-        request = value_and_gradients(
-            task.request.reduction, (), _needed(task.names, ctx.needs_input_grad[1:])
-        )
+        request = _with_gradients(task.request.reduction, task.names, ctx.needs_input_grad[1:])
         names, ctx.guess = task.names, task.loss.usual_upstream if tensors[0].is_cpu else 1
         if ctx.guess != 1:
             names += (seed_name(1, VALUE),)

@@ -15,7 +15,6 @@ from lossc.runtime.binding import arithmetic_type
 from lossc.runtime.cache import digest
 from lossc.runtime.function import LOSSES, Loss
 from lossc.runtime.shapes import Sizes
-from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Pullback, Request
 from lossc.torch.arrays import LIBRARIES, dtype_name
 from lossc.torch.autograd import pull_back, spread
@@ -86,7 +85,7 @@ class _Tracing(Library):
 _TRACING = _Tracing()
 
 
-def gather(signature: Signature, arrays: dict[str, Any]) -> Library:
+def gather(arrays: dict[str, Any]) -> Library:
     """Turns numbers and lists into tensors, in a way that can be traced."""
     tensors = [x for x in arrays.values() if isinstance(x, torch.Tensor)]
     real = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
