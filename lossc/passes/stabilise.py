@@ -86,6 +86,12 @@ class _Stabiliser:
             case Apply(op="expm1", args=(y,)):
                 rest = apply("log", apply("neg", apply("expm1", apply("neg", y))))
                 return "log(exp(x) - 1) is x + log(1 - exp(-x))", apply("add", y, rest)
+            case Apply(op="cosh", args=(y,)):
+                half = apply("sinh", apply("mul", 0.5, y))
+                near = apply("log1p", apply("mul", 2.0, apply("mul", half, half)))
+                size = apply("abs", y)
+                both = select(apply("lt", size, 20.0), near, apply("sub", size, math.log(2)))
+                return "log(cosh(x)) has a form for each end", both
             case Reduce(op="sum"):
                 return self._weighted_log_sum(x)
         return None

@@ -1,0 +1,227 @@
+"""Every kind of array is either right or refused by name."""
+
+import math
+import mmap
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from backends import assert_close
+
+import lossc
+from lossc import losses
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.standard_normal((37, 45), "f"), RANDOM.integers(45, size=37)
+CE = losses.cross_entropy
+
+
+def unaligned(x):
+    copy = np.zeros(x.nbytes + 1, np.uint8)[1:].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def read_only(x):
+    return np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x[:0],
+        lambda x: x[:1],
+        np.asfortranarray,
+        lambda x: np.flip(np.flip(x).copy()),
+        lambda x: np.broadcast_to(x[0], x.shape),
+        lambda x: x[::2],
+        read_only,
+    ],
+)
+def test_strides(make, backend):
+    x = make(X)
+    gradient = backend.agrees(CE, x, make(Y))[1]
+    assert gradient.flags.f_contiguous if make is np.asfortranarray else gradient.flags.c_contiguous
+
+
+@pytest.mark.parametrize("make", [unaligned, lambda x: x.astype(x.dtype.newbyteorder())])
+def test_unaligned_and_byte_swapped(make):
+    wanted = CE.value_and_grad(X, Y)
+    np.testing.assert_equal(CE.value_and_grad(make(X), make(Y)), wanted)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int8", "int16", "int32", "uint8", "uint16", "uint32", "uint64", "bool"]
+)
+def test_label_types(dtype, backend):
+    backend.agrees(losses.nll_loss, X, Y.astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_conversions_round_to_nearest_even(dtype, backend):
+    f = lossc.compile("op f(x: float[N], y: float[N]):\n return x[n] * y[n]").f
+    with np.errstate(all="ignore"):
+        every = (
+            np.arange(0, 2**16, 1 if backend.array_type == () else 13).astype(np.uint16).view(dtype)
+        )
+        between = (
+            every.astype("f").view(np.uint32) + np.uint32(2**12 if dtype is np.float16 else 2**15)
+        ).view("f")
+        for scale in (np.ones(len(every), "f"), between):
+            value, gradient = backend(f.value_and_grad, every, scale)
+            np.testing.assert_array_equal(gradient.astype("f"), scale.astype(dtype).astype("f"))
+        np.testing.assert_array_equal(
+            backend(f, every, np.ones(len(every), "f")), every.astype("f")
+        )
+
+
+def test_the_arithmetic_type():
+    f = lossc.compile("loss f(x: float[N], s: float[]):\n return x[n] * s").f
+    for x, s, wanted in [
+        (X[0], 0.1, "f4"),
+        (X[0], np.float64(1), "f8"),
+        ([1, 2], 1, "f4"),
+        ([1.0], 1, "f8"),
+    ]:
+        assert f(x, s).dtype == wanted
+    assert f([1.0], 0.1) == 0.1
+    assert f.value_and_grad([True, False], 3)[1].dtype == "f4"
+
+
+def test_a_broadcast_input_gets_its_own_shape_of_gradient(backend):
+    f = losses.binary_cross_entropy_with_logits
+    backend.agrees(f, X, X > 0, X[:, :1], X[0], wrt=("weight", "pos_weight"))
+
+
+def test_a_mean_is_corrected_when_something_was_ignored(backend):
+    target = np.where(X > 1, -100, 0.5).astype("f")
+    for y in (target, np.full_like(X, -100)):
+        backend.agrees(losses.binary_cross_entropy_with_logits, X, y)
+
+
+def test_offsets_past_two_billion_elements():
+    memory = mmap.mmap(-1, 2**33 + 4096, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
+    logits = np.ndarray((3, 45), "f", memory, strides=(2**32, 4))
+    logits[...] = X[:3]
+    np.testing.assert_equal(CE.value_and_grad(logits, Y[:3]), CE.value_and_grad(X[:3], Y[:3]))
+    row = np.frombuffer(memory, np.uint8)[: 2**31 + 9]
+    row[-2] = 7
+    assert losses.nll_loss(row, 2**31 + 7) == -7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"logits": X[0, 0]}, "logits.*at least 1 dim"),
+        ({"target": Y[:, None]}, r"target.*\(37, 1\).*logits.*\(37, 45\)"),
+        ({"target": Y * 1.0}, "'target' is declared int, but the array is float64"),
+        ({"logits": X + 0j}, "logits.*complex"),
+        ({"logits": [[1], [2, 3]]}, "'logits' cannot be made an array"),
+        ({"logits": np.ma.array(X)}, "logits.*mask"),
+        ({"weight": np.ones(3)}, r"weight.*does not broadcast to the shape \(45,\)"),
+        ({"weight": None}, "weight.*leave out"),
+        ({"axis": 2}, "'axis' must be from -2 to 1"),
+        ({"ignore_index": 1.5}, "'ignore_index' must be a 64-bit integer"),
+        ({"label_smoothing": "0.1"}, "'label_smoothing' must be a number"),
+        ({"label_smoothing": math.nan}, "label_smoothing = nan"),
+        ({"label_smothing": 0}, "did you mean 'label_smoothing'"),
+        ({"reduction": "avg"}, "'reduction' must be one of"),
+        ({"outputs": ("lsee",)}, "did you mean 'lse'"),
+        ({"wrt": "target"}, "'wrt' names 'target'"),
+        ({"cotangent": np.ones(3)}, "'cotangent' must have"),
+        ({"out": np.empty(X.shape)}, "'out' must be float32"),
+        ({"out": read_only(X)}, "'out' is read-only"),
+        ({"out": X[::-1]}, "'out' overlaps 'logits'"),
+        ({"out": torch.empty(X.shape)}, "'out' must be a NumPy array"),
+        ({"logits": torch.tensor(X), "target": torch.empty(37, dtype=int, device="meta")}, "meta"),
+        ({"target": np.full(37, 2**64 - 100, "uint64")}, r"target\[0\] is 18446744073709551516"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(lossc.InputError, match=message):
+        CE.value_and_grad(**{"logits": X, "target": Y} | arguments)
+
+
+def test_a_device_mix(emulated):
+    with pytest.raises(lossc.InputError, match="'target' is a NumPy array on the CPU"):
+        CE(emulated.send(X), Y)
+
+
+def test_a_bad_label_is_named_before_anything_is_written():
+    x, y = np.asfortranarray(X[:36].reshape(4, 9, 45)), np.asfortranarray(Y[:36].reshape(4, 9))
+    before, y[2, 5] = x.copy(), 45
+    with pytest.raises(lossc.InputError, match=r"target\[2, 5\] is 45.*\[0, 45\)"):
+        CE.value_and_grad(x, y, out=x)
+    np.testing.assert_array_equal(x, before)
+    p = np.array([0.5, 0.5, 3], "f")
+    with pytest.raises(lossc.InputError, match=r"input\[2\] is 3"):
+        losses.binary_cross_entropy.value_and_grad(p, 0 * p, out=p)
+    assert p.tolist() == [0.5, 0.5, 3]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("7 // y[n] + 7 % y[n]", r"y\[1\] is 0: integer division by zero"),
+        ("int(x[n])", r"x\[1\] is nan: int\(\)"),
+        ("0 * x[y[n] + 1]", r"y\[0\] is 1: a subscript of 'x'.*out of range"),
+        ("x[n + 1] + x[n]", "out of range.*it is 2"),
+    ],
+)
+def test_faults_in_the_data(body, message, backend):
+    f = lossc.compile(f"op f(x: float[N], y: int[N]):\n return {body}").f
+    with pytest.raises(lossc.InputError, match=message):
+        backend(f, np.array([1, math.nan]), np.array([1, 0]))
+
+
+def test_the_smallest_integer_over_minus_one_wraps(backend):
+    f = lossc.compile("op f(a: int[N], b: int[N]):\n return a[n] // b[n] + a[n] % b[n]").f
+    assert backend(f, np.array([-(2**63)]), np.array([-1])) == [-(2**63)]
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "nll_loss", "mse_loss", "listmle_loss"])
+def test_out_may_be_the_input(name, backend):
+    f, x = getattr(losses, name), backend.send(X.copy())
+    rest = {"mse_loss": [X**2], "listmle_loss": []}.get(name, [Y])
+    value, gradient = f.value_and_grad(x, *map(backend.send, rest), out=x)
+    assert gradient is x
+    assert_close(backend.fetch((value, x)), f.value_and_grad(X, *rest))
+
+
+def test_out_may_not_be_an_input_that_is_still_needed():
+    f = lossc.compile("loss f(x: float[N]):\n return x[n] * x[N - 1 - n] ** 2").f
+    with pytest.raises(lossc.InputError, match="'out' cannot be 'x'"):
+        f.value_and_grad(x := X[0].copy(), out=x)
+
+
+def test_recycled_memory_is_never_that_of_a_live_result():
+    x = np.ones(2**21, "f")
+    view = losses.mse_loss.value_and_grad(x, 0 * x, reduction="sum")[1][5:]
+    tensor = losses.mse_loss.value_and_grad(torch.tensor(x), -x, reduction="sum")[1][5:]
+    addresses = {losses.mse_loss.value_and_grad(x, x)[1].ctypes.data for _ in range(4)}
+    assert (len(addresses), view.min(), tensor.min().item()) == (1, 2, 4)
+
+
+HESSIANS = {
+    "cross_entropy": (X[:3, :5], Y[:3] % 5, X[0, :5] ** 2),
+    "tweedie_loss": (X[0, :5], X[1, :5] ** 2),
+    "jsd_loss": (X[:2, :5], X[2:4, :5]),
+    "listmle_loss": (X[:2, :5],),
+    "dice_loss": (X[:3, :4].reshape(1, 3, 4), Y[None, :4] % 3),
+    "clip_loss": (X[:3, :2], X[3:6, :2]),
+}
+
+
+@pytest.mark.parametrize("name", HESSIANS)
+def test_the_hessians_diagonal(name, backend):
+    f, (x, *rest) = getattr(losses, name), HESSIANS[name]
+    x = x.astype(float)
+    gradient, hessian = backend(f.grad_and_hessian, x, *rest)
+    steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
+    slopes = [
+        (f.value_and_grad(x + h, *rest)[1] - f.value_and_grad(x - h, *rest)[1]).flat[i]
+        for i, h in enumerate(steps)
+    ]
+    assert_close(gradient, f.value_and_grad(x, *rest)[1])
+    np.testing.assert_allclose(hessian.ravel(), np.divide(slopes, 2e-6), 1e-6, 1e-9)

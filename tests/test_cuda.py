@@ -1,0 +1,162 @@
+"""The CUDA back end's own paths. Most tests elsewhere also run on it."""
+
+import ctypes
+import importlib.util
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import emulation
+import ml_dtypes
+import numpy as np
+import pytest
+from backends import assert_close
+
+import lossc
+from lossc import compiler, losses
+from lossc.runtime import driver, toolchain
+from lossc.runtime.sources import library_names
+from lossc.tools import variants
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+RANDOM = np.random.default_rng(0)
+
+
+def sources(name, dtype="float32", layout=None):
+    f = getattr(losses, name)
+    variant = variants.variant(f.signature, variants.Wish("cuda", dtype), layout=layout)
+    return [source for source, _ in compiler.generate(f.provider.spec, f.signature, variant)[0]]
+
+
+def nvcc(texts, folder, *flags):
+    """Compiles many kernels in one run, since starting nvcc takes longer than a kernel does."""
+    whole = "#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
+    for number, text in enumerate(texts):
+        own = re.sub(r"\b(lc|LC)_", rf"\g<1>{number}_", text).replace('extern "C" ', "")
+        whole += f"namespace variant{number} {{\n{own}\n}}\n"
+    (folder / "all.cu").write_text(whole)
+    subprocess.run(
+        ["nvcc", *toolchain.NVCC_FLAGS, *flags, "all.cu", "-o", "built"], cwd=folder, check=True
+    )
+    return (folder / "built").read_bytes()
+
+
+@needs_nvcc
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("share", range(3))
+def test_every_library_kernel_compiles(share, architecture, tmp_path):
+    texts = [source for name in library_names()[share::3] for source in sources(name)]
+    name, dtype = [("cross_entropy", "bfloat16"), ("cumsum", "float64"), ("dice_loss", "float16")][
+        share
+    ]
+    for layout in variants.layouts(getattr(losses, name).signature)[:4]:
+        texts += sources(name, dtype, layout)
+    assert nvcc(texts, tmp_path, "--cubin", f"-arch={architecture}").startswith(b"\x7fELF")
+
+
+@needs_nvcc
+def test_rows_move_in_16_byte_pieces_through_shared_memory(tmp_path):
+    code = nvcc(sources("cross_entropy", "bfloat16"), tmp_path, "--ptx", "-arch=sm_90").decode()
+    for instruction in (
+        "cp.async.cg.shared.global",
+        r"ld\.shared\.v[24]",
+        r"st\.global\.cs\.v4",
+        "shfl.sync.bfly",
+    ):
+        assert re.search(instruction, code), instruction
+
+
+@needs_nvcc
+def test_the_driver_declarations_match_the_toolkit(tmp_path):
+    names = re.findall(r"int (cu\w+)\(", driver._DECLARATIONS)
+    checks = "".join(f"void *p{name} = (void *){name};\n" for name in names)
+    for constant, value in [
+        ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", driver._MAJOR),
+        ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR", driver._MINOR),
+        ("CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", driver._MOST_SHARED_BYTES),
+        ("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", driver._MAX_DYNAMIC_SHARED_BYTES),
+    ]:
+        checks += f"static_assert({constant} == {value});\n"
+    assert toolchain.compile_cuda(f"#include <cuda.h>\n{checks}", "sm_80").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "dtype"),
+    [
+        (300, 10, "float32"),  # a thread for each row
+        (21, 100, "float32"),  # several teams in a warp
+        (3, 4096, ml_dtypes.bfloat16),  # a block for each row
+        (3, 50257, np.float16),  # rows that start off a 16-byte boundary
+        (2, 262144, ml_dtypes.bfloat16),  # more than shared memory holds
+        (1, 2**19 + 3, "float32"),  # one row over many blocks
+    ],
+)
+def test_row_schedules(rows, width, dtype, cuda):
+    x, y = (3 * RANDOM.normal(size=(rows, width))).astype(dtype), RANDOM.integers(width, size=rows)
+    y[1::3] = -100
+    cuda.agrees(losses.cross_entropy, x, y, cotangent=np.float32(500))
+
+
+def test_two_staged_inputs_with_different_alignments(cuda):
+    student, teacher = RANDOM.standard_normal((2, 3, 2051), "f")
+    cuda.agrees(losses.jsd_loss, student[:, :2050], teacher[:, 1:])
+
+
+def test_elementwise_over_many_blocks_and_a_sliced_batch(cuda):
+    x = RANDOM.standard_normal((3, 50, 200), "f")
+    cuda.agrees(losses.sigmoid_focal_loss, x[:, :-1], (x[:, 1:] > 0).astype(np.float16))
+
+
+def test_bad_data_gives_nan_where_it_reaches(cuda, monkeypatch):
+    monkeypatch.delenv("LOSSC_CHECK", raising=False)
+    x, y = RANDOM.standard_normal((3, 40), "f"), np.array([1, 10**12, -100])
+    value, gradient = cuda(losses.cross_entropy.value_and_grad, x, y)
+    assert np.isnan(value)
+    assert np.isnan(gradient).all(1).tolist() == [False, True, False]
+    value, gradient = cuda(losses.linear_cross_entropy.value_and_grad, x, x, y, wrt="weight")
+    assert np.isnan(value)
+    assert np.isnan(gradient).all()
+
+
+def test_a_call_uses_the_arrays_stream_and_never_waits(emulated, emulated_driver, monkeypatch):
+    monkeypatch.delenv("LOSSC_CHECK", raising=False)
+    waits, stream = (
+        ctypes.c_int.in_dll(emulated_driver[1], name) for name in ("wait_count", "last_stream")
+    )
+    before = waits.value
+    with ThreadPoolExecutor(1) as pool:  # a thread with no current context
+        pool.submit(
+            emulated.agrees, losses.cross_entropy, np.ones((2, 40), "f"), np.arange(2)
+        ).result()
+    assert (waits.value, stream.value) == (before, emulation.STREAM)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("  __syncthreads();\n  return", "  return"), ("step /= 2", "step /= 4")]
+)
+def test_the_emulation_catches_a_wrong_kernel(right, wrong, emulated, monkeypatch, tmp_path):
+    monkeypatch.setenv("LOSSC_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        toolchain,
+        "compile_cuda",
+        lambda text, _: emulation.compile_for_host(text.replace(right, wrong), _),
+    )
+    with pytest.raises((AssertionError, lossc.BuildError), match=r"Not equal|deadlock"):
+        emulated.agrees(
+            lossc.load("cross_entropy").cross_entropy, RANDOM.normal(size=(4, 4096)), np.arange(4)
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("package", ["cupy", "pycuda"])
+def test_other_array_libraries(package, gpu):
+    library = pytest.importorskip(package)
+    if package == "pycuda":
+        importlib.import_module("pycuda.autoprimaryctx")
+    send = (
+        library.asarray if package == "cupy" else importlib.import_module("pycuda.gpuarray").to_gpu
+    )
+    x, y = RANDOM.standard_normal((5, 300), "f"), np.arange(5)
+    found = losses.cross_entropy.value_and_grad(send(x), send(y), 2.0)
+    assert_close(tuple(result.get() for result in found), losses.cross_entropy.value_and_grad(x, y))

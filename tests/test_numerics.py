@@ -1,0 +1,123 @@
+"""The numerical rules, and the accuracy of the vector math."""
+
+import math
+
+import numpy as np
+import pytest
+
+import lossc
+from benchmarks.accuracy import worst_ulps
+from lossc import losses
+from lossc.runtime.toolchain import instruction_sets
+
+inf, nan = math.inf, math.nan
+# A formula in x and y, and for some (x, y) the value and the derivative by x.
+FORMULAS = {
+    "x * y": [(0, inf, 0, inf), (nan, 0, 0, 0), (nan, 1, nan, 1)],
+    "x * y * exp(x) + 1": [(inf, 0, 1, 0)],
+    "1 if x * y < 1 else x": [(0, inf, 1, 0)],
+    "x / y": [(0, 0, nan, inf)],
+    "y * log(x)": [(0, 0, 0, 0), (1e-40, 1e-40, -9.2103e-39, 1)],
+    "sqrt(x) if x > 0 else y": [(-1, 3, 3, 0)],
+    "max(x, y)": [(1, 1, 1, 0.5), (1, nan, nan, 1), (nan, 1, nan, 1)],
+    "min(x, y) + abs(x - 1) + relu(x - 1)": [(1, 1, 1, 0.5), (1, nan, nan, 1)],
+    "clamp(x, 0, y)": [(0, 1, 0, 1), (1, 1, 1, 1), (2, 1, 1, 0), (nan, 1, nan, 1)],
+    "log(1 + exp(x))": [(200, 0, 200, 1), (-50, 0, 1.9287498e-22, 1.9287498e-22)],
+    "1 - 1 / (1 + exp(-x))": [(50, 0, 1.9287498e-22, -1.9287498e-22)],
+    "log(sigmoid(x)) + log(exp(y))": [(-200, 300, 100, 1)],
+    "log(1 + x)": [(1e-20, 0, 1e-20, 1)],
+    "exp(x) - 1": [(1e-20, 0, 1e-20, 1)],
+    "log(1 - exp(x))": [(-1e-20, 0, -46.0517019, -1e20), (-50, 0, -1.9287498e-22, -1.9287498e-22)],
+    "-log(exp(x) / (exp(x) + exp(y)))": [(1050, 1000, 1.9287498e-22, -1.9287498e-22)],
+    "log(cosh(x))": [(1e-10, 0, 5e-21, 1e-10), (-500, 0, 499.306853, -1)],
+    "logaddexp(x, y)": [(-inf, -inf, -inf, 0.5), (1, -inf, 1, 1)],
+    "tanh(x)": [(15, 0, 1, 3.7430492e-13)],
+    "x // y + x % y + floor(x) + ceil(x) + sign(x)": [(-7.5, 2, -19.5, 1)],
+    "x ** y": [(0, 2, 0, 0), (0, 0, 1, 0), (-2, 3, -8, 12)],
+}
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_formula(formula, backend):
+    f = lossc.compile(
+        f"def g(x, y):\n  return {formula}\nop f(x: float[N], y: float[N]):\n  return g(x[n], y[n])"
+    ).f
+    # Among ordinary elements, which share its vector.
+    x, y, value, slope = np.tile(np.array(FORMULAS[formula], "f").T, 19)
+    found = backend(f.value_and_grad, np.append(x, np.float32(0.5)), np.append(y, np.float32(2)))
+    np.testing.assert_allclose(np.array(found)[:, :-1], [value, slope], rtol=2e-5)
+
+
+def test_folds_at_their_edges(backend):
+    f = lossc.compile("""
+        op f(x: float[N, C], m: bool[N, C]):
+            total[n] = sum(x[n, c] for c if m[n, c])
+            average[n] = mean(x[n, c] for c if m[n, c])
+            low[n] = min(x[n, c] for c if m[n, c])
+            smooth[n] = log(sum(exp(x[n, c]) for c if m[n, c]))
+            weighed[n] = log(sum(2 * m[n, c] * exp(x[n, c]) for c))
+            best[n] = argmax(x[n, c] for c if m[n, c])
+            output total, average, low, smooth, weighed, best
+            return max(x[n, c] for c if m[n, c])
+    """).f
+    x = np.array([[500, nan, 500], [1, 2, 3], [-inf, -inf, -inf], [1, nan, 2]], "f")
+    m = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 1], [1, 1, 1]], bool)
+    value, gradient, outputs = backend(f.value_and_grad, x, m, outputs=tuple(f.signature.outputs))
+    np.testing.assert_equal(value, [500, -inf, -inf, nan])
+    np.testing.assert_equal(gradient[:3], [[0.5, 0, 0.5], [0, 0, 0], [0, 0.5, 0.5]])
+    wanted = [[1000, 0, -inf, nan], [500, 0, -inf, nan], [500, inf, -inf, nan]]
+    wanted += [[500 + math.log(k), -inf, -inf, nan] for k in (2, 4)] + [[0, -1, 1, 1]]
+    np.testing.assert_allclose(list(outputs.values()), wanted, rtol=1e-6)
+
+
+def test_a_running_logsumexp_keeps_its_digits(backend):
+    scores = np.array([[40, 20, 0], [1e7 + 2, 1e7 + 1, 1e7]], "f")
+    wanted = [
+        2 * math.exp(-20),
+        math.log(1 + math.exp(-1) + math.exp(-2)) + math.log1p(math.exp(-1)),
+    ]
+    np.testing.assert_allclose(backend(losses.listmle_loss, scores, reduction="none"), wanted, 1e-6)
+
+
+def test_a_sum_past_two_billion_terms_stays_accurate():
+    count, tenth = 2**31 + 77, np.float32(0.1)
+    x, y = (np.broadcast_to(np.float32(value), (count,)) for value in (tenth, 0))
+    assert losses.l1_loss(x, y, reduction="sum") == pytest.approx(count * float(tenth), rel=3e-7)
+
+
+def test_long_scans_stay_accurate(cpu):
+    rising = np.linspace(0, 5, 3_000_000, dtype="f")
+    cpu.agrees(losses.cumsum, rising)
+    np.testing.assert_allclose(
+        losses.listmle_loss(rising[::-1]),
+        (np.logaddexp.accumulate(rising.astype(float)) - rising).sum(),
+        rtol=1e-6,
+    )
+
+
+def test_results_repeat_for_any_thread_count():
+    random, before = np.random.default_rng(0), lossc.get_num_threads()
+    x, y = random.standard_normal((3000, 300), "f"), random.integers(300, size=3000)
+    found = set()
+    for threads in (1, 2, 3, 7):
+        lossc.set_num_threads(threads)
+        value, gradients = losses.cross_entropy.value_and_grad(
+            x, y, x[0] ** 2, wrt=("logits", "weight")
+        )
+        found.add(b"".join(r.tobytes() for r in (value, *gradients, losses.cumsum(x.ravel()))))
+    lossc.set_num_threads(before)
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 60_000), ("float64", 240)])
+def test_math_functions_in_ulps(dtype, count, instruction_set, monkeypatch):
+    from benchmarks import accuracy
+
+    monkeypatch.setenv("LOSSC_ISA", instruction_set)
+    accuracy.kernel.cache_clear()
+    worst = worst_ulps(dtype, count)
+    assert max(worst["exp"], worst["log"]) <= 2
+    # Next to its poles digamma is the difference of two large terms.
+    assert worst.pop("digamma") <= 32
+    assert max(worst.values()) <= 4, worst

@@ -1,0 +1,144 @@
+"""Pins fusion without timing, and the generated text. `pytest --accept` rewrites the snapshots."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import lossc
+from lossc import compiler, losses
+from lossc.runtime.variant import Layout, Pullback, Request
+from lossc.schedule import loops as ir
+from lossc.tools import explain, variants
+from lossc.tools.variants import Wish
+
+ROOT = Path(__file__).parents[1]
+OUTSIDE = lossc.load(ROOT / "benchmarks" / "outside.loss")
+
+
+def lowered(name, wish=Wish(), **changes):  # noqa: B008
+    f = getattr(OUTSIDE, name, None) or getattr(losses, name)
+    variant = variants.variant(f.signature, wish)
+    (schedule,), _ = compiler.lower(
+        f.provider.spec, f.signature, type(variant)(**vars(variant) | changes)
+    )
+    return f.signature.tensors[0].name, schedule
+
+
+def deepest_nest(body):
+    inner = [s for s in ir.walk(body, into_loops=False) if isinstance(s, ir.Loop)]
+    return max((1 + deepest_nest(loop.body) for loop in inner), default=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels", "passes", "costly"),
+    [
+        ("cross_entropy", 3, 1, 1),
+        ("soft_cross_entropy", 2, 1, 1),
+        ("binary_cross_entropy_with_logits", 3, 1, 2),
+        ("sigmoid_focal_loss", 2, 1, 2),
+        ("kl_div", 2, 1, 1),
+        ("mse_loss", 2, 1, 0),
+        ("jsd_loss", 2, 1, 4),
+        ("dice_loss", 4, 2, 2),
+        ("listmle_loss", 2, 1, 3),
+        ("poly_loss", 3, 1, 1),
+        ("textbook_logistic", 2, 1, 2),
+        ("reverse_kl", 2, 1, 2),
+    ],
+)
+def test_kernels_passes_and_transcendentals(name, kernels, passes, costly):
+    lead, schedule = lowered(name)
+    summaries = [explain.summarise(kernel) for kernel in schedule.kernels]
+    heavy = [summary for summary in summaries if lead in summary.reads]
+    assert (len(summaries), len(heavy), sum(s.costly.total() for s in heavy)) == (
+        kernels,
+        passes,
+        costly,
+    )
+    assert not any(kernel.written("table") for kernel in schedule.kernels)
+
+
+def test_a_full_size_target_is_read_once():
+    _, schedule = lowered("binary_cross_entropy_with_logits")
+    assert sum("target" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1
+
+
+def test_ignored_rows_are_skipped_and_a_value_does_no_gradient_work():
+    _, schedule = lowered("cross_entropy")
+    (branch,) = (s for k in schedule.kernels for s in ir.walk(k.body) if isinstance(s, ir.Branch))
+    assert not any(isinstance(s, ir.Read) for s in ir.walk(branch.otherwise))
+    _, schedule = lowered("cross_entropy", Wish(wrt=()))
+    assert max(explain.summarise(kernel).row_passes for kernel in schedule.kernels) == 2
+    assert not any(kernel.written("row") for kernel in schedule.kernels)
+
+
+@pytest.mark.parametrize("target", ["c", "cuda"])
+def test_scans_histograms_and_hessians_have_linear_cost(target):
+    hessian = Request(
+        "sum", ("$grad1:logits", "$hessian:logits"), (Pullback(("$value",), ("logits",)),)
+    )
+    for name, changes, depth in [
+        ("cox", {}, 1),
+        ("auc", {}, 2),
+        ("cumsum", {}, 2),
+        ("cross_entropy", {"request": hessian}, 2),
+    ]:
+        _, schedule = lowered(name, Wish(target, wrt=() if name == "auc" else None), **changes)
+        assert max(deepest_nest(kernel.body) for kernel in schedule.kernels) <= depth
+    _, schedule = lowered("cox", Wish(target), layout=Layout(("risk", 0), (0,)))
+    scanning = [
+        k for k in schedule.kernels if any(isinstance(s, ir.ScanStep) for s in ir.walk(k.body))
+    ]
+    assert scanning
+    assert all(kernel.written("carry") for kernel in scanning)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [
+        ("cross_entropy", "gradient"),
+        ("textbook_logistic", "rewrites"),
+        ("cox", "expanded"),
+        ("mse_loss", "c"),
+        ("cross_entropy", "cuda"),
+    ],
+)
+def test_snapshot(name, stage, request):
+    f = getattr(OUTSIDE, name, None) or getattr(losses, name)
+    variant = variants.variant(f.signature, Wish("cuda" if stage == "cuda" else "c"))
+    text = explain.explain(f.provider.spec, f.signature, variant, stage).rpartition("} block;\n")[2]
+    path = Path(__file__).parent / "snapshots" / f"{name}.{stage}.expected"
+    if request.config.getoption("--accept"):
+        path.write_text(text)
+    assert text == path.read_text(), "run pytest --accept if the change is meant"
+
+
+# What each part of the package may import, besides itself and the errors.
+COMPILER_DATA = {
+    "runtime.signature",
+    "runtime.formula",
+    "runtime.variant",
+    "runtime.plan",
+    "runtime.stages",
+    "runtime.sources",
+}
+ALLOWED = {
+    "grammar": set(),
+    "ir": set(),
+    "passes": {"grammar", "ir", *COMPILER_DATA},
+    "schedule": {"ir", "passes.formulas", *COMPILER_DATA},
+    "codegen": {"ir", "schedule", "passes.formulas", *COMPILER_DATA},
+    "runtime": {"torch.compiling"},  # only while torch.compile is tracing
+    "torch": {"runtime", "losses"},
+    "jax": {"runtime"},
+}
+
+
+@pytest.mark.parametrize("room", ALLOWED)
+def test_imports_run_one_way(room):
+    allowed = tuple(f"lossc.{name}." for name in (room, "errors", *ALLOWED[room]))
+    for path in (ROOT / "lossc" / room).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("lossc"):
+                assert all(f"{node.module}.{n.name}.".startswith(allowed) for n in node.names), path
