@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -124,7 +126,32 @@ def peaks() -> str:
     )
 
 
+def start_up() -> str:
+    program = (
+        "import time, numpy as np; x, y = np.ones((64, 1000), 'f'), np.arange(64)\n"
+        "start = time.perf_counter(); import lossc; imported = time.perf_counter()\n"
+        "lossc.losses.cross_entropy.value_and_grad(x, y)\n"
+        "print(imported - start, time.perf_counter() - imported)"
+    )
+    runs = []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as cache:
+            run = functools.partial(
+                subprocess.check_output, env=os.environ | {"LOSSC_CACHE_DIR": cache}
+            )
+            runs.append([run([sys.executable, "-c", program]).split() for _ in range(2)])
+    (_, cold), (imported, warm) = np.median(np.array(runs, float), axis=0)
+    steps = {
+        "`import lossc`, after NumPy": imported,
+        "Load `cross_entropy` and call it, with an empty cache": cold,
+        "The same in the next process": warm,
+    }
+    return report.table(
+        ["Median of five new processes", "Seconds"], ([k, f"{v:.2f}"] for k, v in steps.items())
+    )
+
+
 if __name__ == "__main__":
-    for section in (growth, twins, peaks):
+    for section in (growth, twins, peaks, start_up):
         print(text := section(), end="\n\n", flush=True)
         report.publish(section.__name__, text)

@@ -28,7 +28,7 @@ class Objective:
         self.__name__ = loss.__name__
 
     # LightGBM passes weights to a callable of three parameters, XGBoost to one of this name.
-    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> tuple[Any, Any]:
+    def __call__(self, first: Any, second: Any, sample_weight: Any = None) -> Any:
         if hasattr(second, "get_label"):
             scores, labels, sample_weight = first, second.get_label(), second.get_weight()
         else:

@@ -50,7 +50,7 @@ class Auc:
         """Adds a batch. A bad one raises, and leaves the state as it was."""
         with checking():
             counts = _ops("ROC").histogram(score, label, self.num_thresholds)
-        self._add(library_of(type(counts)).to_numpy(counts))
+        self._add(library_of(counts).to_numpy(counts))
 
     def merge(self, other: Auc) -> None:
         """Adds another's batches, as if they came after this one's. The other stays as it is."""

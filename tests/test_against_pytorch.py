@@ -102,28 +102,52 @@ def test_cross_entropy_options_and_outputs(backend):
 
 # For each function: what makes its positional arguments, and the options to try.
 CASES = {
-    "cross_entropy": (lambda: (normal(4, 5, 3), labels(5, 4, 3)), [{"weight": unit(5), "ignore_index": 2, "label_smoothing": 0.3}]),
-    "cross_entropy soft": (lambda: (normal(4, 5, 3), unit(4, 5, 3)), [{"weight": unit(5), "label_smoothing": 0.3}]),
+    "cross_entropy": (
+        lambda: (normal(4, 5, 3), labels(5, 4, 3)),
+        [{"weight": unit(5), "ignore_index": 2, "label_smoothing": 0.3}],
+    ),
+    "cross_entropy soft": (
+        lambda: (normal(4, 5, 3), unit(4, 5, 3)),
+        [{"weight": unit(5), "label_smoothing": 0.3}],
+    ),
     "cross_entropy unbatched": (lambda: (normal(5), labels(5)), []),
     "nll_loss": (lambda: (normal(9, 5), labels(5, 9)), [{"weight": unit(5), "ignore_index": 1}]),
     "binary_cross_entropy": (lambda: (unit(4, 3), unit(4, 3)), [{"weight": unit(3)}]),
-    "binary_cross_entropy_with_logits": (lambda: (9 * normal(4, 3), unit(4, 3)), [{"weight": unit(4, 1), "pos_weight": unit(3)}]),
-    "kl_div": (lambda: (normal(4, 3), unit(4, 3)), [{"log_target": True}, {"reduction": "batchmean"}]),
+    "binary_cross_entropy_with_logits": (
+        lambda: (9 * normal(4, 3), unit(4, 3)),
+        [{"weight": unit(4, 1), "pos_weight": unit(3)}],
+    ),
+    "kl_div": (
+        lambda: (normal(4, 3), unit(4, 3)),
+        [{"log_target": True}, {"reduction": "batchmean"}],
+    ),
     "l1_loss": (lambda: (normal(4, 3), normal(3)), [{"weight": unit(4, 3)}]),
     "mse_loss": (lambda: (normal(4, 1), normal(4)), [{"size_average": False}, {"reduce": False}]),
     "huber_loss": (lambda: (normal(4, 3), normal(4, 3)), [{"delta": 0.4, "weight": unit(4, 3)}]),
     "smooth_l1_loss": (lambda: (normal(4, 3), normal(4, 3)), [{"beta": 0.4}, {"beta": 0.0}]),
-    "poisson_nll_loss": (lambda: (unit(4, 3), 4 * unit(4, 3)), [{"full": True}, {"log_input": False, "eps": 0.1}]),
-    "gaussian_nll_loss": (lambda: (normal(4, 3), normal(4, 3), unit(4)), [{"full": True, "eps": 0.5}]),
+    "poisson_nll_loss": (
+        lambda: (unit(4, 3), 4 * unit(4, 3)),
+        [{"full": True}, {"log_input": False, "eps": 0.1}],
+    ),
+    "gaussian_nll_loss": (
+        lambda: (normal(4, 3), normal(4, 3), unit(4)),
+        [{"full": True, "eps": 0.5}],
+    ),
     "soft_margin_loss": (lambda: (normal(4, 3), signs(4, 3)), []),
     "hinge_embedding_loss": (lambda: (normal(4, 3), signs(4, 3)), [{"margin": 0.3}]),
     "margin_ranking_loss": (lambda: (normal(9), normal(9), signs(9)), [{"margin": 0.3}]),
     "cosine_embedding_loss": (lambda: (normal(9, 4), normal(9, 4), signs(9)), [{"margin": -0.3}]),
-    "triplet_margin_loss": (lambda: (normal(9, 4), normal(9, 4), normal(9, 4)), [{"p": 1}, {"p": 2.5, "swap": True, "margin": 0.5, "eps": 0.01}, {"p": np.inf}]),
-    "multi_margin_loss": (lambda: (normal(9, 4), labels(4, 9)), [{"p": 2, "margin": 0.5, "weight": unit(4)}]),
+    "triplet_margin_loss": (
+        lambda: (normal(9, 4), normal(9, 4), normal(9, 4)),
+        [{"p": 1}, {"p": 2.5, "swap": True, "margin": 0.5, "eps": 0.01}, {"p": np.inf}],
+    ),
+    "multi_margin_loss": (
+        lambda: (normal(9, 4), labels(4, 9)),
+        [{"p": 2, "margin": 0.5, "weight": unit(4)}],
+    ),
     "multilabel_soft_margin_loss": (lambda: (normal(9, 4), unit(9, 4)), [{"weight": unit(4)}]),
     "multilabel_margin_loss": (lambda: (normal(9, 5), labels(6, 9, 5) - 1), []),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -69,7 +69,7 @@ def test_16_bit_conversions_round_to_nearest_even(dtype, backend):
             every.astype("f").view(np.uint32) + np.uint32(2**12 if dtype is np.float16 else 2**15)
         ).view("f")
         for scale in (np.ones(len(every), "f"), between):
-            value, gradient = backend(f.value_and_grad, every, scale)
+            _, gradient = backend(f.value_and_grad, every, scale)
             np.testing.assert_array_equal(gradient.astype("f"), scale.astype(dtype).astype("f"))
         np.testing.assert_array_equal(
             backend(f, every, np.ones(len(every), "f")), every.astype("f")

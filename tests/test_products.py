@@ -70,31 +70,53 @@ def clip(image, text, scale):
 
 CASES = {
     "linear_cross_entropy": (
-        lambda: (normal(3, 7, 6), normal(40, 6), tokens(3, 7), normal(40)), {"label_smoothing": 0.1},
-        lambda h, w, t, b: F.cross_entropy(F.linear(h, w, b).mT, t, reduction="none", label_smoothing=0.1),
+        lambda: (normal(3, 7, 6), normal(40, 6), tokens(3, 7), normal(40)),
+        {"label_smoothing": 0.1},
+        lambda h, w, t, b: F.cross_entropy(
+            F.linear(h, w, b).mT, t, reduction="none", label_smoothing=0.1
+        ),
     ),
     "linear_log_prob": (lambda: (normal(21, 6), normal(40, 6), tokens(21)), {}, picked),
-    "linear_jsd_loss": (lambda: (normal(21, 6), normal(40, 6), normal(21, 3), normal(40, 3)), {}, jsd),
-    "dpo_loss": (lambda: (normal(3, 2, 4, 6), normal(40, 6), tokens(3, 2, 4, ignored=True), normal(3, 2)), {}, dpo),
+    "linear_jsd_loss": (
+        lambda: (normal(21, 6), normal(40, 6), normal(21, 3), normal(40, 3)),
+        {},
+        jsd,
+    ),
+    "dpo_loss": (
+        lambda: (normal(3, 2, 4, 6), normal(40, 6), tokens(3, 2, 4, ignored=True), normal(3, 2)),
+        {},
+        dpo,
+    ),
     "grpo_loss": (
-        lambda: (normal(3, 7, 6) / 9, normal(40, 6), tokens(3, 7), normal(3), normal(3, 7) / 4 - 3.7, normal(3, 7) - 4),
-        {"beta": 0.1}, grpo,
+        lambda: (
+            normal(3, 7, 6) / 9,
+            normal(40, 6),
+            tokens(3, 7),
+            normal(3),
+            normal(3, 7) / 4 - 3.7,
+            normal(3, 7) - 4,
+        ),
+        {"beta": 0.1},
+        grpo,
     ),
     "clip_loss": (lambda: (normal(40, 6), normal(40, 6), normal()), {}, clip),
     "siglip_loss": (
-        lambda: (normal(40, 6), normal(40, 6), normal(), normal()), {},
+        lambda: (normal(40, 6), normal(40, 6), normal(), normal()),
+        {},
         lambda x, y, s, b: -F.logsigmoid((2 * torch.eye(40) - 1) * (s * x @ y.T + b)).sum(1),
     ),
     "shifted": (
-        lambda: (normal(3, 7, 6), normal(6, 40), tokens(3, 7)), {},
+        lambda: (normal(3, 7, 6), normal(6, 40), tokens(3, 7)),
+        {},
         lambda h, w, t: -picked(h[:, :-1], w.T, t[:, 1:]),
     ),
     "cosine": (
-        lambda: (normal(21, 6), normal(40, 6), tokens(21)), {},
+        lambda: (normal(21, 6), normal(40, 6), tokens(21)),
+        {},
         lambda x, c, y: -picked(3 * F.normalize(x), F.normalize(c), y),
     ),
     "gram": (lambda: (normal(21, 6),), {}, lambda x: (x @ x.T - torch.eye(21)) ** 2),
-}  # fmt: skip
+}
 
 
 @pytest.fixture

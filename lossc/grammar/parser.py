@@ -51,11 +51,11 @@ class _Layout(Indenter):
 
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
         self.open_brackets = []
-        for token in super().process(self._note_lines(stream)):
+        for token in super().process(self._note_lines(stream)):  # type: ignore[no-untyped-call]
             if token.type in self.OPEN_PAREN_types:
                 self.open_brackets.append(token)
                 if len(self.open_brackets) > MAX_BRACKET_DEPTH:
-                    raise UnexpectedToken(token, set())
+                    raise UnexpectedToken(token, set())  # type: ignore[no-untyped-call]
             yield token
             if token.type in self.CLOSE_PAREN_types:
                 self.open_brackets.pop()

@@ -95,16 +95,20 @@ def mask(condition: Node, value: Node) -> Node:
     return select(condition, value, const(0, value.kind))
 
 
+def _chain(op: str, start: Node, operands: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(apply, op), operands, start)
+
+
 def all_of(conditions: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, "and"), conditions, TRUE)
+    return _chain("and", TRUE, conditions)
 
 
 def total(terms: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, "add"), terms, const(0))
+    return _chain("add", const(0), terms)
 
 
 def product(factors: Iterable[Node]) -> Node:
-    return functools.reduce(functools.partial(apply, "mul"), factors, const(1))
+    return _chain("mul", const(1), factors)
 
 
 def in_range(position: Node, size: Node) -> Node:

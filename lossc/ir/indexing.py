@@ -203,7 +203,7 @@ class _Filtered:
             (test, index, solved[1])
             for index in indices
             for test in self._tests("eq")
-            if (solved := isolate(difference(*test.args), index))
+            if (solved := isolate(difference(test.args[0], test.args[1]), index))
         ]
 
     def as_single_read(self) -> Node | None:

@@ -10,7 +10,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Kind = Literal["float", "int", "bool"]
 
@@ -24,7 +24,7 @@ def _fingerprint(part: object) -> str:
 
 
 class _Interned(type):
-    _alive: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+    _alive: ClassVar[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # repr tells 0.0 from -0.0, and finds NaN again

@@ -126,7 +126,8 @@ class _Printer:
                 body, condition = node.body, ""
                 nothing = identity(node.op, node.kind)
                 if isinstance(body, Apply) and body.op == "select" and body.args[2] is nothing:
-                    body, condition = body.args[1], f" if {self._at_least(body.args[0], 1)}"
+                    condition = f" if {self._at_least(body.args[0], 1)}"
+                    body = body.args[1]
                 inside = f"{self.text[body][0]} for {self._binders(node.over)}{condition}"
                 return f"{node.op}({inside})", _ATOM
             case Scan():

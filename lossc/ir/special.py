@@ -29,7 +29,8 @@ def polygamma(order: int, x: Any) -> Any:
     """The derivative of lgamma of order `order` + 1, for orders 0 to 2."""
     sign = (-1.0) ** (order + 1)
     z = np.where(x < 0, 1 - x, x)
-    total = sum(math.factorial(order) / (z + step) ** (order + 1) for step in range(16))
+    # Subtracting keeps the sign of -0.0, and with it that of the pole.
+    total = sum(math.factorial(order) / (z - -step) ** (order + 1) for step in range(16))
     z = z + 16
     total += -np.log(z) if order == 0 else math.factorial(order - 1) / z**order
     total += math.factorial(order) / (2 * z ** (order + 1))

@@ -28,8 +28,9 @@ from lossc.passes.scope import (
     only_if,
 )
 
-MAX_OPERATIONS = 200_000
+MAX_OPERATIONS = 50_000
 MAX_CALL_DEPTH = 32
+TOO_LARGE = f"the block has more than {MAX_OPERATIONS:,} operations with its calls inlined"
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,7 @@ class Checker:
     def spend(self, at: s.Position) -> None:
         self._operations += 1
         if self._operations == MAX_OPERATIONS + 1:
-            raise at.error(
-                f"the block has more than {MAX_OPERATIONS:,} operations with its calls inlined",
-                "name repeated parts in definitions",
-            )
+            raise at.error(TOO_LARGE, "name repeated parts in definitions")
         if self._operations > MAX_OPERATIONS:
             raise AlreadyReportedError
 

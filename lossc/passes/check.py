@@ -8,7 +8,7 @@ from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
 from lossc.ir.nodes import Apply, Node, Product, Reduce, Scan, Symbol, is_group, postorder
 from lossc.ir.printer import show
-from lossc.passes.blocks import Checker, Required
+from lossc.passes.blocks import TOO_LARGE, Checker, Required
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.passes.modules import Entry, Module, check_name
@@ -61,6 +61,8 @@ def check_module(module: Module) -> tuple[Signature, ...]:
                 check_block(entry, Knowns())
         except SpecError as error:
             errors |= dict.fromkeys(error.diagnostics)
+            if any(diagnostic.message == TOO_LARGE for diagnostic in errors):
+                break  # whatever calls it would take as long to fail
     if errors:
         raise SpecError(*sorted(errors, key=lambda error: (error.file, error.line, error.column)))
     return tuple(signatures)

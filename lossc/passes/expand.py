@@ -9,7 +9,7 @@ import functools
 
 from lossc.ir.build import apply, const, convert, select
 from lossc.ir.indexing import reduce, scan
-from lossc.ir.nodes import Apply, Const, Node, Reduce, Scan
+from lossc.ir.nodes import Apply, Const, Node, Reduce, Scan, postorder
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.ir.terms import run_rule
@@ -27,8 +27,14 @@ class _Expander:
         self.log_sums: dict[Node, tuple[Node, Node]] = {}
         # Differences from a logsumexp: (the distance from its peak, rest).
         self.log_shares: dict[Node, tuple[Node, Node]] = {}
+        self.finished: set[Node] = set()
 
     def visit(self, node: Node) -> Node:
+        expanded = self._expand(node)
+        self.finished.add(expanded)
+        return expanded
+
+    def _expand(self, node: Node) -> Node:
         if isinstance(node, Reduce | Scan) and node.op == "logsumexp":
             peak, rest = _fold_parts(node) if isinstance(node, Reduce) else _scan_parts(node)
             whole = apply("add", peak, apply("log1p", rest))
@@ -38,7 +44,7 @@ class _Expander:
             return node
         if rule := PRIMITIVES[node.op].expansion:
             (expanded,) = run_rule(rule, node.args)
-            return self._expand_again(expanded, node.args)
+            return self._expand_again(expanded)
         match node.op, node.args:
             case "sub", (a, b) if a in self.log_sums or b in self.log_sums:
                 return self._difference(a, b)
@@ -54,9 +60,11 @@ class _Expander:
                 return _constant_power(base, power) or node
         return node
 
-    def _expand_again(self, expanded: Node, args: tuple[Node, ...]) -> Node:
+    def _expand_again(self, root: Node) -> Node:
         """An expansion may use primitives that have expansions themselves."""
-        return rewrite([expanded], self.visit, {arg: arg for arg in args})[expanded]
+        new = postorder([root], lambda node: node not in self.finished)
+        old = {node: node for node in new if node in self.finished}
+        return rewrite([root], self.visit, old)[root]
 
     def _difference(self, a: Node, b: Node) -> Node:
         """Cancels the peak first, which keeps the digits under a large common offset."""

@@ -186,8 +186,9 @@ class Frame:
                 return self._operation(expr, [self.value(operand) for operand in expr.operands])
             case s.Call():
                 result = self.call(expr)
-                is_value = isinstance(result, Value)
-                return result if is_value else self._scalar(result, expr, expr.function.name)
+                if isinstance(result, Value):
+                    return result
+                return self._scalar(result, expr, expr.function.name)
             case s.Reduction():
                 return self._reduction(expr)
         raise AssertionError(type(expr).__name__)

@@ -64,7 +64,7 @@ class _OneElement(Backward):
         def parts(arg: Node) -> Terms:
             return self._separate(arg, over, element, depth + 1)
 
-        terms = [(_ONE, node)]
+        terms: Terms = [(_ONE, node)]
         conditions, value = unmask(node, const(0.0))
         if conditions:
             outside = all_of(c for c in conditions if c.free.isdisjoint(over))

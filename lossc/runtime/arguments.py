@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import operator
 from collections.abc import Mapping
@@ -79,8 +80,9 @@ def _option(parameter: Parameter, value: Any) -> float:
         if is_whole and value in (0, 1):
             return bool(value)
     elif parameter.kind == "float":
-        if isinstance(value, float) or (isinstance(value, numbers.Real) and abs(value) < 1e308):
-            return float(value)
+        if isinstance(value, numbers.Real):
+            with contextlib.suppress(OverflowError):
+                return float(value)
     elif is_whole and not isinstance(value, bool | np.bool_) and -(2**63) <= value < 2**63:
         return operator.index(value)
     wanted = {"bool": "True or False", "float": "a number"}.get(parameter.kind, "a 64-bit integer")
@@ -92,7 +94,7 @@ def gather(signature: Signature, tensors: dict[str, Any]) -> Library:
     """Finds the call's library, and converts lists and numbers in `tensors` to its arrays."""
     library, owner = NUMPY, ""
     for name, value in tensors.items():
-        found = library_of(type(value))
+        found = library_of(value)
         if found is not library and found is not NUMPY:
             if owner:
                 raise InputError(

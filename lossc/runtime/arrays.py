@@ -163,8 +163,12 @@ def memory_order(view: View) -> list[int]:
     return [next(ranked) if axis in moving else axis for axis in range(len(view.shape))]
 
 
+def library_of(array: object) -> Library:
+    return _library_of_type(type(array))  # type: ignore[arg-type]
+
+
 @functools.cache
-def library_of(array_type: type) -> Library:
+def _library_of_type(array_type: type) -> Library:
     for base in array_type.__mro__:
         origin = base.__module__.partition(".")[0]
         if origin in ADAPTERS:

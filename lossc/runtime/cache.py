@@ -75,7 +75,8 @@ def _write_file(name: str, content: bytes) -> Path | None:
     except OSError as error:
         cause = error.strerror or error
         warnings.warn(
-            f"lossc cannot use the cache {folder} ({cause}), and will compile again in every process; set LOSSC_CACHE_DIR",
+            f"lossc cannot use the cache {folder} ({cause}), "
+            "and will compile again in every process; set LOSSC_CACHE_DIR",
             stacklevel=1,
         )
         return None

@@ -15,7 +15,7 @@ from lossc.runtime.driver import CURRENT_CONTEXT
 
 class DeviceLibrary(Library):
     def owns(self, value: object) -> bool:
-        return library_of(type(value)) is self
+        return library_of(value) is self
 
     def key(self, array: Any) -> Hashable:
         return self.view(array)

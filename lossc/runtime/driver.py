@@ -45,7 +45,7 @@ class Driver:
         self.ffi: Any = cffi.FFI()
         self.ffi.cdef(_DECLARATIONS)
         try:
-            self.library = self.ffi.dlopen(library)
+            self.library: Any = self.ffi.dlopen(library)
         except OSError as error:
             raise BuildError(f"cannot load the CUDA driver: {error}") from None
         self._primary_contexts: dict[int, int] = {}

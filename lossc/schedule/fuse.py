@@ -67,7 +67,8 @@ def fuse(jobs: list[Job]) -> list[Group]:
             if (rows := group.rows_with(job)) is not None
         ]
         if fitting:
-            _, group, group.rows = max(fitting, key=lambda fit: fit[0])
+            _, group, rows = max(fitting, key=lambda fit: fit[0])
+            group.rows = rows
             group.jobs.append(job)
         else:
             group = Group(earliest[job], job.domain if job.rows is None else job.rows, [job])

@@ -75,7 +75,9 @@ class Sweep:
 
     def build(self) -> tuple[Stage, Program, Layout]:
         results: dict[str, Result] = {}
-        pulls, sliced, folded, terms = [], [], [], []
+        pulls: list[Pull] = []
+        terms: list[tuple[Node, Node]] = []
+        sliced, folded = [], []
         for unit in self.units:
             name, whole, own = unit.name, unit.table, unit.places or ()
             part = self._in_chunk(unit)
@@ -236,5 +238,7 @@ def _is_early(condition: Node) -> bool:
 
 
 def _vanishes(term: Node, nothing: Node, condition: Node) -> bool:
-    tensors = {node: node for node in postorder([term]) if isinstance(node, Tensor)}
+    tensors: dict[Node, Node] = {
+        node: node for node in postorder([term]) if isinstance(node, Tensor)
+    }
     return rewrite([term], lambda node: node, {**tensors, condition: FALSE})[term] is nothing

@@ -40,7 +40,10 @@ def bench(
     if has_gradient and wrt and (peer or importlib.util.find_spec("torch")):
         runs |= _in_torch(loss, arrays, options, wrt, peer)
         if peer:
-            yield f"against your function: {importlib.import_module('lossc.torch').compare(loss, peer, *arrays.values(), **options)}"
+            report = importlib.import_module("lossc.torch").compare(
+                loss, peer, *arrays.values(), **options
+            )
+            yield f"against your function: {report}"
     results: Any = runs["lossc"]()
     moved = sum(x.nbytes for x in (*arrays.values(), *(results if has_gradient else [results])))
     bandwidth = timing.cpu_bandwidth()

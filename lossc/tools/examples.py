@@ -60,9 +60,9 @@ class Example:
                         key, found[key], wanted, f"in {dtype} the interpreter gives", slack
                     )
                 if key[0] == "grad" and is_exact:
-                    estimate, slack = reference.last.finite_differences(key[1])
+                    estimate, doubt = reference.last.finite_differences(key[1])
                     estimate = np.where(np.isnan(estimate), found[key], estimate)
-                    self._compare(key, found[key], estimate, "finite differences give", slack)
+                    self._compare(key, found[key], estimate, "finite differences give", doubt)
 
     def typed(self, dtype: str) -> dict[str, Any]:
         arguments = dict(self.arguments)

@@ -89,7 +89,8 @@ def _loops(body: list[ir.Statement], depth: int) -> list[str]:
         inner: list[str] = []
         match s:
             case ir.Let() | ir.ScanStep():
-                text = f"{s.var.name} = {'running_' * isinstance(s, ir.ScanStep)}{s.op}({', '.join(a.name for a in s.args)})"
+                op = "running_" * isinstance(s, ir.ScanStep) + s.op
+                text = f"{s.var.name} = {op}({', '.join(arg.name for arg in s.args)})"
             case ir.Given():
                 text = f"{s.var.name} = {s.source.name if isinstance(s.source, ir.Counter) else show(s.source)}"
             case ir.Read():

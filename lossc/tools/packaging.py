@@ -168,7 +168,7 @@ def _c_sources(spec: Spec, order: Order, stem: str) -> dict[str, str]:
 
 def _cuda_sources(spec: Spec, order: Order, stem: str) -> dict[str, str]:
     """The usual call's kernels, to read. Each file compiles alone, and the first is `stem`.cu."""
-    texts = {}
+    texts: dict[str, str] = {}
     for signature, dtype in itertools.product(spec.signatures, order.dtypes):
         generated, _ = compiler.generate(
             spec, signature, variants.variant(signature, Wish("cuda", dtype))

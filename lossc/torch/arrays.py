@@ -86,7 +86,7 @@ class Torch(Library):
     def key(self, array: Any) -> Hashable:
         if array.layout is not torch.strided or array.is_nested or array.is_neg():
             return object()
-        return array.dtype, array.shape, array.stride(), array.device, type(array)
+        return array.dtype, array.shape, array.stride(), array.device, array.__class__
 
     def view(self, array: Any) -> View:
         is_plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -76,7 +76,7 @@ def _run(
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     copies = [x.detach().clone() if torch.is_tensor(x) else x for x in inputs]
     leaves = [copies[place].requires_grad_() for place in chosen]
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         value = function(*copies)
     if not value.requires_grad:
         return value, [torch.zeros_like(leaf) for leaf in leaves]

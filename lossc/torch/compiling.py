@@ -22,7 +22,7 @@ from lossc.torch.autograd import pull_back, spread
 _OPTION = "$option:"  # a tensor that holds a float option which changes from step to step
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _encode(key: int, request: Any, tensors: Any, options: Any, integers: Any) -> str:
     # The digest keeps PyTorch's disk cache from taking another process's loss for this one.
     identity = digest(ascii(LOSSES[key].signature).encode())
