@@ -57,7 +57,7 @@ def points(dtype: str, count: int) -> np.ndarray:
 def _exact(function, x: float, near: float) -> tuple[float, float]:
     """As the sum of two floats. `near` is the float64 library's value, which is right where the
     function is not finite, not real, or saturated."""
-    if not (math.isfinite(x) and math.isfinite(near)) or near == 0:
+    if not (math.isfinite(x) and math.isfinite(near)) or 0 in (x, near):
         return near, 0.0
     with mpmath.workprec(160):
         value = mpmath.mpf(function(mpmath.mpf(x)))

@@ -28,7 +28,7 @@ class Backend:
     def to_host(self, array):
         return array.get()
 
-    def __call__(self, function, *args, **kwargs):
+    def __call__(self, function, /, *args, **kwargs):
         def move(value):
             return self.send(value) if isinstance(value, np.ndarray) else value
 

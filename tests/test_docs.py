@@ -85,7 +85,7 @@ def test_the_library_page_is_generated_from_the_specs(request):
 
 @pytest.mark.parametrize("name", ["train_torch", "train_jax", "boost_tweedie"])
 def test_an_example_follows_the_native_loss(name, capsys):
-    runpy.run_path(ROOT / "examples" / f"{name}.py")
+    runpy.run_path(f"{ROOT}/examples/{name}.py")
     start, end, gap = map(float, re.findall(r"\d\.[\de+-]+", capsys.readouterr().out))
     assert end < 0.97 * start
     assert gap < 1e-5
@@ -93,7 +93,7 @@ def test_an_example_follows_the_native_loss(name, capsys):
 
 def test_the_demo_learns(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    assert runpy.run_path(ROOT / "examples" / "digits.py")["accuracy"] > 0.95
+    assert runpy.run_path(f"{ROOT}/examples/digits.py")["accuracy"] > 0.95
 
 
 def test_objectives_with_sample_weights_in_every_interface():

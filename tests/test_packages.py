@@ -60,7 +60,7 @@ def test_a_package_serves_any_call_without_a_compiler(tmp_path):
         sys.path.append({str(ROOT / "tests")!r})
         from backends import Backend
         cpu, random = Backend(lambda x: x, ()), np.random.default_rng(0)
-        for shape, axis in [((5,), 0), ((3, 70), 1), ((70, 3), 1), ((2, 3, 4, 20), 1), ((70000,), 0)]:
+        for shape, axis in [((3, 70), 1), ((70, 3), 1), ((2, 3, 4, 20), 1), ((70000,), 0), ((50,), 0)]:
             x, classes = random.standard_normal(shape, "f"), shape[axis]
             y = np.asarray(random.integers(classes, size=np.delete(shape, axis)), "i4")
             for reduction in ("none", "sum", "mean", "batchmean"):

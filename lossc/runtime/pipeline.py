@@ -16,6 +16,7 @@ from lossc.runtime.faults import first_fault
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.layout import Placed, find_pieces
+from lossc.runtime.recycle import release_memory
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage
 
 _BOUND_KEPT = 64
@@ -56,6 +57,7 @@ class Pipeline:
         assert self.built.stages
         for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=True):
             run.stage(step, kernel)
+            release_memory()  # a chunk's buffers must not outlive the budget's call
         return {name: run.result(name, view, out.get(name)) for name, view in results.items()}
 
 

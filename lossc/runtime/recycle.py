@@ -37,7 +37,7 @@ class _Lease:
 
 
 def allocate(size: int) -> np.ndarray[Any, Any]:
-    """Uninitialised bytes. If no dropped block fits, all are let go, so a peak never grows."""
+    """Uninitialised bytes. If no dropped block fits, all are let go before more is mapped."""
     length = (-(-size // _HUGE_PAGE) + 1) * _HUGE_PAGE
     for memory in list(_dropped):
         if len(memory) == length:

@@ -124,7 +124,7 @@ class Units:
 
     def _pull(self, name: str, pull: Product) -> None:
         if pull.left not in self._gradients:
-            gradient = self._unit(f"$gradient{len(self._gradients)}", pull.left, self.gradient_side)
+            gradient = self._unit(f"$upstream{len(self._gradients)}", pull.left, self.gradient_side)
             outer = self.outer_of(pull)
             own = pull.left.keys[side_of(outer, self.gradient_side)]
             if gradient.places not in (None, own):
