@@ -5,6 +5,7 @@ Needs `transformers`, and downloads the model (350 MB) on the first run.
 
 import argparse
 import multiprocessing
+import os
 import resource
 from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
@@ -46,6 +47,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=4, help="sequences of 256 tokens")
     arguments = parser.parse_args()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"  # or the peak counts what glibc hoards
     for criterion in (own, fused):  # a process each, so that each has its own peak
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             curve, peak = pool.submit(train, criterion, arguments.steps, arguments.batch).result()
