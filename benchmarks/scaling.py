@@ -137,7 +137,8 @@ def start_up() -> str:
     for _ in range(5):
         with tempfile.TemporaryDirectory() as cache:
             run = functools.partial(
-                subprocess.check_output, env=os.environ | {"LOSSC_CACHE_DIR": cache}
+                subprocess.check_output,
+                env=os.environ | {"LOSSC_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""},
             )
             runs.append([run([sys.executable, "-c", program]).split() for _ in range(2)])
     (_, cold), (imported, warm) = np.median(np.array(runs, float), axis=0)

@@ -12,7 +12,6 @@ from lossc.runtime import cache, toolchain
 from lossc.runtime.artifact import Artifact, best_machine
 from lossc.runtime.function import Loss, Losses
 from lossc.runtime.kernel import Built
-from lossc.runtime.package import open_package
 from lossc.runtime.records import restore
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import locate, read_import, read_spec
@@ -87,6 +86,8 @@ def functions(spec: Spec) -> Losses:
 
 def load_package(init_file: str) -> dict[str, Loss]:
     """What a compiled package's `__init__.py` calls. Stored packages depend on this name."""
+    from lossc.runtime.package import open_package
+
     return open_package(Path(init_file).absolute().parent, Jit)
 
 

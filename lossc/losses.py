@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from lossc import errors as _errors
-from lossc import jit as _jit
 from lossc.runtime import function as _function
 from lossc.runtime import sources as _sources
 
@@ -14,7 +13,9 @@ def __getattr__(name: str) -> _function.Loss:
     if name not in __all__:
         hint = _errors.suggest(name, __all__, "`lossc list` shows them all")
         raise AttributeError(f"the library has no '{name}'; {hint}")
-    loss: _function.Loss = getattr(_jit.load(_sources.library_path(name)), name)
+    from lossc import jit
+
+    loss: _function.Loss = getattr(jit.load(_sources.library_path(name)), name)
     globals()[name] = loss
     return loss
 

@@ -189,6 +189,18 @@ def test_out_may_be_the_input(name, backend):
     assert_close(backend.fetch((value, x)), f.value_and_grad(X, *rest))
 
 
+def test_in_place_with_zero_winning_reads_no_overwritten_element():
+    f = lossc.compile(
+        "loss f(x: float[N, C], y: float[N, C]):\n return sum(x[n, 0] * y[n, c] * x[n, c] for c)"
+    ).f
+    x, y = np.asfortranarray(RANDOM.standard_normal((2, 128, 3), "f").transpose(1, 2, 0)).transpose(
+        2, 0, 1
+    )
+    x[::9, 0], y[::9, 1] = 0, np.inf
+    wanted = f.value_and_grad(x, y, reduction="none")
+    np.testing.assert_equal(f.value_and_grad(x, y, reduction="none", out=x), wanted)
+
+
 def test_out_may_not_be_an_input_that_is_still_needed():
     f = lossc.compile("loss f(x: float[N]):\n return x[n] * x[N - 1 - n] ** 2").f
     with pytest.raises(lossc.InputError, match="'out' cannot be 'x'"):

@@ -70,6 +70,15 @@ def test_folds_at_their_edges(backend):
     np.testing.assert_allclose(list(outputs.values()), wanted, rtol=1e-6)
 
 
+def test_a_softmax_with_float_weights(backend):
+    f = lossc.compile(
+        "op f(x: float[C], w: float[C]):\n return w[c] * exp(x[c]) / sum(w[k] * exp(x[k]) for k)"
+    ).f
+    x, w = np.array([[500, 9000, 500], [1, 0, 3]], "f")
+    value, gradient = backend(f.value_and_grad, x, w, cotangent=np.array([1, 0, 0], "f"))
+    np.testing.assert_allclose([value, gradient], [[0.25, 0, 0.75], [0.1875, 0, -0.1875]], 1e-6)
+
+
 def test_a_running_logsumexp_keeps_its_digits(backend):
     scores = np.array([[40, 20, 0], [1e7 + 2, 1e7 + 1, 1e7]], "f")
     wanted = [

@@ -15,7 +15,7 @@ import pytest
 import lossc
 from lossc.cli import main
 from lossc.runtime import toolchain
-from lossc.runtime.package import open_package
+from lossc.runtime.package import open_package, this_platform
 
 ROOT = Path(__file__).parents[1]
 # Names that C, CUDA or Python's stubs use, and text that would end a comment or a string.
@@ -139,7 +139,7 @@ def test_a_stored_package_of_format_1_opens_and_runs(tmp_path):
             entry["binaries"] = [f"{cache.digest(binary)}.bin" for binary in binaries]
             for name, binary in zip(entry["binaries"], binaries, strict=True):
                 (tmp_path / name).write_bytes(binary)
-    manifest["platform"] = lossc.runtime.package.this_platform()
+    manifest["platform"] = this_platform()
     (tmp_path / "lossc.json").write_text(json.dumps(manifest))
     functions = open_package(tmp_path, lambda *_: None)
     value, gradient = functions["rows"].value_and_grad(

@@ -22,6 +22,11 @@ loss cosine(x: float[N, H], centre: float[V, H], y: int[N]):
     z[v, n] = 3 * sum(unit[v, h] * x[n, h] for h) / sqrt(sum(x[n, h] ** 2 for h))
     return logsumexp(z[v, n] for v) - z[y[n], n]
 
+loss paired(a: float[N, H], b: float[N, H], w: float[V, H]):
+    y[n, v] = sum(a[n, h] * w[v, h] for h)
+    z[n, v] = sum(b[n, h] * w[v, h] for h)
+    return sum(sin(y[n, v]) * z[n, v] ** 2 for v)
+
 loss gram(x: float[N, H]):
     g[i, j] = sum(x[i, h] * x[j, h] for h)
     return (g[i, j] - (i == j)) ** 2
@@ -114,6 +119,11 @@ CASES = {
         lambda: (normal(21, 6), normal(40, 6), tokens(21)),
         {},
         lambda x, c, y: -picked(3 * F.normalize(x), F.normalize(c), y),
+    ),
+    "paired": (
+        lambda: (normal(21, 6), normal(21, 6), normal(40, 6)),
+        {},
+        lambda a, b, w: ((a @ w.T).sin() * (b @ w.T) ** 2).sum(1),
     ),
     "gram": (lambda: (normal(21, 6),), {}, lambda x: (x @ x.T - torch.eye(21)) ** 2),
 }

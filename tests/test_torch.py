@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -41,6 +42,18 @@ def test_any_upstream_gradient_and_backward_twice(device):
             close(found, scale * wanted)
             found.zero_()
     assert torch.equal(x, before)
+
+
+def test_inside_a_checkpoint(device):
+    from torch.utils.checkpoint import checkpoint
+
+    x, y = batch()
+    for scale in (3, 5):
+        values = (
+            checkpoint(f, 2 * x, y, use_reentrant=False)
+            for f in (losses.cross_entropy, F.cross_entropy)
+        )
+        close(*(torch.autograd.grad(scale * value, x) for value in values))
 
 
 def test_gradients_flow_through_every_output_and_to_what_requires_them(device):
@@ -145,6 +158,7 @@ def test_torch_compile_with_dynamic_shapes_and_a_changing_option(device):
     assert counter.frame_count == 1
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
 def test_inductor_with_outputs_and_a_loss_that_is_loaded_on_first_use(device):
     vars(losses).pop("soft_cross_entropy", None)
 

@@ -51,7 +51,8 @@ class CPrinter(KernelPrinter):
         self.lane_numbers = {
             var: x.name for var, x in givens.items() if isinstance(x, ir.Counter) and x.is_lanes
         }
-        self.tiles: dict[ir.Var, str] = {}  # how to read a variable from memory again
+        self.tiles: dict[ir.Var, str] = {}  # how to read a variable from memory
+        self.fresh: dict[ir.Var, str] = {}  # those that no write can have changed since
         self.renamed: dict[ir.Var, str] = {}
         self.copies = next((n for n, most in _COPIES.items() if _cost(statements) <= most), 1)
 
@@ -85,9 +86,9 @@ class CPrinter(KernelPrinter):
             for var in retry.suspects:
                 self.line(f"lc_vec {var.name}_again[LC_COPIES];")
             for var in dict.fromkeys(given):
-                if var not in self.tiles:
+                if var not in self.fresh:
                     self.declare(self.type_of(var), f"{var.name}_held", True, self.name(var))
-                self.renamed[var] = self.tiles.get(var, f"{var.name}_held[u]")
+                self.renamed[var] = self.fresh.get(var, f"{var.name}_held[u]")
             with self.braces("LC_ROLLED for (int u = 0; u < LC_COPIES; ++u)"):
                 for let in retry.body:
                     value, self.renamed[let.var] = self._operation(let), let.var.name
@@ -124,6 +125,7 @@ class CPrinter(KernelPrinter):
 
     def loop(self, loop: ir.Loop) -> None:
         counter, (low, high) = loop.counter, self.bounds(loop)
+        self.fresh.clear()
         name, step = counter.name, "LC_TILE" if counter.is_lanes else "1"
         folds, scans = folds_of(loop), scans_of(loop)
         sums = [fold.var for fold in folds if _is_float_sum(fold)]
@@ -297,7 +299,9 @@ class CPrinter(KernelPrinter):
                     self._read(var, statement.access)
                 if var in self.tiles:
                     self.assign(var, self.tiles[var])
+                    self.fresh[var] = self.tiles[var]
             case ir.Write():
+                self.fresh.clear()
                 if self.kernel.written("carry"):
                     self.line("if (!sweep) continue;")
                 self._write(statement.access, statement.value)

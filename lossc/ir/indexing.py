@@ -66,6 +66,9 @@ def tabulate(node: Node) -> Node:
 def scan(op: str, index: Index, *args: Node, reverse: bool, exclusive: bool = False) -> Node:
     if args[0] is identity("sum" if len(args) > 1 else op, args[0].kind):
         return args[0]
+    if op == "sum" and index not in args[0].free:
+        others = apply("sub", apply("sub", index.size, 1), index) if reverse else index
+        return apply("mul", apply("add", others, int(not exclusive)), args[0])
     return Scan(args[0].kind, op, index, reverse, exclusive, args)
 
 

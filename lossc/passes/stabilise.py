@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lossc.ir.build import apply, const, equals, identity, mask, select, unmask
+from lossc.ir.build import all_of, apply, const, equals, identity, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.linear import is_nonnegative, linear
 from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table
@@ -63,8 +63,8 @@ class _Stabiliser:
                     return "exp(x) - 1 is expm1(x)", apply("expm1", *x.args)
                 flipped = apply("sigmoid", apply("neg", *x.args))
                 return "sigmoid(x) - 1 is -sigmoid(-x)", apply("neg", flipped)
-            case "div", (numerator, denominator) if log := self._log(denominator):
-                if (quotient := self._quotient(numerator, log)) is not None:
+            case "div", (numerator, denominator) if not _is_sum_of_chances(denominator):
+                if quotient := self._rewrite_quotient(numerator, denominator):
                     return "a quotient of exponentials is one exponential", quotient
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):
                 exponent = apply("mul", power, self._log(base) or base)
@@ -92,27 +92,34 @@ class _Stabiliser:
                 size = apply("abs", y)
                 both = select(apply("lt", size, 20.0), near, apply("sub", size, math.log(2)))
                 return "log(cosh(x)) has a form for each end", both
-            case Reduce(op="sum"):
-                return self._weighted_log_sum(x)
+            case Reduce(op="sum") if shifted := self._shifted_sum(x):
+                peak, total = shifted
+                return "a sum of exponentials is shifted", apply("add", peak, apply("log", total))
         return None
 
-    def _weighted_log_sum(self, node: Reduce) -> tuple[str, Node] | None:
-        """Weights may be zero or negative, so they stay outside the exponent."""
-        _, value = unmask(node.body, const(0.0))
+    def _shifted_sum(self, node: Reduce) -> tuple[Node, Node] | None:
+        """(peak, the sum over exp(peak)), for weights that may be zero or negative."""
+        conditions, value = unmask(node.body, const(0.0))
         if not (isinstance(value, Apply) and value.op == "mul"):
             return None
-        kept = (
-            node.body.args[0] if isinstance(node.body, Apply) and value is not node.body else None
-        )
+        kept = all_of(conditions)
         for weight, power in (value.args, value.args[::-1]):
             if log := self._log(power):
-                counts = apply("and", kept or True, apply("ne", weight, 0))
+                counts = apply("and", kept, apply("ne", weight, 0))
                 peak = reduce("peak", node.over, select(counts, log, _NOTHING))
                 peak = select(apply("isinf", peak), const(0.0), peak)
                 term = apply("mul", weight, apply("exp", apply("sub", log, peak)))
-                total = reduce("sum", node.over, mask(kept or const(True), term))
-                return "a sum of exponentials is shifted", apply("add", peak, apply("log", total))
+                return peak, reduce("sum", node.over, mask(kept, term))
         return None
+
+    def _rewrite_quotient(self, numerator: Node, denominator: Node) -> Node | None:
+        if log := self._log(denominator):
+            return self._quotient(numerator, log)
+        if not (isinstance(denominator, Reduce) and denominator.op == "sum"):
+            return None
+        shifted = self._shifted_sum(denominator)
+        scaled = shifted and self._quotient(numerator, shifted[0])
+        return apply("div", scaled, shifted[1]) if shifted and scaled else None
 
     def _quotient(self, numerator: Node, log_denominator: Node) -> Node | None:
         """numerator / exp(log_denominator), if a factor of the numerator is an exponential."""
@@ -209,6 +216,24 @@ def _subtract(a: Node, b: Node) -> Node:
 def _exponential(x: Node) -> Node:
     is_sigmoid = isinstance(x, Apply) and x.op == "log_sigmoid"
     return apply("sigmoid", *x.children) if is_sigmoid else apply("exp", x)
+
+
+def _is_sum_of_chances(node: Node) -> bool:
+    """True for a constant plus a sum of sigmoids or of softmax values, as under a Dice score.
+
+    It can neither overflow nor vanish, and taking its logarithm would cost further passes.
+    """
+    match node:
+        case Apply(
+            op="add",
+            args=(Const(), Reduce(op="sum") as total) | (Reduce(op="sum") as total, Const()),
+        ):
+            match unmask(total.body, const(0.0))[1]:
+                case Apply(op="exp", args=(Apply(op="sub", args=(_, Reduce(op="logsumexp"))),)):
+                    return True
+                case Apply(op="sigmoid"):
+                    return True
+    return False
 
 
 def _is_small_whole(power: Node) -> bool:

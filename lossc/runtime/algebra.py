@@ -27,9 +27,6 @@ class Algebra:
         device = self.library.view(like).device
         return self.library.empty(dense_view(dtype, shape, range(len(shape)), device), like)
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Any) -> Any:
-        return self.assign(self.empty(shape, dtype, like), ..., value)
-
     def assign(self, array: Any, where: Any, value: Any) -> Any:
         array[where] = value
         return array

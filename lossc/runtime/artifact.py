@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lossc.runtime import driver as cuda
 from lossc.runtime import toolchain
 from lossc.runtime.cpu import CpuKernel
-from lossc.runtime.cuda import CudaKernel
 from lossc.runtime.kernel import Built
 from lossc.runtime.plan import Plan
 from lossc.runtime.stages import Stages
@@ -24,14 +22,18 @@ class Artifact:
     stages: Stages | None
 
     def open(self, binaries: Sequence[Path]) -> Built:
-        kernels = (
-            CpuKernel(plan, path)
-            if self.variant.target == "c"
-            else CudaKernel(plan, path.read_bytes())
-            for plan, path in zip(self.plans, binaries, strict=True)
-        )
-        return Built(self.variant, tuple(kernels), self.stages)
+        pairs = zip(self.plans, binaries, strict=True)
+        if self.variant.target == "c":
+            return Built(self.variant, tuple(CpuKernel(*pair) for pair in pairs), self.stages)
+        from lossc.runtime.cuda import CudaKernel
+
+        kernels = tuple(CudaKernel(plan, path.read_bytes()) for plan, path in pairs)
+        return Built(self.variant, kernels, self.stages)
 
 
 def best_machine(device: int | None) -> str:
-    return toolchain.instruction_sets()[0] if device is None else cuda.driver().architecture(device)
+    if device is None:
+        return toolchain.instruction_sets()[0]
+    from lossc.runtime import driver
+
+    return driver.driver().architecture(device)

@@ -29,19 +29,17 @@ class Budget:
         asked: int | None,
     ) -> None:
         assert built.stages
-        self.stages, self.real = built.stages, ITEM_BYTES[built.variant.real]
+        self.stages, self.real = built.stages, built.variant.real
         sizes = {**values, CHUNK: 1}
         self.shapes = dict(inputs) | {
             name: tuple(extent(size, sizes) for size in dims)
             for name, dims in self.stages.dims.items()
         }
         self.results = {self.source(name) for name in built.variant.request.results}
-        self.in_place = {
-            r
-            for kernel in built.kernels
-            for r, source in kernel.plan.overwrites
-            if r.endswith(source)
-        }
+        # A tile's memory can take over one of its gradients.
+        pairs = [pair for kernel in built.kernels for pair in kernel.plan.overwrites]
+        heirs = {tile: gradient for gradient, tile in pairs if gradient.endswith(f":{tile}")}
+        self.in_place = {gradient: tile for tile, gradient in heirs.items()}
         chunked = {name for name, dims in self.stages.dims.items() if dims[:1] == (CHUNK,)}
         whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
         self.fixed = copied_bytes + sum(map(self._bytes, whole))
@@ -60,13 +58,21 @@ class Budget:
     def _bytes(self, name: str) -> int:
         return math.prod(self.shapes[name]) * ITEM_BYTES[self.stages.dtypes[name]]
 
+    def buffers(self, step: Stage) -> list[str]:
+        """The arrays that hold a chunk."""
+        gradients = dict.fromkeys(p.gradient for p in step.pulls if p.gradient not in self.in_place)
+        return [*(tile.name for tile in step.tiles), *gradients]
+
     def row_bytes(self, step: Stage) -> int:
         """A row's tiles and their gradients, and copies of its operands and of their gradients."""
-        names = {*(tile.name for tile in step.tiles), *(pull.gradient for pull in step.pulls)}
         widths = [self.shapes[tile.own][-1] for tile in step.tiles]
         widths += [self.shapes[pull.name][-1] for pull in step.pulls]
         slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
-        return sum(map(self._bytes, names - self.in_place)) + (sum(widths) + slices) * self.real + 8
+        return (
+            sum(map(self._bytes, self.buffers(step)))
+            + (sum(widths) + slices) * ITEM_BYTES[self.real]
+            + 8
+        )
 
     def fitting_rows(self, step: Stage) -> int:
         return (self.total - self.fixed - self.scratch) // self.row_bytes(step)

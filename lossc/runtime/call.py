@@ -19,7 +19,6 @@ from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Provider
 from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.overlap import check_out
-from lossc.runtime.pipeline import Pipeline, plan_budget
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Request, Variant
 
@@ -41,8 +40,12 @@ class Call(Binding):
         self.built = built = self._choose(provider, wanted, library.has_matmul, bool(out))
         self._adapt_inputs()
         self._place_results(wanted, out)
-        self.pipeline = Pipeline(self, built) if built.stages else None
-        if not built.stages:
+        self.pipeline = None
+        if built.stages:
+            from lossc.runtime.pipeline import Pipeline
+
+            self.pipeline = Pipeline(self, built)
+        else:
             arrays = [self.placed[self.lead], *self.placed.values()]
             self.pieces = {
                 group: find_pieces(group, known(shape), arrays, group in signature.ordered_groups)
@@ -76,6 +79,8 @@ class Call(Binding):
 
     def _within_budget(self, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
         """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
+        from lossc.runtime.pipeline import plan_budget
+
         is_narrow = any(self.views[n].dtype != wanted.real for n in self.request.pullbacks[0].wrt)
         if (
             self.shard

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lossc.errors import InputError
@@ -17,10 +18,10 @@ from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.recycle import release_memory
-from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage
+from lossc.runtime.stages import CHUNK, ROWS, Stage
+from lossc.runtime.sweep import Shapes, Sweep
 
 _BOUND_KEPT = 64
-_NOTHING = {"sum": 0, "max": -math.inf, "peak": -math.inf, "min": math.inf}
 
 
 def flat_shape(array: Placed) -> tuple[int, ...]:
@@ -66,7 +67,7 @@ class _Run:
         assert pipeline.built.stages
         self.pipeline, self.binding, self.stages = pipeline, pipeline.binding, pipeline.built.stages
         self.library, self.algebra, self.operands = library, library.algebra(), operands
-        self.like, self.real = operands[self.binding.lead], pipeline.built.variant.real
+        self.like = operands[self.binding.lead]
         self.values = self.binding.values | self._shard_values()
         self.budget = plan_budget(self.binding, pipeline.built, self.values)
         self.arrays: dict[str, Any] = {}
@@ -108,10 +109,6 @@ class _Run:
             return self.algebra.permute(self.get(source), order)
         return self.arrays[name]
 
-    def matrix(self, name: str) -> Any:
-        array = self.get(name)
-        return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-
     def result(self, name: str, view: View, out: Any) -> Any:
         order = [axis for axes in self.binding.placed[name].axes for axis in axes]
         array = self.get(name).reshape(tuple(view.shape[axis] for axis in order))
@@ -129,9 +126,11 @@ class _Run:
 
     def stage(self, step: Stage, kernel: Kernel) -> None:
         if step.size is None:
-            self.arrays |= self._launch(kernel, {}, {}, lambda name: self.budget.shapes[name])
+            self.arrays |= self._launch(kernel, {}, {}, self.budget.shapes)
         else:
-            self._sweep(step, kernel)
+            sweep = Sweep(step, self.budget, self.algebra, self.get, self.like)
+            launch = functools.partial(self._launch, kernel)
+            self.arrays |= sweep.run(extent(step.size, self.values), launch)
         for name, part, op in step.merged:
             assert self.binding.shard
             self.arrays[name] = self.binding.shard.merge(self.get(part), op)
@@ -141,7 +140,7 @@ class _Run:
         kernel: Kernel,
         chunk: dict[str, Any],
         out: dict[str, Any],
-        shape_of: Callable[[str], tuple[int, ...]],
+        shapes: Shapes,
     ) -> dict[str, Any]:
         plan, library, device = kernel.plan, self.library, self.binding.device
         inputs = {
@@ -151,7 +150,7 @@ class _Run:
         }
         views = {name: library.view(array) for name, array in inputs.items()}
         for name, dtype in plan.results.items():
-            views[name] = dense_view(dtype, shape := shape_of(name), range(len(shape)), device)
+            views[name] = dense_view(dtype, shapes[name], range(len(shapes[name])), device)
         values = self.values | {CHUNK: len(chunk[ROWS]) if chunk else 0}
         key, cache = (kernel, *views.values(), *values.values()), self.pipeline.bound
         if (bound := cache.get(key)) is None:
@@ -178,107 +177,3 @@ class _Run:
         if fault:
             raise fault
         return {name: results[name] for name in plan.results}
-
-    def _sweep(self, step: Stage, kernel: Kernel) -> None:
-        algebra, shapes, dtypes = self.algebra, self.budget.shapes, self.stages.dtypes
-        count, most = extent(step.size, self.values), self.budget.rows(step)
-        if step.needed and algebra.can_skip_rows and self.binding.device is None:
-            rows = algebra.nonzero(self.get(step.needed).reshape(-1))
-        else:
-            rows = algebra.arange(count, self.like)
-        is_sparse = len(rows) < count
-        size = -(-len(rows) // -(-len(rows) // most)) if len(rows) else 1  # chunks of equal size
-        totals = self._start_totals(step, count, is_filled=len(rows) == count > 0)
-        gradients = dict.fromkeys(pull.gradient for pull in step.pulls)
-        spare = [*(tile.name for tile in step.tiles), *(gradients.keys() - self.budget.in_place)]
-        buffers = {
-            n: algebra.empty((size, math.prod(shapes[n][1:])), dtypes[n], self.like) for n in spare
-        }
-        whole = {
-            pull: self._live(pull, self.matrix(pull.operand), ...)
-            for pull in step.pulls
-            if pull.is_own
-        }
-        matrices = {
-            name: self.matrix(name) for tile in step.tiles for name in (tile.own, tile.other)
-        }
-        matrices |= {pull.operand: self.matrix(pull.operand) for pull in step.pulls}
-        for start in range(0, len(rows), size):
-            chosen = rows[start : start + size]
-            n, where = len(chosen), chosen if is_sparse else slice(start, start + size)
-            chunk = {ROWS: chosen}
-            for tile in step.tiles:
-                factors = matrices[tile.own][where], matrices[tile.other].T
-                product = algebra.multiply(
-                    *factors, buffers[tile.name][:n], False, self.budget.scratch
-                )
-                chunk[tile.name] = product.reshape((n, *shapes[tile.name][1:]))
-            homes = {
-                name: name if name in buffers else name.partition(":")[2] for name in gradients
-            }
-            out = {
-                name: buffers[home][:n].reshape((n, *shapes[name][1:]))
-                for name, home in homes.items()
-            }
-
-            def shape_of(name: str, n: int = n) -> tuple[int, ...]:
-                return (
-                    (n, *totals[name].shape[1:])
-                    if name in step.sliced
-                    else (n, *shapes[name][1:])
-                    if name in gradients
-                    else shapes[name]
-                )
-
-            found = self._launch(kernel, chunk, out, shape_of)
-            for name in step.sliced:
-                totals[name] = algebra.assign(totals[name], where, found[name])
-            for name, op in step.folded:
-                totals[name] = algebra.fold(op, totals[name], found[name])
-            for pull in step.pulls:
-                gradient = found[pull.gradient].reshape(n, math.prod(shapes[pull.gradient][1:]))
-                if pull.is_own:
-                    part = algebra.empty((n, shapes[pull.name][-1]), self.real, self.like)
-                    part = algebra.multiply(gradient, whole[pull], part, False, self.budget.scratch)
-                    totals[pull.name] = algebra.assign(
-                        totals[pull.name], where, self.library.convert(part, dtypes[pull.name])
-                    )
-                else:
-                    operand = self._live(pull, matrices[pull.operand][where], where)
-                    totals[pull.name] = algebra.multiply(
-                        gradient.T, operand, totals[pull.name], start > 0, self.budget.scratch
-                    )
-        for name, total in totals.items():
-            self.arrays[name] = self.library.convert(total, dtypes[name]).reshape(shapes[name])
-
-    def _start_totals(self, step: Stage, count: int, is_filled: bool) -> dict[str, Any]:
-        """What the chunks add to. Unless every row is swept, some of it must be there already."""
-        algebra, shapes, dtypes = self.algebra, self.budget.shapes, self.stages.dtypes
-        wanted = {
-            pull.name: (math.prod(shapes[pull.name][:-1]), shapes[pull.name][-1])
-            for pull in step.pulls
-        }
-        totals = {
-            name: algebra.empty(shape, dtypes[name], self.like)
-            if is_filled
-            else algebra.full(shape, 0, dtypes[name], self.like)
-            for name, shape in (
-                wanted | {name: (count, *shapes[name][step.rank :]) for name in step.sliced}
-            ).items()
-        }
-        for name, op in step.folded:
-            is_float = "float" in dtypes[name]
-            nothing = _NOTHING[op] if is_float else max(min(_NOTHING[op], 2**63 - 1), -(2**63))
-            totals[name] = algebra.full(
-                shapes[name],
-                nothing,
-                algebra.wide if is_float and op == "sum" else dtypes[name],
-                self.like,
-            )
-        return totals
-
-    def _live(self, pull: Pull, operand: Any, where: Any) -> Any:
-        """A row that the loss leaves out may hold NaN, which a zero gradient would not cancel."""
-        if pull.live is None:
-            return operand
-        return self.algebra.xp.where(self.get(pull.live).reshape(-1, 1)[where], operand, 0)

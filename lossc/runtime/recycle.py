@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-SMALLEST_BYTES = 2**22  # below this, malloc recycles well enough
+SMALLEST_BYTES = 2**21  # below this, malloc recycles well enough
 _HUGE_PAGE = 2**21
 _dropped: deque[mmap.mmap] = deque(maxlen=8)
 

@@ -91,11 +91,17 @@ def _save(ctx: Any, task: Task, tensors: Tensors) -> None:
 
 
 def _backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    return _recompute(ctx, ctx.saved_tensors, upstream)
+
+
+def _recompute(
+    ctx: Any, saved: Tensors, upstream: Sequence[torch.Tensor | None]
+) -> tuple[torch.Tensor | None, ...]:
     task, needs = ctx.task, ctx.needs_input_grad[1:]
     request, seeds = pull_back(task.request, task.names, needs, upstream)
     if not seeds:
         return (None,) * (len(needs) + 1)
-    arrays = dict(zip(task.names, ctx.saved_tensors, strict=True)) | seeds
+    arrays = dict(zip(task.names, saved, strict=True)) | seeds
     return None, *spread(needs, task.library.evaluate(task.loss, request, arrays, task.options, {}))
 
 
@@ -130,13 +136,13 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        saved = ctx.saved_tensors  # raises if an input has been changed in place
         gradients, ctx.gradients = ctx.gradients, None
         if (
             gradients
             and upstream is not None
             and not (torch.is_grad_enabled() or _is_transforming())
         ):
-            ctx.saved_tensors  # noqa: B018 (raises if an input has been changed in place)
             if not upstream.is_cpu:
                 return None, *spread(
                     ctx.needs_input_grad[1:], (g.mul_(upstream) for g in gradients)
@@ -145,7 +151,7 @@ class _Fused(torch.autograd.Function):
             if ctx.task.loss.usual_upstream == ctx.guess:
                 return None, *spread(ctx.needs_input_grad[1:], gradients)
         del gradients
-        return _backward(ctx, upstream)
+        return _recompute(ctx, saved, [upstream])
 
 
 class _Transformable(torch.autograd.Function):
