@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lossc.errors import InputError
+from lossc.grammar.syntax import Position, Source
 from lossc.ir.nodes import Product, postorder
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
@@ -42,6 +43,9 @@ def _load(text: str, file: str, read: Callable[[str], str]) -> tuple[Module, dic
 def check(text: str, file: str) -> Spec:
     with _LOCK:
         module, imports = _load(text, file, functools.partial(read_import, file))
+        if not module.names:
+            at = Position(Source(file, ""), 1, 1)
+            raise at.error("the spec defines nothing", "start with: loss name(x: float[N]):")
         return Spec(file, text, imports, check_module(module))
 
 

@@ -138,6 +138,11 @@ def test_a_file_in_another_encoding_is_named_as_such(tmp_path):
         lossc.load(tmp_path / "wide.loss")
 
 
+def test_an_empty_spec_is_an_error():
+    with pytest.raises(lossc.SpecError, match="defines nothing"):
+        lossc.compile("# to do\n")
+
+
 def test_one_run_reports_several_errors_with_their_places():
     with pytest.raises(lossc.SpecError) as caught:
         lossc.compile(

@@ -88,6 +88,11 @@ def test_a_running_logsumexp_keeps_its_digits(backend):
     np.testing.assert_allclose(backend(losses.listmle_loss, scores, reduction="none"), wanted, 1e-6)
 
 
+def test_a_running_log_mean_exp_does_not_overflow():
+    text = "op f(x: float[C]):\n y[c in C] = log(mean(exp(x[k]) for k if k <= c))\n return y[c]"
+    np.testing.assert_allclose(lossc.compile(text).f([900.0, 900, -inf]), 900 + np.log([1, 1, 2 / 3]))
+
+
 def test_a_sum_past_two_billion_terms_stays_accurate():
     count, tenth = 2**31 + 77, np.float32(0.1)
     x, y = (np.broadcast_to(np.float32(value), (count,)) for value in (tenth, 0))

@@ -246,7 +246,7 @@ def _is_nonnegative(node: Node) -> bool:
         case Const():
             return node.value >= 0
         case Apply(op="float", args=(count,)):
-            return not count.free and is_nonnegative(linear(count))
+            return is_nonnegative(linear(count))
         case Apply(op="div" | "mul", args=(Const() as factor, Apply(op="float") as count)):
             return _is_nonnegative(factor) and _is_nonnegative(count)
         case Reduce(op="sum") | Scan(op="sum"):

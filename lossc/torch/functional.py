@@ -65,7 +65,7 @@ def _regression(
 
 
 def _labels(input: Tensor, target: Tensor) -> tuple[Tensor, int]:
-    """The target and the class axis. Without a batch, PyTorch also takes one label in a vector."""
+    """The target and the class axis. Without a batch, the one label may come in a vector."""
     if input.ndim == 1:
         return target.reshape(()) if target.shape == (1,) else target, 0
     return target, 1
