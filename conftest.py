@@ -2,6 +2,8 @@ import os
 from pathlib import Path
 
 pytest_plugins = ["lossc.tools.pytest_plugin"]
+# Workers run side by side, so an idle OpenMP thread must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "test-cache"))
 
 

@@ -90,7 +90,9 @@ def test_a_running_logsumexp_keeps_its_digits(backend):
 
 def test_a_running_log_mean_exp_does_not_overflow():
     text = "op f(x: float[C]):\n y[c in C] = log(mean(exp(x[k]) for k if k <= c))\n return y[c]"
-    np.testing.assert_allclose(lossc.compile(text).f([900.0, 900, -inf]), 900 + np.log([1, 1, 2 / 3]))
+    np.testing.assert_allclose(
+        lossc.compile(text).f([900.0, 900, -inf]), 900 + np.log([1, 1, 2 / 3])
+    )
 
 
 def test_a_sum_past_two_billion_terms_stays_accurate():

@@ -8,6 +8,7 @@ each other's latency. `LC_ALL` repeats a statement for each vector `u` of a tile
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.printer import (
@@ -162,7 +163,7 @@ class CPrinter(KernelPrinter):
             with self.braces(steps):
                 if counter.is_lanes:
                     self.line(f"const int64_t live = {end} - {name};")
-                self._prefetch(loop)
+                self._prefetch(loop, pieced)
                 for read in loop.body:  # these may call out, which is cheap while no vector is live
                     if (
                         isinstance(read, ir.Read)
@@ -182,7 +183,7 @@ class CPrinter(KernelPrinter):
                     f"if (!sweep) *(lc_state *)({self._start(scan.carry)}) = {scan.var.name}_state[0];"
                 )
 
-    def _prefetch(self, loop: ir.Loop) -> None:
+    def _prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         """The costliest loop leaves memory idle, so it fetches what is needed next."""
         kernel = self.kernel
         passes = [other for other in kernel.inner_loops if other.counter is loop.counter]
@@ -201,6 +202,11 @@ class CPrinter(KernelPrinter):
             if access.buffer.role != "argument" or not (
                 access.is_direct and {row, loop.counter} <= dims.keys()
             ):
+                continue
+            # Another pass's access may need counters or a piece's origin that this loop lacks.
+            own = access.buffer, dims[loop.counter]
+            is_located = own in pieced or not self.block.is_pieced(*own)
+            if not (is_located and dims.keys() <= {around.counter for around in self.loops}):
                 continue
             across, along = (self.block.stride(access.buffer, dims[c]) for c in (row, loop.counter))
             size, ahead = f"LC_TILE * {item_bytes(access.buffer)}", f"LC_AHEAD * {across}"
