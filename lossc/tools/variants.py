@@ -69,18 +69,22 @@ def variant(
     )
 
 
+def _reductions(signature: Signature) -> list[str]:
+    return ["none", "any"] if signature.is_loss else ["none"]
+
+
 def general(signature: Signature, wish: Wish, layout: Layout) -> Iterator[Variant]:
     """Variants that between them take any reduction, option and optional input."""
     flags = [p.name for p in signature.options if p.kind == "bool"][:_MOST_BAKED_FLAGS]
     for values in itertools.product([False, True], repeat=len(flags)):
-        for reduction in ["none", "any"] if signature.is_loss else ["none"]:
+        for reduction in _reductions(signature):
             yield variant(signature, wish, reduction, layout, list(zip(flags, values, strict=True)))
 
 
 def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
-    """General variants for any call, and lean ones for the call with every default."""
+    """General variants for any call, and lean ones for calls with the default options."""
     has_defaults = any(p.default is not None and p.kind != "axis" for p in signature.parameters)
     for layout in layouts(signature):
         if has_defaults and not layout.split:
-            yield variant(signature, wish, None, layout)
+            yield from (variant(signature, wish, r, layout) for r in _reductions(signature))
         yield from general(signature, wish, layout)
