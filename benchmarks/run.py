@@ -39,42 +39,45 @@ def through_jax(function: Callable, inputs: list[torch.Tensor], count: int) -> R
     compiled = jax.jit(jax.value_and_grad(function, tuple(range(count))))
 
     def run() -> tuple:
-        value, gradients = jax.block_until_ready(compiled(*arrays))
+        value, gradients = compiled(*arrays)
+        return (
+            (value, *gradients) if inputs[0].is_cuda else jax.block_until_ready((value, *gradients))
+        )
+
+    return run
+
+
+def directly(workload: Workload, inputs: list[torch.Tensor], **more: int) -> Run:
+    loss = getattr(lossc.losses, workload.loss)
+    arrays = inputs if inputs[0].is_cuda else [x.numpy() for x in inputs]
+    wrt = tuple(p.name for p in loss.signature.tensors[: workload.gradients])
+    options = {"wrt": wrt, **workload.options, **more}
+
+    def run() -> tuple:
+        value, gradients = loss.value_and_grad(*arrays, **options)
         return value, *gradients
 
     return run
 
 
 def contenders(workload: Workload, inputs: list[torch.Tensor]) -> dict[str, Run]:
-    loss, options, count = (
-        getattr(lossc.losses, workload.loss),
-        workload.options,
-        workload.gradients,
-    )
-    is_cuda = inputs[0].is_cuda
-    arrays = inputs if is_cuda else [x.numpy() for x in inputs]
-    wrt = {"wrt": tuple(p.name for p in loss.signature.tensors[:count])}
-
-    def direct(**more: int) -> Run:
-        def run() -> tuple:
-            value, gradients = loss.value_and_grad(*arrays, **wrt, **options, **more)
-            return value, *gradients
-
-        return run
-
+    loss, options = getattr(lossc.losses, workload.loss), workload.options
+    count, is_cuda = workload.gradients, inputs[0].is_cuda
     torch.compiler.reset()
     runs = {
         "eager": through_autograd(workload.in_torch, inputs, count),
-        "lossc": direct(),
+        "lossc": directly(workload, inputs),
         "lossc, autograd": through_autograd(lambda *x: loss(*x, **options), inputs, count),
         "compiled": through_autograd(
             torch.compile(workload.in_torch, dynamic=False), inputs, count
         ),
     }
-    if not is_cuda or jax.default_backend() == "gpu":
+    if not is_cuda:
         runs["JAX"] = through_jax(workload.in_jax, inputs, count)
     if is_cuda and workload.small_budget:
-        runs["lossc, small budget"] = direct(memory_budget=workload.small_budget)
+        runs["lossc, small budget"] = directly(
+            workload, inputs, memory_budget=workload.small_budget
+        )
     for name, peer in workload.more_peers.items():
         if (is_cuda or not peer.needs_gpu) and importlib.util.find_spec(peer.package):
             # Liger overwrites its input with the gradient, so it gets inputs of its own.
@@ -84,55 +87,58 @@ def contenders(workload: Workload, inputs: list[torch.Tensor]) -> dict[str, Run]
     return runs
 
 
-def check(runs: dict[str, Run], tolerance: float) -> None:
-    """Every contender must compute what PyTorch eager does."""
-
+def check(runs: dict[str, Run], reference: Run, dtype: torch.dtype) -> None:
     def tensors(run: Run) -> list[torch.Tensor]:
-        results = (np.asarray(x) if isinstance(x, np.generic) else x for x in run())
-        return [torch.from_dlpack(x) for x in results]
+        results = jax.block_until_ready(run())
+        return [
+            torch.from_dlpack(np.asarray(x) if isinstance(x, np.generic) else x) for x in results
+        ]
 
-    wanted = tensors(runs["eager"])
+    wanted, tolerance = tensors(reference), 2e-4 if dtype == torch.float32 else 5e-2
     for name, run in runs.items():
-        for found, reference in zip(tensors(run), wanted, strict=True):
-            error = float((found - reference).abs().max() / reference.abs().max())
+        for found, expected in zip(tensors(run), wanted, strict=True):
+            error = float((found - expected).abs().max() / expected.abs().max())
             if not error <= tolerance:
-                raise SystemExit(f"{name} differs from PyTorch eager by {error:.1e}")
+                raise SystemExit(f"{name} differs from the reference by {error:.1e}")
 
 
-def waited_for(run: Run) -> Run:
-    return lambda: (run(), torch.cuda.synchronize())
+def gpu_seconds(
+    runs: dict[str, Run], inputs: list[torch.Tensor], budget: float
+) -> dict[str, float]:
+    """Large calls queue up, so that the host's time hides as in training. A tiny one is awaited."""
+    queued = 4 if inputs[0].nbytes > 2**20 else 1
+    return timing.gpu_seconds(runs, queued, budget)
 
 
-def gpu_peak_bytes(run: Run) -> int:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    run()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def gpu_bandwidth() -> float:
-    source = torch.ones(2**32, dtype=torch.uint8, device="cuda")
-    return 2 * source.nbytes / timing.seconds({"copy": waited_for(source.clone)})["copy"]
+def make_inputs(workload: Workload, device: str) -> list[torch.Tensor]:
+    case = workload.gpu if device == "cuda" else workload.cpu
+    torch.cuda.empty_cache()
+    torch.manual_seed(0)
+    with torch.device(device):
+        return [x.to(case.dtype) if x.is_floating_point() else x for x in workload.make(case.shape)]
 
 
 def measure(name: str, device: str, bandwidth: float, budget: float) -> report.Row:
     workload, is_cuda = WORKLOADS[name], device == "cuda"
-    case = workload.gpu if is_cuda else workload.cpu
-    torch.manual_seed(0)
-    with torch.device(device):
-        inputs = [
-            x.to(case.dtype) if x.is_floating_point() else x for x in workload.make(case.shape)
-        ]
+    case, inputs = workload.gpu if is_cuda else workload.cpu, make_inputs(workload, device)
     runs = contenders(workload, inputs)
-    check(runs, 2e-4 if case.dtype == torch.float32 else 5e-2)
+    check(runs, runs["eager"], case.dtype)
     results = sum(x.nbytes for x in inputs[: workload.gradients])
-    peak = gpu_peak_bytes if is_cuda else timing.cpu_peak_bytes
-    peaks = {who: peak(run) for who, run in runs.items() if not (is_cuda and who == "JAX")}
+    peak = timing.gpu_peak_bytes if is_cuda else timing.cpu_peak_bytes
+    peaks = {who: peak(run) for who, run in runs.items()}
     if workload.floor:
         runs["floor"] = workload.floor(*inputs)
-    times = timing.seconds({k: waited_for(r) for k, r in runs.items()} if is_cuda else runs, budget)
+    times = gpu_seconds(runs, inputs, budget) if is_cuda else timing.seconds(runs, budget)
     floor = times.pop("floor", (sum(x.nbytes for x in inputs) + results) / bandwidth)
     return report.Row(name, case.shape, case.goal, floor, times, peaks, results)
+
+
+def measure_jax_on_the_gpu(name: str, budget: float) -> float:
+    workload = WORKLOADS[name]
+    inputs = make_inputs(workload, "cuda")
+    run = through_jax(workload.in_jax, inputs, workload.gradients)
+    check({"JAX": run}, directly(workload, inputs), workload.gpu.dtype)
+    return gpu_seconds({"JAX": run}, inputs, budget)["JAX"]
 
 
 def main() -> None:
@@ -144,11 +150,15 @@ def main() -> None:
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"there is no workload {unknown.pop()}")
     is_cuda, names = arguments.device == "cuda", arguments.workloads or list(WORKLOADS)
-    bandwidth = gpu_bandwidth() if is_cuda else timing.cpu_bandwidth()
+    bandwidth = timing.gpu_bandwidth() if is_cuda else timing.cpu_bandwidth()
     rows = []
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
         rows.append(measure(name, arguments.device, bandwidth, arguments.seconds))
+    # JAX never hands device memory back, so it goes last.
+    for row in rows if is_cuda and jax.default_backend() == "gpu" else ():
+        print(f"JAX: {row.name}", file=sys.stderr, flush=True)
+        row.times["JAX"] = measure_jax_on_the_gpu(row.name, arguments.seconds)
     text = report.tables(rows, bandwidth, is_cuda)
     print(text)
     if not arguments.workloads:

@@ -5,6 +5,8 @@ import emulation
 import pytest
 from backends import Backend, RealDevice, has_gpu
 
+from lossc.runtime import teams
+
 
 @pytest.fixture(scope="session")
 def emulated_driver(tmp_path_factory):
@@ -16,6 +18,7 @@ def emulated_driver(tmp_path_factory):
 @pytest.fixture
 def emulated(emulated_driver, monkeypatch):
     emulation.install(monkeypatch, emulated_driver[0])
+    monkeypatch.setattr(teams, "_TINY_WORK", 0)  # small arrays then stand in for large ones
     return Backend(emulation.Array.of, emulation.Array)
 
 

@@ -15,8 +15,9 @@ from backends import assert_close
 
 import lossc
 from lossc import compiler, losses
-from lossc.runtime import driver, toolchain
+from lossc.runtime import driver, teams, toolchain
 from lossc.runtime.sources import library_names
+from lossc.runtime.variant import value_and_gradients
 from lossc.tools import variants
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
@@ -60,7 +61,7 @@ def test_rows_move_in_16_byte_pieces_through_shared_memory(tmp_path):
     code = nvcc(sources("cross_entropy", "bfloat16"), tmp_path, "--ptx", "-arch=sm_90").decode()
     for instruction in (
         "cp.async.cg.shared.global",
-        r"ld\.shared\.v[24]",
+        r"ld\.v[24]",
         r"st\.global\.cs\.v4",
         "shfl.sync.bfly",
     ):
@@ -85,6 +86,9 @@ def test_the_driver_declarations_match_the_toolkit(tmp_path):
     ("rows", "width", "dtype"),
     [
         (300, 10, "float32"),  # a thread for each row
+        (6567, 10, "float32"),  # in registers, by way of shared memory
+        (3131, 21, ml_dtypes.bfloat16),
+        (16390, 4, "float32"),  # several rows a thread
         (21, 100, "float32"),  # several teams in a warp
         (3, 4096, ml_dtypes.bfloat16),  # a block for each row
         (3, 50257, np.float16),  # rows that start off a 16-byte boundary
@@ -96,6 +100,43 @@ def test_row_schedules(rows, width, dtype, cuda):
     x, y = (3 * RANDOM.normal(size=(rows, width))).astype(dtype), RANDOM.integers(width, size=rows)
     y[1::3] = -100
     cuda.agrees(losses.cross_entropy, x, y, cotangent=np.float32(500))
+
+
+@pytest.mark.parametrize("classes", [3, 21])
+def test_short_rows_across_memory_and_their_column_sums(classes, cuda):
+    x = RANDOM.standard_normal((2, classes, 35000 // classes), "f")
+    y = RANDOM.integers(classes, size=x[:, 0].shape)
+    cuda.agrees(losses.dice_loss, x, y)
+    cuda.agrees(losses.cross_entropy, x, y, RANDOM.random(classes, "f"), axis=1)
+
+
+@pytest.mark.parametrize("width", [40, 2500, 29000])  # part of a warp; a block; off the chip
+def test_scans_along_a_row(width, cuda):
+    x = RANDOM.standard_normal((2, width), "f")
+    found = cuda(losses.listmle_loss.value_and_grad, x)
+    assert_close(found, losses.listmle_loss.value_and_grad(x.astype(float)))
+
+
+def test_a_tiny_call_is_one_launch(emulated, emulated_driver, monkeypatch):
+    monkeypatch.setattr(teams, "_TINY_WORK", 2**13)
+    launches = ctypes.c_int.in_dll(emulated_driver[1], "launch_count")
+    before = launches.value
+    emulated.agrees(losses.cross_entropy, RANDOM.standard_normal((64, 10), "f"), np.arange(64) % 10)
+    assert launches.value == before + 1
+
+
+def test_a_call_repeats_only_if_the_device_finds_it_wanted(emulated):
+    x, f = emulated.send(np.float32([1, 2, 3])), losses.mse_loss
+    arrays = {"input": x, "target": emulated.send(np.zeros(3, "f"))}
+    library, request = emulation.LIBRARIES["emulation"], value_and_gradients("sum", (), ("input",))
+    call = f.prepare(library, request, arrays, {}, {})
+    _, gradient = call.run(library, arrays, {})
+    x[...] = 5
+    for is_wanted, wanted in [(False, [2, 4, 6]), (True, [10, 10, 10])]:
+        call.repeat(
+            library, arrays, {request.results[1]: gradient}, emulated.send(np.array(is_wanted))
+        )
+        assert gradient.tolist() == wanted
 
 
 def test_two_staged_inputs_with_different_alignments(cuda):

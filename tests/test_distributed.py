@@ -31,12 +31,14 @@ def check(f, dim, axes, inputs, result_axis=None, **options):
         torch.testing.assert_close(own[i].grad, share(whole[i].grad, axes.get(i)))
 
 
-def worker(rank, store):
+def worker(rank, store, device):
+    os.environ["LOSSC_CHECK"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     lossc.set_num_threads(1)
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
+    torch.set_default_device(device)
     x, w, hidden, head = torch.randn(8, 10), torch.rand(10), torch.randn(8, 4), torch.randn(10, 4)
     y = torch.tensor([-100, 9, 0, 2, 3, -100, 7, 1])
     f, fused = losses.cross_entropy, losses.linear_cross_entropy
@@ -70,4 +72,22 @@ def worker(rank, store):
 
 
 def test_two_processes(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.spawn(worker, (tmp_path / "store", "cpu"), nprocs=2)
+
+
+@pytest.mark.gpu
+def test_two_processes_on_one_device(gpu, tmp_path):
+    torch.multiprocessing.spawn(worker, (tmp_path / "store", "cuda"), nprocs=2)
+
+
+@pytest.mark.gpu
+def test_nccl_takes_the_collectives(gpu, tmp_path, monkeypatch):
+    """NCCL wants a device for each process, so the group has one."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    x, y = torch.randn(8, 10, device="cuda"), torch.arange(8, device="cuda")
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        found = losses.cross_entropy.value_and_grad(x, y, shard=Shard("C"))
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(found, losses.cross_entropy.value_and_grad(x, y))

@@ -11,10 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends import assert_close
 
 import lossc
+from lossc import losses
 from lossc.cli import main
 from lossc.runtime import toolchain
+from lossc.runtime.artifact import best_machine
 from lossc.runtime.package import open_package, this_platform
 
 ROOT = Path(__file__).parents[1]
@@ -125,23 +128,40 @@ def test_a_package_on_another_machine_damaged_or_from_the_future(tmp_path):
     assert "upgrade lossc" in run(code, tmp_path).stderr
 
 
-def test_a_stored_package_of_format_1_opens_and_runs(tmp_path):
-    """It holds its kernels as the C source that was generated then. Never regenerate it."""
+def stored_package(name, folder, build, machine=None):
+    """It holds its kernels as the source that was generated then. Never regenerate it."""
     from lossc.runtime import cache
 
-    with zipfile.ZipFile(ROOT / "tests" / "data" / "format1.zip") as stored:
+    with zipfile.ZipFile(ROOT / "tests" / "data" / name) as stored:
         manifest = json.loads(stored.read("lossc.json"))
         for entry in manifest["entries"]:
-            sources = [stored.read(name).decode() for name in entry["binaries"]]
-            binaries = [
-                toolchain.compile_c(text, toolchain.c_command("baseline")) for text in sources
-            ]
+            binaries = [build(stored.read(source).decode()) for source in entry["binaries"]]
             entry["binaries"] = [f"{cache.digest(binary)}.bin" for binary in binaries]
-            for name, binary in zip(entry["binaries"], binaries, strict=True):
-                (tmp_path / name).write_bytes(binary)
+            entry["artifact"]["machine"] = machine or entry["artifact"]["machine"]
+            for file, binary in zip(entry["binaries"], binaries, strict=True):
+                (folder / file).write_bytes(binary)
     manifest["platform"] = this_platform()
-    (tmp_path / "lossc.json").write_text(json.dumps(manifest))
-    functions = open_package(tmp_path, lambda *_: None)
+    (folder / "lossc.json").write_text(json.dumps(manifest))
+    return open_package(folder, lambda *_: None)
+
+
+def test_a_stored_cuda_package_of_format_1_opens_and_runs(cuda, tmp_path):
+    machine = best_machine(0)
+    functions = stored_package(
+        "format1-cuda.zip", tmp_path, lambda text: toolchain.compile_cuda(text, machine), machine
+    )
+    x, y = np.random.default_rng(0).standard_normal((5, 3001), "f"), np.arange(5)
+    assert_close(
+        cuda(functions["rows"].value_and_grad, x, y), losses.cross_entropy.value_and_grad(x, y)
+    )
+    assert_close(cuda(functions["running"].value_and_grad, x), losses.cumsum.value_and_grad(x))
+
+
+def test_a_stored_package_of_format_1_opens_and_runs(tmp_path):
+    command = toolchain.c_command("baseline")
+    functions = stored_package(
+        "format1.zip", tmp_path, lambda text: toolchain.compile_c(text, command)
+    )
     value, gradient = functions["rows"].value_and_grad(
         [[0, 0], [1, 2]], [1, -1], scale=2, reduction="sum"
     )

@@ -1,6 +1,8 @@
 """The C kernel, the CUDA kernel, the interpreter and finite differences agree on random specs."""
 
 import dataclasses
+import itertools
+import math
 import os
 
 import numpy as np
@@ -9,7 +11,7 @@ from random_specs import Generator
 
 import lossc
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime import binding
+from lossc.runtime import binding, teams
 from lossc.runtime.variant import Layout
 from lossc.tools.reference import Reference
 
@@ -25,6 +27,8 @@ def check(seed, backends, monkeypatch):
     print(text, {name: getattr(x, "shape", x) for name, x in arguments.items()})
     # Every schedule must be right for all arrays, so small ones can stand in for large ones.
     layout = Layout(("x", generator.pick([0, 1, 1])), generator.pick([(), (), (0,), (1,), (0, 1)]))
+    if layout.lanes[1] == 0 and seed % 3 and (classes := len(arguments["u"])) < 64:
+        layout = dataclasses.replace(layout, sizes=((1, classes),))
     monkeypatch.setattr(binding, "choose_layout", lambda *_: layout)
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
     f = lossc.compile(text).f
@@ -36,7 +40,9 @@ def check(seed, backends, monkeypatch):
         estimate, error = reference.last.finite_differences(name, most=6)
         is_near = np.abs(gradient - estimate) <= error + 1e-6 * np.abs(gradient)
         assert (is_near | np.isnan(estimate)).all(), f"finite differences disagree for {name}"
-    for backend in backends:
+    for backend, tiny_work in itertools.product(backends, [0, math.inf]):
+        monkeypatch.setattr(teams, "_TINY_WORK", tiny_work)
+        f._calls.clear()
         found = backend(f.value_and_grad, **arguments)
         pairs = zip(*([r[0], *r[1], *r[2].values()] for r in (found, wanted)), strict=True)
         for ours, theirs in pairs:

@@ -11,15 +11,18 @@ from backends import has_gpu
 
 import lossc
 from lossc import losses
-from lossc.torch import LossModule, compare, functional
+from lossc.torch import LossModule, autograd, compare, functional
 
 close = torch.testing.assert_close
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, monkeypatch):
     if request.param == "cuda" and not has_gpu():
         pytest.skip("there is no CUDA device")
+    monkeypatch.setattr(
+        autograd, "_LARGE_ON_DEVICE", 30
+    )  # `batch()` then stands in for a large one
     torch.manual_seed(0)
     with torch.device(request.param):
         yield request.param
@@ -196,15 +199,41 @@ def test_compare_finds_a_different_loss(device):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_captures_forward_and_backward(gpu):
+@pytest.mark.parametrize("shape", [(6, 5), (512, 8192)])
+def test_a_cuda_graph_captures_forward_and_backward(shape, gpu):
     with torch.device("cuda"):
-        x, y = batch()
+        (x, y), scale = batch(torch.float32, *shape), torch.ones(())
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        torch.autograd.grad(losses.cross_entropy(x, y), x)
+        torch.autograd.grad(losses.cross_entropy(x, y), x, scale)
     with torch.cuda.graph(graph, stream=stream):
-        (gradient,) = torch.autograd.grad(losses.cross_entropy(x, y), x)
-    x.data.normal_()
-    graph.replay()
-    close(gradient, torch.autograd.grad(F.cross_entropy(x, y), x)[0])
+        (gradient,) = torch.autograd.grad(losses.cross_entropy(x, y), x, scale)
+    for upstream in (1, 300, 300):
+        x.data.normal_()
+        scale.fill_(upstream)
+        graph.replay()
+        close(gradient, torch.autograd.grad(F.cross_entropy(x, y), x, scale)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_step_on_a_device_never_waits_and_rounds_once(dtype, gpu):
+    with torch.device("cuda"):
+        (x, y), scale = batch(dtype, 512, 8192), torch.full((), 3e4)
+        hidden, weight = (batch(dtype, rows, 64)[0] for rows in (512, 8192))
+    wanted = losses.cross_entropy.value_and_grad(x.detach(), y, cotangent=scale)[1]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = [torch.autograd.grad(losses.cross_entropy(x, y), x, scale)[0] for _ in range(2)]
+        value = losses.linear_cross_entropy(hidden, weight, y, memory_budget=2**22)
+        gradients = torch.autograd.grad(value, (hidden, weight), scale)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(torch.equal(gradient, wanted) for gradient in found)
+    exact = F.cross_entropy(hidden.double() @ weight.double().T, y)
+    for ours, theirs in zip(
+        gradients, torch.autograd.grad(exact, (hidden, weight), scale.double()), strict=True
+    ):
+        error = (ours.double() - theirs.double()).norm() / theirs.double().norm()
+        assert error < 4 * torch.finfo(dtype).eps

@@ -48,6 +48,8 @@ class Block:
     def extent(self, size: Node) -> str:
         if isinstance(size, Const):
             return f"INT64_C({max(int(size.value), 0)})"
+        if size in self.schedule.sizes:
+            return f"INT64_C({self.schedule.sizes[size]})"
         stem = size.name if isinstance(size, Symbol) else "extent"
         return self._field(("extent", size), stem, Word("extent", to_formula(size)))
 

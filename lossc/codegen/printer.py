@@ -81,6 +81,9 @@ class KernelPrinter(ABC):
         self._depth -= 1
         self.line("}" + tail)
 
+    def provided(self, condition: str) -> contextlib.AbstractContextManager[None]:
+        return self.braces(f"if ({condition})") if condition else contextlib.nullcontext()
+
     def bounds(self, loop: ir.Loop) -> tuple[str, str]:
         counter = loop.counter
         if counter.chunk is not None:

@@ -142,9 +142,10 @@ _TABLE = [
     _costly("log", np.log, lambda m, x: 1 / x),
     _costly("log1p", np.log1p, lambda m, x: 1 / (1 + x)),
     _costly("log1p_unit", np.log1p, None, is_public=False),  # on [0, 1]
+    Primitive("inverse_unit", 1, np.reciprocal, is_public=False),  # on [1, 2]
     Primitive("sigmoid", 1, special.sigmoid, lambda m, x: m.sigmoid(x) * m.sigmoid(-x),
               expansion=lambda m, x: m.times(m.pick_by_sign(x, 1, _tail(m, x)),
-                                             1 / (1 + _tail(m, x)))),
+                                             m.inverse_unit(1 + _tail(m, x)))),
     Primitive("softplus", 1, lambda x: np.logaddexp(0, x), lambda m, x: m.sigmoid(x),
               expansion=lambda m, x: m.relu(x) + m.log1p_unit(_tail(m, x))),
     Primitive("log_sigmoid", 1, lambda x: -np.logaddexp(0, -x), lambda m, x: m.sigmoid(-x),

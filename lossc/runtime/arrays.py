@@ -120,7 +120,7 @@ class Library:
     def repack(self, array: Any, view: View) -> Any:
         """A copy with this type and these strides."""
         copy = self.empty(view, array)
-        copy[...] = self.convert(array, view.dtype)
+        copy[...] = array
         return copy
 
     def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:

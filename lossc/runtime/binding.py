@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from lossc.errors import InputError
@@ -22,6 +23,8 @@ def arithmetic_type(dtypes: Mapping[str, str]) -> str:
 
 
 class Binding:
+    has_out = False
+
     def __init__(
         self,
         signature: Signature,
@@ -90,13 +93,14 @@ class Binding:
                 dtypes[name] = real
         baked = [(p.name, self.values[p.name]) for p in self.signature.options]
         reduction = "sum" if request.reduction == "batchmean" else request.reduction
+        layout = choose_layout(self.signature, self.lead, self.placed[self.lead])
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",
             real,
             tuple(sorted(dtypes.items())),
             tuple((n, value) for n, value in baked if value in self.signature.by_name[n].baked),
-            choose_layout(self.signature, self.lead, self.placed[self.lead]),
+            replace(layout, sizes=()) if self.shard else layout,  # a share is not the whole size
             shard=self.shard.dim if self.shard else "",
         )
 

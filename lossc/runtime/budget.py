@@ -14,7 +14,7 @@ from lossc.runtime.stages import CHUNK, Stage
 
 _DEFAULT_ON_CPU, _DEFAULT_ON_GPU = 2**27, 5 * 2**29
 _FEWEST_GOOD_ROWS = 64  # with fewer, a matrix product waits for memory
-_MOST_SCRATCH = 2**22
+_MOST_SCRATCH_ON_CPU, _MOST_SCRATCH_ON_GPU = 2**22, 2**28
 
 
 class Budget:
@@ -27,6 +27,7 @@ class Budget:
         inputs: Mapping[str, tuple[int, ...]],
         copied_bytes: int,
         asked: int | None,
+        has_out: bool,
     ) -> None:
         assert built.stages
         self.stages, self.real = built.stages, built.variant.real
@@ -44,9 +45,15 @@ class Budget:
         whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
         self.fixed = copied_bytes + sum(map(self._bytes, whole))
         self.is_asked = asked is not None
-        default = _DEFAULT_ON_CPU if built.variant.target == "c" else _DEFAULT_ON_GPU
+        is_on_host = built.variant.target == "c"
+        default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
         self.total = default if asked is None else asked
-        self.scratch = min(max(self.total - self.fixed, 0) // 8, _MOST_SCRATCH)
+        most_scratch = _MOST_SCRATCH_ON_CPU if is_on_host else _MOST_SCRATCH_ON_GPU
+        self.scratch = min(max(self.total - self.fixed, 0) // 8, most_scratch)
+        # A result that is rounded from a wide sum exists only after the chunks, which use its room.
+        rounded = self.results & self.stages.aliases.keys()
+        can_borrow = self.total >= self.fixed and not has_out and not is_on_host
+        self.borrowed = sum(map(self._bytes, rounded)) if can_borrow else 0
 
     def source(self, name: str) -> str:
         """The array that is written, for a result that is a transposition of it in its own type."""
@@ -75,7 +82,7 @@ class Budget:
         )
 
     def fitting_rows(self, step: Stage) -> int:
-        return (self.total - self.fixed - self.scratch) // self.row_bytes(step)
+        return (self.total + self.borrowed - self.fixed - self.scratch) // self.row_bytes(step)
 
     @property
     def fewest_rows(self) -> float:

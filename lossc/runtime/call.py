@@ -5,9 +5,11 @@ It is worked out once and kept, so that calling again costs little more than the
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,6 +23,9 @@ from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.overlap import check_out
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Request, Variant
+
+if TYPE_CHECKING:
+    from lossc.runtime.cuda import BoundCuda
 
 
 class Call(Binding):
@@ -36,7 +41,7 @@ class Call(Binding):
     ) -> None:
         super().__init__(signature, request, views, options)
         check_types(signature, {**views, **out})
-        wanted = self.variant()
+        wanted, self.has_out = self.variant(), bool(out)
         self.built = built = self._choose(provider, wanted, library.has_matmul, bool(out))
         self._adapt_inputs()
         self._place_results(wanted, out)
@@ -141,7 +146,23 @@ class Call(Binding):
         copies = {n: library.repack(arrays[n], view) for n, view in self.conversions.items()}
         return arrays | self._adopted | copies
 
-    def run(self, library: Library, arrays: dict[str, Any], out: dict[str, Any]) -> list[Any]:
+    @property
+    def can_repeat(self) -> bool:
+        return self.device is not None and not (self.pipeline or self.finishing)
+
+    def repeat(
+        self, library: Library, arrays: dict[str, Any], out: dict[str, Any], is_wanted: Any
+    ) -> None:
+        """Fills earlier results again, if the device finds the boolean array `is_wanted` true."""
+        bound = copy.copy(self.bound)
+        launch = cast("BoundCuda", bound.launch)
+        bound.launch = functools.partial(launch, is_wanted=library.address(is_wanted))
+        library.execute(bound, self._operands(library, arrays), out, arrays[self.lead])
+
+    def run(
+        self, library: Library, arrays: dict[str, Any], out: dict[str, Any], rounds: bool = True
+    ) -> list[Any]:
+        """Unless it `rounds`, a gradient that was summed in a wider type may come in that type."""
         direct = out
         if out:  # a staged call fills `out` last of all, so it may be any input
             check_out(library, arrays, out, None if self.pipeline else self.bound.plan)
@@ -149,7 +170,7 @@ class Call(Binding):
         if self.constants or self.conversions:
             arrays = self._operands(library, arrays)
         if self.pipeline:
-            results = self.pipeline.execute(library, arrays, self.results, direct)
+            results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
         else:
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
             if witnesses and (

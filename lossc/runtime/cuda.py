@@ -16,6 +16,7 @@ from lossc.runtime.plan import Plan
 from lossc.runtime.teams import Launches
 
 _CHECKING = contextvars.ContextVar("checking", default=False)
+_WORD = struct.Struct("Q")
 
 
 class CudaKernel(Kernel):
@@ -47,34 +48,43 @@ class BoundCuda:
         self.launches = Launches(kernel.plan, values, self.driver.shared_bytes(device))
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
         self._sweeps = self.driver.ffi.new("int[]", [0, 1])
+        count = len(kernel.plan.arguments) + 2 * len(self.launches.slots)
+        self._addresses = struct.Struct(f"{count}Q")
+        self._tail = struct.pack(f"{len(self.launches.tail)}Q", *self.launches.tail)
+        self._steps: dict[int, list[tuple[tuple[int, ...], Any]]] = {}  # for each context
 
-    def _block(self, addresses: list[int], workspace: int) -> bytes:
-        launches, numbers = self.launches, list(addresses)
-        for offset, slots in zip(launches.offsets, launches.slots, strict=True):
-            numbers += workspace + offset, slots
-        return self.words + struct.pack(
-            f"{len(numbers) + len(launches.tail)}Q", *numbers, *launches.tail
-        )
-
-    def __call__(self, addresses: list[int], library: Library, like: Any) -> list[int] | None:
+    def __call__(
+        self, addresses: list[int], library: Library, like: Any, is_wanted: int = 0
+    ) -> list[int] | None:
         # The library's allocator reuses this only for work that follows on the same stream.
         workspace, stream = library.empty(self.workspace, like), library.stream(like)
-        self.enqueue(addresses, library.address(workspace), stream, self.device)
-        if self.kernel.plan.faults and is_checking():
+        self.enqueue(addresses, library.address(workspace), stream, self.device, is_wanted)
+        if self.kernel.plan.faults and not is_wanted and is_checking():
             with self.driver.context(self.device):
                 self.driver.call("cuStreamSynchronize", stream)
             return self.witnesses(library.address(workspace))
         return None
 
-    def enqueue(self, addresses: list[int], workspace: int, stream: int, device: int) -> None:
-        driver = self.driver
-        block = driver.ffi.from_buffer(self._block(addresses, workspace))
+    def enqueue(
+        self, addresses: list[int], workspace: int, stream: int, device: int, is_wanted: int = 0
+    ) -> None:
+        """With `is_wanted`, the address of a flag, the device does the work only if that is set."""
+        driver, numbers = self.driver, list(addresses)
+        for offset, slots in zip(self.launches.offsets, self.launches.slots, strict=True):
+            numbers += workspace + offset, slots
+        fields = self.words, self._addresses.pack(*numbers), self._tail, _WORD.pack(is_wanted)
+        block = driver.ffi.from_buffer(b"".join(fields))
         with driver.context(device) as context:
-            for step in self.launches.steps:
-                function = self.kernel.function(context, step.function, device)
-                shape = step.blocks, 1, 1, step.team, step.teams, 1, step.shared_bytes
-                parameters = [block, self._sweeps + step.sweep]
-                driver.call("cuLaunchKernel", function, *shape, stream, parameters, driver.ffi.NULL)
+            for shape, sweep in self._steps.get(context) or self._load(context, device):
+                driver.call("cuLaunchKernel", *shape, stream, [block, sweep], driver.ffi.NULL)
+
+    def _load(self, context: int, device: int) -> list[tuple[tuple[int, ...], Any]]:
+        steps = []
+        for step in self.launches.steps:
+            function = self.kernel.function(context, step.function, device)
+            shape = function, step.blocks, 1, 1, step.team, step.teams, 1, step.shared_bytes
+            steps.append((shape, self._sweeps + step.sweep))
+        return self._steps.setdefault(context, steps)
 
     def witnesses(self, workspace: int) -> list[int]:
         found, cell = [], self.driver.ffi.new("int64_t *")

@@ -90,6 +90,9 @@ class PyCuda(DeviceLibrary):
     def convert(self, array: Any, dtype: str) -> Any:
         return array if array.dtype.name == dtype else array.astype(np.dtype(dtype))
 
+    def repack(self, array: Any, view: View) -> Any:
+        return super().repack(self.convert(array, view.dtype), view)
+
     def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
         """PyCUDA has no sum along an axis, so this one case goes through the host."""
         return self.adopt(super().sum_to(array.get(), shape), array)

@@ -78,8 +78,7 @@ class Driver:
         """The dynamic shared memory that a block may have."""
         return self._attribute(_MOST_SHARED_BYTES, device) - _STATIC_SHARED_BYTES
 
-    @contextlib.contextmanager
-    def context(self, device: int) -> Iterator[int]:
+    def context(self, device: int) -> contextlib.AbstractContextManager[int]:
         """Makes the device's primary context current: a framework's thread may have none."""
         current = self.get("cuCtxGetCurrent")
         if device != CURRENT_CONTEXT and device not in self._primary_contexts:
@@ -87,9 +86,10 @@ class Driver:
                 "cuDevicePrimaryCtxRetain", self._device(device)
             )
         wanted = self._primary_contexts.get(device, current)
-        if wanted == current:
-            yield current
-            return
+        return contextlib.nullcontext(current) if wanted == current else self._pushed(wanted)
+
+    @contextlib.contextmanager
+    def _pushed(self, wanted: int) -> Iterator[int]:
         self.call("cuCtxPushCurrent_v2", wanted)
         try:
             yield wanted

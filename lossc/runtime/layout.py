@@ -62,10 +62,16 @@ class _Thresholds:
     long_row: int
     huge_row: int  # too long for one task, however many there are
     strided_row: int  # too long to walk across memory once for each pass
+    short_row: int  # the longest that is compiled for its very length, in a large call
 
 
-_CPU = _Thresholds(row=32, few_rows=16, long_row=2**16, huge_row=2**20 + 1, strided_row=2**10 + 1)
-_GPU = _Thresholds(row=16, few_rows=64, long_row=2**19, huge_row=2**24, strided_row=2**12 + 1)
+_CPU = _Thresholds(
+    row=32, few_rows=16, long_row=2**16, huge_row=2**20 + 1, strided_row=2**10 + 1, short_row=0
+)
+_GPU = _Thresholds(
+    row=33, few_rows=64, long_row=2**19, huge_row=2**24, strided_row=2**12 + 1, short_row=32
+)
+_LARGE_CALL = 2**16
 _SHORTEST_RUN = 8
 
 
@@ -95,4 +101,8 @@ def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
         is_lonely = math.prod(sizes) < limits.few_rows * sizes[i]
         return sizes[i] >= (limits.long_row if is_lonely else limits.huge_row)
 
-    return Layout((name, lanes), tuple(i for i in numbers if is_folded[i] and is_too_long(i)))
+    split = tuple(i for i in numbers if is_folded[i] and is_too_long(i))
+    short = [i for i in numbers if is_folded[i] and i != lanes and sizes[i] <= limits.short_row]
+    is_fixed = math.prod(sizes) >= _LARGE_CALL and not signature.has_products
+    fixed = tuple((i, sizes[i]) for i in short if is_fixed and not lead.dims[i].is_group)
+    return Layout((name, lanes), split, fixed)

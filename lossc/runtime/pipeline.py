@@ -39,7 +39,8 @@ def plan_budget(binding: Binding, built: Built, values: Mapping[str, Any]) -> Bu
         > 1
     )
     shapes = {name: flat_shape(array) for name, array in inputs.items()}
-    return Budget(built, values, shapes, copied, binding.values.get(names.BUDGET))
+    asked = binding.values.get(names.BUDGET)
+    return Budget(built, values, shapes, copied, asked, binding.has_out)
 
 
 class Pipeline:
@@ -53,13 +54,16 @@ class Pipeline:
         operands: dict[str, Any],
         results: dict[str, View],
         out: dict[str, Any],
+        rounds: bool,
     ) -> dict[str, Any]:
         run = _Run(self, library, operands)
         assert self.built.stages
         for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=True):
             run.stage(step, kernel)
             release_memory()  # a chunk's buffers must not outlive the budget's call
-        return {name: run.result(name, view, out.get(name)) for name, view in results.items()}
+        return {
+            name: run.result(name, view, out.get(name), rounds) for name, view in results.items()
+        }
 
 
 class _Run:
@@ -109,13 +113,15 @@ class _Run:
             return self.algebra.permute(self.get(source), order)
         return self.arrays[name]
 
-    def result(self, name: str, view: View, out: Any) -> Any:
+    def result(self, name: str, view: View, out: Any, rounds: bool) -> Any:
         order = [axis for axes in self.binding.placed[name].axes for axis in axes]
         array = self.get(name).reshape(tuple(view.shape[axis] for axis in order))
         array = self.algebra.permute(array, tuple(map(order.index, range(len(order)))))
         if out is not None:
             return self.algebra.assign(out, ..., array)
         found = self.library.view(array)
+        if not rounds and found.dtype == self.pipeline.built.variant.real:
+            view = dense_view(found.dtype, view.shape, memory_order(view), view.device)
         is_final = found.dtype == view.dtype and memory_order(found) == memory_order(view)
         return array if is_final and self._is_own(name) else self.library.repack(array, view)
 

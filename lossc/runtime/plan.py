@@ -57,6 +57,9 @@ class KernelShape:
     vector: int  # elements that a thread takes at a time
     staged_bytes: int  # shared memory for each element of a row that stays on the chip
     needs_one_warp: bool
+    largest_team: int = 1024
+    kept_bytes: int = 0  # like `staged_bytes`, but of use only if the whole row fits
+    thread_bytes: int = 0  # shared memory for each thread
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,4 @@ class Plan:
     overwrites: tuple[tuple[str, str], ...]  # (result, input) pairs that may share their memory
     temporaries: tuple[Temporary, ...]
     kernels: tuple[KernelShape, ...] = ()
+    has_whole: bool = False  # it has a CUDA kernel that runs all the others in one block

@@ -15,6 +15,14 @@ Shapes = Mapping[str, tuple[int, ...]]
 # Takes the chunk's own arrays, those to write into, and the results' shapes.
 Launch = Callable[[Arrays, Arrays, Shapes], Arrays]
 _NOTHING = {"sum": 0, "max": -math.inf, "peak": -math.inf, "min": math.inf}
+_GOOD_ROWS = 128  # the matrix libraries work in tiles, which a multiple of this fills
+
+
+def _chunk_size(rows: int, most: int) -> int:
+    """All about alike, with no small last one."""
+    grain = _GOOD_ROWS if rows > most >= _GOOD_ROWS else 1
+    chunks = max(math.ceil(rows / (most // grain * grain)), 1)
+    return max(math.ceil(rows / chunks / grain), 1) * grain
 
 
 class Sweep:
@@ -36,8 +44,7 @@ class Sweep:
             rows = algebra.nonzero(self.get(step.needed).reshape(-1))
         else:
             rows = algebra.arange(count, self.like)
-        chunks = math.ceil(len(rows) / most)
-        size = math.ceil(len(rows) / chunks) if chunks else 1  # all alike, with no small last one
+        size = _chunk_size(len(rows), most)
         self._start_totals(count, is_filled=len(rows) == count > 0)
         self.buffers = {
             name: algebra.empty(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from lossc.runtime.formula import extent
@@ -13,6 +13,7 @@ from lossc.runtime.plan import KernelShape, Plan
 _WARP = 32
 _LARGEST_TEAM = 1024
 _TEAM_ACROSS_ROWS = 256
+_SHARED_TEAM = 256
 _SMALLEST_BLOCK = 128
 _STEPS_A_THREAD = 4
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
@@ -20,6 +21,7 @@ _MOST_CARRIES = 2**10  # these are merged by one thread
 _SLOT_BYTES = 2**25
 _ROW_BYTES = 2**27
 _ALIGNMENT = 256
+_TINY_WORK = 2**13  # up to this many steps in each kernel, one block runs a whole call
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class Launches:
         self.slots = [1] * len(self.cells)
         self.steps: list[Step] = []
         self.tail: list[int] = []
+        self.is_tiny = plan.has_whole and max(map(self._work, plan.kernels), default=0) < _TINY_WORK
         for number, shape in enumerate(plan.kernels):
+            if self.is_tiny:
+                shape = KernelShape(*astuple(shape)[:4], 1, 0, needs_one_warp=True)
             self._kernel(shape, [i for i, t in enumerate(plan.temporaries) if t.kernel == number])
         self.offsets, self.workspace_bytes, largest = [], 0, 0
         for temporary, cells, slots in zip(plan.temporaries, self.cells, self.slots, strict=True):
@@ -57,25 +62,45 @@ class Launches:
             size = cells * slots * temporary.cell_bytes
             self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
             largest = max(largest, cells * slots * (temporary.role == "partial"))
-        if largest:
+        if self.is_tiny:
+            teams = max((step.blocks * step.teams for step in self.steps), default=1)
+            self.steps = [Step("whole", 1, _WARP, min(teams, _LARGEST_TEAM // _WARP))]
+        elif largest:
             self.steps.insert(0, Step("prepare", min(-(-largest // 256), 1024), 256, 1))
+
+    def _work(self, shape: KernelShape) -> int:
+        row = max((extent(size, self.values) for size in shape.inner), default=1)
+        return math.prod(extent(size, self.values) for size in shape.outer) * max(row, 1)
+
+    def _team(self, shape: KernelShape, sizes: list[int], row: int) -> int:
+        most = _WARP if shape.needs_one_warp else shape.largest_team
+        if self.is_tiny:
+            return _WARP
+        if shape.is_across_rows:
+            return _power_of_two(sizes[-1] / shape.vector, min(most, _TEAM_ACROSS_ROWS))
+        # While one team waits for its row, others should compute: so they split the threads.
+        fitting = self.shared_bytes // max(row * shape.staged_bytes, 1)
+        most = min(most, max(_power_of_two(_LARGEST_TEAM / max(fitting, 1), most), _SHARED_TEAM))
+        return _power_of_two(row / (shape.vector * _STEPS_A_THREAD), most)
+
+    def _staged(self, shape: KernelShape, row: int, teams: int) -> int:
+        """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
+        element_bytes = shape.staged_bytes + shape.kept_bytes
+        fitting = self.shared_bytes // (teams * element_bytes) if element_bytes else 0
+        staged = min(row + shape.vector + 15, fitting) // 16 * 16
+        return 0 if shape.kept_bytes and staged < row else staged
 
     def _kernel(self, shape: KernelShape, own: list[int]) -> None:
         sizes = [extent(size, self.values) for size in shape.outer]
         row = max((extent(size, self.values) for size in shape.inner), default=0)
-        if shape.is_across_rows:
-            most = _WARP if shape.needs_one_warp else _TEAM_ACROSS_ROWS
-            team = _power_of_two(sizes[-1] / shape.vector, most)
-        else:
-            most = _WARP if shape.needs_one_warp else _LARGEST_TEAM
-            team = _power_of_two(row / (shape.vector * _STEPS_A_THREAD), most)
+        team = self._team(shape, sizes, row)
         teams = _teams_in_a_block(team)
+        staged = self._staged(shape, row, teams)
+        if staged and shape.kept_bytes:
+            for i in own:
+                self.cells[i] *= self.plan.temporaries[i].role != "row"
         cuts = self._cut(shape, own, sizes, team)
         tasks = math.prod(parts for parts, _ in cuts)
-        staged = 0
-        if shape.staged_bytes:  # in whole 16s, which keeps every vector aligned
-            fitting = self.shared_bytes // (teams * shape.staged_bytes)
-            staged = min(row + shape.vector + 15, fitting) // 16 * 16
         self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
         merged = []
         for i in own:
@@ -89,7 +114,9 @@ class Launches:
                 )
             if temporary.role == "carry" or (temporary.role == "partial" and self.slots[i] > 1):
                 merged.append(i)
-        shared = teams * staged * shape.staged_bytes
+        shared = teams * (
+            staged * (shape.staged_bytes + shape.kept_bytes) + team * shape.thread_bytes
+        )
         sweeps = (0, 1) if any(self.plan.temporaries[i].role == "carry" for i in own) else (1,)
         for sweep in sweeps:
             self.steps.append(Step(shape.name, -(-tasks // teams), team, teams, shared, sweep))
@@ -106,7 +133,7 @@ class Launches:
         self, shape: KernelShape, own: list[int], sizes: list[int], team: int
     ) -> list[tuple[int, int]]:
         """(parts, step) for each outer loop."""
-        wanted = _MOST_TASKS
+        wanted = _LARGEST_TEAM // _WARP if self.is_tiny else _MOST_TASKS
         room: dict[int, int] = {}  # how many more slots each temporary may have
         for i in own:
             temporary = self.plan.temporaries[i]
@@ -120,7 +147,8 @@ class Launches:
             sharing = [i for i in room if place in self.plan.temporaries[i].shared]
             parts = max(min([wanted, *(room[i] for i in sharing)]), 1)
             is_lanes = shape.is_across_rows and place == len(sizes) - 1
-            grain = team * shape.vector * _STEPS_A_THREAD if is_lanes else 1
+            steps = 1 if self.is_tiny else _STEPS_A_THREAD
+            grain = team * shape.vector * steps if is_lanes else 1
             step = max(-(-size // (parts * grain)), 1) * grain
             parts = max(-(-size // step), 1)
             cuts.append((parts, step))

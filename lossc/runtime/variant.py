@@ -84,10 +84,14 @@ def value_and_gradients(reduction: str, outputs: tuple[str, ...], wrt: tuple[str
 
 @dataclass(frozen=True)
 class Layout:
-    """What the schedule takes from the strides and sizes. Any layout is right for any arrays."""
+    """What the schedule takes from the strides and sizes.
+
+    A layout is right for any arrays that have its `sizes`.
+    """
 
     lanes: tuple[str, int] | None = None  # the input and dimension that is best read in vectors
     split: tuple[int, ...] = ()  # its dimensions that are too long to fold within one task
+    sizes: tuple[tuple[int, int], ...] = ()  # its short dimensions whose size the code may assume
 
 
 @dataclass(frozen=True)

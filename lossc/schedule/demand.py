@@ -18,6 +18,8 @@ def demands(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, 
     fixed: set[Node] = set()  # what depends on options and sizes alone
     factors: dict[Node, Demand] = {}  # conditions that hold unless the node is 0
     for node in order:
+        if not is_inside(node):
+            continue
         if isinstance(node, Const | Symbol) or (isinstance(node, Apply) and fixed >= {*node.args}):
             fixed.add(node)
             if node.kind == "float" and not isinstance(node, Const):
@@ -26,14 +28,15 @@ def demands(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, 
             factors[node] = Demand().union(*(factors.get(arg, ()) for arg in node.args))
     demand: dict[Node, Demand] = dict.fromkeys(roots, Demand())
     for node in reversed(order):
-        children = node.children if is_inside(node) else ()
-        extra = [Demand()] * len(children)
+        if not is_inside(node):
+            continue
+        extra = [Demand()] * len(node.children)
         if isinstance(node, Apply) and node.op == "select":
             extra[1] = frozenset(fixed.intersection(conjuncts(node.args[0])))
             extra[2] = frozenset([apply("not", node.args[0])] if node.args[0] in fixed else [])
         elif isinstance(node, Apply) and node.op == "mul":
             extra = [factors.get(arg, Demand()) for arg in reversed(node.args)]
-        for child, more in zip(children, extra, strict=True):
+        for child, more in zip(node.children, extra, strict=True):
             wanted = Demand() if child in fixed else demand[node] | more
             demand[child] = demand.get(child, wanted) & wanted
     return demand

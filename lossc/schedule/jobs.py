@@ -6,10 +6,22 @@ a row at a time, and never reach memory. Every other fold is a job of its own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
-from lossc.ir.nodes import Index, Node, Reduce, Scan, Symbol, Table, Tensor, in_order, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Node,
+    Reduce,
+    Scan,
+    Symbol,
+    Table,
+    Tensor,
+    in_order,
+    postorder,
+)
+from lossc.ir.primitives import PRIMITIVES
 
 Rows = frozenset[Index]
 
@@ -47,7 +59,7 @@ def _is_along(size: Node, dim: Node) -> bool:
 class Job:
     table: Table
     rows: Rows | None  # None if it has no folds inside, so that any loop order will do
-    stored: dict[Node, Table]  # the folds that it reads from memory
+    stored: dict[Node, Table]  # the folds, and functions of them, that it reads from memory
     needs: list[Table]
     nodes: set[Node]
     chain: Scan | None = None  # a long scan that tasks share, along the innermost outer loop
@@ -63,9 +75,19 @@ def rows_of(fold: Reduce | Scan) -> Rows:
     return fold.free - {fold.index} if isinstance(fold, Scan) else fold.free
 
 
-def surface(*roots: Node) -> Iterator[Node]:
-    """The nodes of an expression, down to and including its folds and tensors."""
-    return postorder(roots, lambda node: not isinstance(node, Reduce | Scan | Tensor))
+def surface(*roots: Node, stops: Container[Node] = ()) -> Iterator[Node]:
+    """The nodes of an expression, down to and including its folds, tensors and `stops`."""
+    return postorder(roots, lambda n: not isinstance(n, Reduce | Scan | Tensor) and n not in stops)
+
+
+def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
+    """True for a slow function of a fold across the rows, which each row would compute again."""
+    if not (rows and isinstance(node, Apply) and rows - node.free and node.free - rows):
+        return False
+    parts = list(surface(node))
+    steps = [PRIMITIVES[n.op] for n in parts if isinstance(n, Apply) and n.free == node.free]
+    is_slow = any(step.is_costly or step.name in ("div", "ratio") for step in steps)
+    return is_slow and any(isinstance(n, Reduce) and n.free == node.free for n in parts)
 
 
 class Cutter:
@@ -105,7 +127,8 @@ class Cutter:
         seen = set(pending)
         while pending:
             root, nest = pending.pop()
-            for node in surface(root):
+            tabled = {node for node in surface(root) if _is_worth_a_table(node, rows)}
+            for node in surface(root, stops=tabled):
                 job.nodes.add(node)
                 if isinstance(node, Table):
                     job.needs.append(node)
@@ -114,7 +137,7 @@ class Cutter:
                     fresh = [(c, along) for c in node.children if (c, along) not in seen]
                     seen.update(fresh)
                     pending += fresh
-                elif isinstance(node, Reduce | Scan):
+                elif isinstance(node, Reduce | Scan) or node in tabled:
                     job.stored[node] = self._store(node)
                     job.needs.append(job.stored[node])
         return job
@@ -139,9 +162,9 @@ class Cutter:
 
         return max(candidates, key=merit, default=None)
 
-    def _store(self, fold: Reduce | Scan) -> Table:
+    def _store(self, fold: Node) -> Table:
         keys = self.memory.nest(fold.free)
         dims = tuple(index.size for index in keys)
-        if isinstance(fold, Scan):
+        if not isinstance(fold, Reduce):
             return Table(fold.kind, dims, "set", keys, keys, fold)
         return Table(fold.kind, dims, fold.op, keys + fold.over, keys, fold.body)

@@ -218,3 +218,4 @@ class Schedule:
     arguments: list[Buffer]  # the inputs that are read, then the results
     results: list[Buffer]
     checks: dict[Fault, Buffer] = field(default_factory=dict)
+    sizes: dict[Node, int] = field(default_factory=dict)  # those that are constants in the code

@@ -18,10 +18,11 @@ from lossc.schedule.storage import Storage
 def schedule(program: Program, variant: Variant) -> Schedule:
     inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
     shapes = {subject(name): result.dims for name, result in program.results.items()} | inputs
-    memory = Memory()
+    memory, sizes = Memory(), {}
     if variant.layout.lanes and (dims := shapes.get(variant.layout.lanes[0])):
         split = tuple(dims[i] for i in variant.layout.split)
         memory = Memory(dims, dims[variant.layout.lanes[1]], split)
+        sizes = {dims[i]: size for i, size in variant.layout.sizes}
     cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]
     checks = {
@@ -55,7 +56,7 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
-    return Schedule(variant.real, kernels, read + written, written, faults)
+    return Schedule(variant.real, kernels, read + written, written, faults, sizes)
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:

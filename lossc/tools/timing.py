@@ -63,3 +63,39 @@ def cpu_peak_bytes(run: Run) -> int | None:
         return max(read("VmHWM") - before, 0)
     except (OSError, AttributeError, IndexError):
         return None
+
+
+def gpu_seconds(runs: Mapping[str, Run], queued: int, budget: float = 1.0) -> dict[str, float]:
+    """Like `seconds`, for calls on a CUDA device, of which `queued` are awaited together."""
+    import torch
+
+    def awaited(run: Run) -> Run:
+        def several() -> None:
+            for _ in range(queued - 1):
+                run()
+            last = run()
+            # JAX has a stream of its own, and launches from another thread.
+            first = last[0] if isinstance(last, tuple) else last
+            getattr(first, "block_until_ready", torch.cuda.synchronize)()
+
+        return several
+
+    times = seconds({name: awaited(run) for name, run in runs.items()}, budget)
+    return {name: each / queued for name, each in times.items()}
+
+
+def gpu_bandwidth() -> float:
+    import torch
+
+    source = torch.randn(_COPY_BYTES * 2, device="cuda")
+    return 2 * source.nbytes / gpu_seconds({"copy": source.clone}, 8)["copy"]
+
+
+def gpu_peak_bytes(run: Run) -> int:
+    """How far one run raises the memory that PyTorch has handed out, results included."""
+    import torch
+
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return torch.cuda.max_memory_allocated() - before

@@ -40,7 +40,7 @@ class _Algebra(Algebra):
         return torch.arange(count, dtype=torch.int32, device=like.device)
 
     def is_native(self, a: Any, b: Any, into: Any, adds: bool) -> bool:
-        widens = a.is_cuda and (a.dtype, into.dtype) == (torch.bfloat16, torch.float32)
+        widens = a.is_cuda and (a.element_size(), into.dtype) == (2, torch.float32)
         return bool(a.dtype == b.dtype and (a.dtype == into.dtype or widens))
 
     def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
@@ -127,7 +127,8 @@ class Torch(Library):
         return array[position].item()
 
     def stream(self, like: Any) -> int:
-        return int(torch.cuda.current_stream(like.device).cuda_stream)
+        # The public way makes a Stream object, which takes as long as a launch.
+        return torch._C._cuda_getCurrentRawStream(like.get_device())
 
     def present(self, result: Any) -> Any:
         return result

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
     from lossc.runtime.function import Loss
 
 Tensors = tuple[torch.Tensor, ...]
+Adjust = Callable[[Any, Tensors, list[torch.Tensor], torch.Tensor], bool]
+_LARGE_ON_DEVICE = 2**22  # for fewer elements, more launches cost more than a second read
+_SEED = seed_name(1, VALUE)
+# The last upstream gradient of each loss on each device. A CUDA graph may hold one, so they stay.
+_usual_upstreams: dict[tuple[int, torch.device], torch.Tensor] = {}
 _is_transforming = torch._C._are_functorch_transforms_active
 
 
@@ -46,16 +52,19 @@ def record(task: Task, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         return list(_Transformable.apply(task, *arrays.values()))  # type: ignore[no-untyped-call]
     request = task.request
     is_training = request.results == (VALUE,) and request.reduction != "none"
-    if is_training and SHARD not in task.options and _can_fuse(task, list(arrays.values())):
-        return [_Fused.apply(task, *arrays.values())]  # type: ignore[no-untyped-call]
-    return list(_Plain.apply(task, *arrays.values()))  # type: ignore[no-untyped-call]
+    tensors = list(arrays.values())
+    if is_training and SHARD not in task.options and (fused := _fusion(task, tensors)):
+        return [fused.apply(task, *tensors)]
+    return list(_Plain.apply(task, *tensors))  # type: ignore[no-untyped-call]
 
 
-def _can_fuse(task: Task, tensors: list[torch.Tensor]) -> bool:
-    """On a GPU the gradient must be scaled afterwards. That is worth it to save a matrix product,
-    but float16 would have underflowed by then."""
-    is_scalable = all(tensor.dtype != torch.float16 for tensor in tensors)
-    return tensors[0].is_cpu or (task.loss.signature.has_products and is_scalable)
+def _fusion(task: Task, tensors: list[torch.Tensor]) -> Any:
+    """How a scalar loss's gradient is computed with its value, if that pays."""
+    if tensors[0].is_cpu:
+        return _GuessedOnHost
+    if task.loss.signature.has_products:  # float16 would have underflowed before it is scaled
+        return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
+    return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
 
 
 def pull_back(
@@ -114,44 +123,94 @@ class _Plain(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-class _Fused(torch.autograd.Function):
-    """Computes a scalar loss's gradient with its value, for the upstream gradient seen last time.
+def _fuse(
+    ctx: Any, task: Task, tensors: Tensors, seed: torch.Tensor | None, rounds: bool = True
+) -> torch.Tensor:
+    """Gives the value, and leaves the gradients for the upstream gradient `seed` in `ctx`."""
+    _save(ctx, task, tensors)
+    request = _with_gradients(task.request.reduction, task.names, ctx.needs_input_grad[1:])
+    arrays = dict(zip(task.names, tensors, strict=True))
+    if seed is not None:
+        arrays[_SEED] = seed
+    ctx.call = task.loss.prepare(task.library, request, arrays, task.options, {})
+    value, *ctx.gradients = ctx.call.run(task.library, arrays, {}, rounds)
+    return value  # type: ignore[no-any-return]
 
-    Backward hands that over if the guess was right, and is the plain one otherwise. Comparing the
-    two would wait for a GPU, so there the guess is 1, and backward scales the gradient.
-    """
+
+def _hand_over(
+    adjust: Adjust, ctx: Any, upstream: torch.Tensor | None
+) -> tuple[torch.Tensor | None, ...]:
+    """Gives the forward pass's gradients once, if `adjust` can make them right."""
+    saved = ctx.saved_tensors  # raises if an input has been changed in place
+    gradients, ctx.gradients = ctx.gradients, None
+    is_usable = gradients and not (torch.is_grad_enabled() or _is_transforming())
+    if is_usable and upstream is not None and adjust(ctx, saved, gradients, upstream):
+        return None, *spread(ctx.needs_input_grad[1:], gradients)
+    del gradients
+    return _recompute(ctx, saved, [upstream])
+
+
+def _compare(
+    ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor
+) -> bool:
+    ctx.task.loss.usual_upstream = upstream.item()
+    return bool(ctx.task.loss.usual_upstream == ctx.guess)
+
+
+class _GuessedOnHost(torch.autograd.Function):
+    """Takes the upstream gradient to be the last one. If it is not, backward computes again."""
 
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
-        _save(ctx, task, tensors)
-        request = _with_gradients(task.request.reduction, task.names, ctx.needs_input_grad[1:])
-        names, ctx.guess = task.names, task.loss.usual_upstream if tensors[0].is_cpu else 1
-        if ctx.guess != 1:
-            names += (seed_name(1, VALUE),)
-            tensors += (torch.tensor(ctx.guess, dtype=torch.float64, device="cpu"),)
-        value, *ctx.gradients = Task(task.library, task.loss, request, names, task.options).run(
-            tensors
-        )
-        return value
+        ctx.guess = guess = task.loss.usual_upstream
+        seed = None if guess == 1 else torch.tensor(guess, dtype=torch.float64, device="cpu")
+        return _fuse(ctx, task, tensors, seed)
+
+    backward = staticmethod(functools.partial(_hand_over, _compare))
+
+
+def _repeat(
+    ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor
+) -> bool:
+    task, call, is_wrong = ctx.task, ctx.call, upstream != ctx.guess
+    ctx.usual.copy_(ctx.guess.copy_(upstream))
+    if call.can_repeat:
+        arrays = dict(zip(task.names, saved, strict=True)) | {_SEED: ctx.guess}
+        out = dict(zip(call.request.results[1:], gradients, strict=True))
+        call.repeat(task.library, arrays, out, is_wrong)
+    return bool(call.can_repeat)
+
+
+class _GuessedOnDevice(torch.autograd.Function):
+    """The same, but the device holds the guess and compares it, so that nothing waits."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        saved = ctx.saved_tensors  # raises if an input has been changed in place
-        gradients, ctx.gradients = ctx.gradients, None
-        if (
-            gradients
-            and upstream is not None
-            and not (torch.is_grad_enabled() or _is_transforming())
-        ):
-            if not upstream.is_cpu:
-                return None, *spread(
-                    ctx.needs_input_grad[1:], (g.mul_(upstream) for g in gradients)
-                )
-            ctx.task.loss.usual_upstream = upstream.item()
-            if ctx.task.loss.usual_upstream == ctx.guess:
-                return None, *spread(ctx.needs_input_grad[1:], gradients)
-        del gradients
-        return _recompute(ctx, saved, [upstream])
+    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
+        key = task.loss.key, tensors[0].device
+        if key not in _usual_upstreams:
+            _usual_upstreams[key] = torch.ones((), dtype=torch.float64, device=key[1])
+        ctx.usual, ctx.guess = _usual_upstreams[key], _usual_upstreams[key].clone()
+        return _fuse(ctx, task, tensors, ctx.guess)
+
+    backward = staticmethod(functools.partial(_hand_over, _repeat))
+
+
+def _scale(ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor) -> bool:
+    inputs = itertools.compress(saved, ctx.needs_input_grad[1:])
+    for place, (wide, x) in enumerate(zip(gradients, inputs, strict=True)):
+        scaled = wide if wide.dtype == x.dtype else torch.empty_like(wide, dtype=x.dtype)
+        gradients[place] = torch.mul(wide, upstream, out=scaled)
+    return True
+
+
+class _Scaled(torch.autograd.Function):
+    """A device cannot skip a matrix product by itself, so backward scales the unrounded sums."""
+
+    @staticmethod
+    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
+        return _fuse(ctx, task, tensors, None, rounds=False)
+
+    backward = staticmethod(functools.partial(_hand_over, _scale))
 
 
 class _Transformable(torch.autograd.Function):

@@ -28,11 +28,12 @@ def _compile(source, *flags):
 
 
 def compile_for_host(source, architecture):
+    struct_name = "launch" if "struct launch" in source else "block"  # older kernels take no flag
     entries = "".join(
-        f'extern "C" void run_{name}(const block *p, int sweep) {{ {name}(*p, sweep); }}\n'
-        for name in re.findall(r"^LC_KERNEL\((\w+)\)", source, re.M)
+        f'extern "C" void run_{name}(const {struct_name} *p, int sweep) {{ {name}(*p, sweep); }}\n'
+        for name in re.findall(r"^LC_KERNEL\((\w+)", source, re.M)
     )
-    size = 'extern "C" { size_t parameter_bytes = sizeof(block) + sizeof(int); }'
+    size = f'extern "C" {{ size_t parameter_bytes = sizeof({struct_name}) + sizeof(int); }}'
     library = _compile(source + entries + size, "-ffp-contract=off", "-include", HERE / "device.h")
     return struct.pack("Q", len(library)) + library
 

@@ -23,19 +23,20 @@ extern "C" { Machine *machine; }
 #define __shared__ static
 #define __forceinline__ inline
 #define __noinline__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __grid_constant__
-#define __expf expf
 
 // A misaligned vector access is a fault on the device.
-struct uint4 {
-  uint32_t word[4];
-  void operator=(const uint4 &other) {
-    if (((uintptr_t)this | (uintptr_t)&other) % 16) machine->fail("misaligned 16-byte access");
-    memcpy(word, other.word, 16);
+template <int N> struct __attribute__((aligned(4 * N), may_alias)) Words {
+  uint32_t word[N];
+  void operator=(const Words &other) {
+    if (((uintptr_t)this | (uintptr_t)&other) % (4 * N)) machine->fail("misaligned vector access");
+    memcpy(word, other.word, 4 * N);
   }
-} __attribute__((aligned(16), may_alias));
-static inline void __stcs(uint4 *to, const uint4 &value) { *to = value; }
+};
+typedef Words<2> uint2;
+typedef Words<4> uint4;
+template <class T> static void __stcs(T *to, const T &value) { *to = value; }
 static inline char *lc_shared() { return machine->shared; }
 
 static inline void __syncthreads() { machine->barrier(0); }
@@ -54,6 +55,10 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T value, int step) {
 template <class T> static T __shfl_sync(unsigned mask, T value, int source, int width) {
   if (width > 32) machine->fail("a shuffle wider than a warp");
   return from_lane(mask, value, own_lane() / width * width + source % width);
+}
+static inline bool __all_sync(unsigned mask, bool holds) {
+  for (int step = 16; step; step /= 2) holds &= __shfl_xor_sync(mask, holds, step);
+  return holds;
 }
 template <class T> static T atomicAdd(T *cell, T value) { T old = *cell; *cell += value; return old; }
 template <class T> static T atomicCAS(T *cell, T expected, T wanted) {

@@ -1,0 +1,163 @@
+"""Prints short rows of a known length as CUDA: a thread holds whole rows in registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lossc.codegen.block import Block, item_bytes
+from lossc.codegen.cuda_threads import TYPES, ThreadPrinter, lanes_loops, pack_of, storage
+from lossc.codegen.printer import neutral, scans_of
+from lossc.runtime.plan import KernelShape
+from lossc.schedule import loops as ir
+
+_DIRECT_BYTES = 16  # a longer dense row goes through shared memory, to keep a warp's access whole
+_BYTES_IN_FLIGHT = 48  # a thread takes several rows if that few would leave memory idle
+_MOST_ROWS = 4
+_BLOCKS = {6: 64, 4: 160}  # the most bytes of a row whose registers leave room for this many
+
+
+def _short_loops(kernel: ir.Kernel, block: Block) -> list[ir.Loop]:
+    return [
+        inner
+        for loop in lanes_loops(kernel)
+        for inner in loop.body
+        if isinstance(inner, ir.Loop) and inner.counter.size in block.schedule.sizes
+        if not any(isinstance(s, ir.Loop) for s in inner.body)
+    ]
+
+
+class ShortRowPrinter(ThreadPrinter):
+    largest_team = 128
+
+    @classmethod
+    def suits(cls, kernel: ir.Kernel, block: Block) -> bool:
+        return bool(_short_loops(kernel, block)) and not any(map(scans_of, lanes_loops(kernel)))
+
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        self.short = _short_loops(kernel, block)
+        # The moves that go through registers, and the counter along which each has a whole row.
+        self.along = {
+            move: loop.counter
+            for loop in self.short
+            for move in loop.body
+            if isinstance(move, ir.Read | ir.Write) and self._is_row(move, loop.counter)
+        }
+        self.names: dict[ir.Access, str] = {}
+        for move in self.along:
+            self.names.setdefault(
+                move.access, f"{block.pointers[move.access.buffer]}_{len(self.names)}"
+            )
+        self.loaded = {m.access: c for m, c in self.along.items() if isinstance(m, ir.Read)}
+        self.singles = [
+            s for s in lanes_loops(kernel)[0].body if isinstance(s, ir.Read) and s.access.is_direct
+        ]
+        rows = [self._bytes(m.access, c) for m, c in self.along.items() if m.access.is_varying]
+        self.thread_bytes = max((size for size in rows if size > _DIRECT_BYTES), default=0)
+        loaded = sum(self._bytes(*pair) for pair in self.loaded.items())
+        loaded += sum(item_bytes(read.access.buffer) for read in self.singles)
+        if not self.thread_bytes:
+            self.vector = min(max(_BYTES_IN_FLIGHT // max(loaded, 1), 1), _MOST_ROWS)
+        self.fewest_blocks = next((n for n, most in _BLOCKS.items() if loaded <= most), 2)
+
+    def _is_row(self, move: ir.Read | ir.Write, counter: ir.Counter) -> bool:
+        """A row of this thread's own, or one that all threads fold into."""
+        access = move.access
+        is_folded = isinstance(move, ir.Write) and access.buffer.role == "partial"
+        is_along = [place.counter for place in access.places].count(counter) == 1
+        return access.is_direct and is_along and access.is_varying != is_folded
+
+    def _count(self, counter: ir.Counter) -> int:
+        return self.block.schedule.sizes[counter.size]
+
+    def _bytes(self, access: ir.Access, counter: ir.Counter) -> int:
+        return item_bytes(access.buffer) * self._count(counter)
+
+    def shape(self) -> KernelShape:
+        return replace(super().shape(), thread_bytes=-(-self.thread_bytes // 16) * 16)
+
+    def joins_team(self, statement: ir.Statement) -> bool:
+        return super().joins_team(statement) and statement not in self.along
+
+    def unrolling(self, loop: ir.Loop) -> str:
+        return "" if loop in self.short else super().unrolling(loop)
+
+    def _row(self, access: ir.Access, counter: ir.Counter) -> str:
+        """The template arguments and leading arguments of a row's access."""
+        where = f"{self.at(access, {counter: '0'})}, {self.stride(access, counter)}"
+        room = self.shape().thread_bytes
+        return f"{pack_of(access.buffer, self._count(counter))}({where}, live, {room}"
+
+    def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
+        folded = {m.access: c for m, c in self.along.items() if not m.access.is_varying}
+        for access, counter in folded.items():
+            buffer = access.buffer
+            nothing = ", ".join([neutral(buffer.op, buffer.kind)] * self._count(counter))
+            wide = "double" if buffer.kind == "float" else "int64_t"
+            self.line(f"{wide} {self.names[access]}_own[] = {{{nothing}}};")
+        with self.braces(self.tiles(loop, low, high)):
+            self._rows(loop, high)
+        for access, counter in folded.items():
+            name, op, kind = counter.name, access.buffer.op, access.buffer.kind
+            self.line("#pragma unroll")
+            with self.braces(f"for (int {name} = 0; {name} < {self._count(counter)}; ++{name})"):
+                own = f"{self.names[access]}_own[{name}]"
+                self.line(
+                    f"const auto total = lc_across({own}, {neutral(op, kind)}, lc_{op}_of());"
+                )
+                self.line(f"if (threadIdx.x == 0) lc_fold_{op}_{kind}({self.at(access)}, total);")
+
+    def _rows(self, loop: ir.Loop, high: str) -> None:
+        for access, counter in self.loaded.items():
+            pack = f"lc_pack{pack_of(access.buffer, self._count(counter))}"
+            self.line(f"{pack} {self.names[access]}_rows[{self.vector}];")
+        for read in self.singles:
+            self.line(f"{self.type_of(read.var)} {read.var.name}_rows[{self.vector}];")
+        for is_loading in (True, False):
+            self.line("#pragma unroll")
+            with self.braces(f"for (int r = 0; r < {self.vector}; ++r)"):
+                self.line("const int64_t wanted = tile + r * blockDim.x + threadIdx.x;")
+                self.line(f"const bool live = wanted < {high};")
+                self.line(f"const int64_t {loop.counter.name} = live ? wanted : {high} - 1;")
+                if not is_loading:
+                    self.body(loop)
+                    continue
+                self.locate(loop.counter)
+                for read in self.singles:
+                    self.line(f"{read.var.name}_rows[r] = {super().read(read)};")
+                for access, counter in self.loaded.items():
+                    self.line(
+                        f"{self.names[access]}_rows[r] = lc_read_row{self._row(access, counter)});"
+                    )
+
+    def serial(self, loop: ir.Loop, low: str, high: str) -> None:
+        writes = [s for s in loop.body if isinstance(s, ir.Write) and s in self.along]
+        stored = [write.access for write in writes if write.access.is_varying]
+        for access in stored:
+            count = self._count(loop.counter)
+            self.line(f"{TYPES[access.buffer.kind]} {self.names[access]}_each[{count}];")
+        super().serial(loop, low, high)
+        for access in stored:
+            pack = f"lc_pack_{storage(access.buffer)}({self.names[access]}_each)"
+            self.line(f"lc_write_row{self._row(access, loop.counter)}, {pack});")
+
+    def read(self, read: ir.Read) -> str:
+        if read in self.singles:
+            return f"{read.var.name}_rows[r]"
+        if read not in self.along:
+            return super().read(read)
+        item = f"{self.names[read.access]}_rows[r].get({self.along[read].name})"
+        return f"lc_decode_{storage(read.access.buffer)}({item})"
+
+    def write(self, write: ir.Write) -> None:
+        if write not in self.along:
+            super().write(write)
+            return
+        name, place, buffer = self.names[write.access], self.along[write].name, write.access.buffer
+        if write.access.is_varying:
+            self.line(f"{name}_each[{place}] = {write.value.name};")
+        else:
+            own = f"{name}_own[{place}]"
+            self.line(
+                f"if (live) {own} = lc_join_{buffer.op}_{buffer.kind}({own}, {write.value.name});"
+            )

@@ -1,0 +1,187 @@
+"""Prints maps and wide rows as CUDA, with 16-byte accesses and the row kept on the chip."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from lossc.codegen.block import Block, item_bytes
+from lossc.codegen.cuda_threads import in_lanes, pack_of
+from lossc.codegen.cuda_vectors import Move, VectorPrinter, is_streamed, streams_of
+from lossc.ir.nodes import is_group
+from lossc.runtime.plan import KernelShape
+from lossc.schedule import loops as ir
+
+_VECTOR_BYTES = 16
+
+
+class StreamPrinter(VectorPrinter):
+    """A loop takes the aligned vectors of its range, its *span*, and then the elements around them."""
+
+    @classmethod
+    def suits(cls, kernel: ir.Kernel, block: Block) -> bool:
+        inside = in_lanes(kernel)
+        return bool(streams_of(inside)) and all(
+            is_streamed(s) for s in inside if isinstance(s, ir.Write | ir.Loop | ir.ScanStep)
+        )
+
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        buffers = [move.access.buffer for move in streams_of(in_lanes(kernel))]
+        narrowest = min((item_bytes(b) for b in buffers if b.kind == "float"), default=4)
+        self.vector = _VECTOR_BYTES // narrowest
+        branches = [s for s in ir.walk(kernel.body) if isinstance(s, ir.Branch)]
+        bodies = [s.body for s in ir.walk(kernel.body) if isinstance(s, ir.Loop | ir.Branch)]
+        bodies += [branch.otherwise for branch in branches]
+        self.staged_bytes = max(
+            sum(item_bytes(access.buffer) for access in self._reread(body)) for body in bodies
+        )
+        self.stages: dict[ir.Access, str] = {}  # of the row that is on the chip
+
+    def shape(self) -> KernelShape:
+        return replace(super().shape(), staged_bytes=self.staged_bytes)
+
+    def _passes(self, body: list[ir.Statement]) -> list[ir.Loop]:
+        loops = [s for s in body if isinstance(s, ir.Loop) and s.counter.is_lanes]
+        return [s for s in loops if s.counter is loops[0].counter and s.counter.chunk is None]
+
+    def _reread(self, body: list[ir.Statement]) -> list[ir.Access]:
+        """The arrays of which several passes read the same row."""
+        moves = [move for loop in self._passes(body) for move in streams_of(loop.body)]
+        reads = Counter(move.access for move in moves if isinstance(move, ir.Read))
+        return [
+            access
+            for access, count in reads.items()
+            if count > 1 and any(place.counter in self.kernel.outer for place in access.places)
+            if item_bytes(access.buffer) * self.vector >= _VECTOR_BYTES
+        ]
+
+    def statements(self, body: list[ir.Statement]) -> None:
+        reread = self._reread(body)
+        if not reread:
+            super().statements(body)
+            return
+        passes = self._passes(body)
+        start, outside = body.index(passes[0]), self.stages
+        super().statements(body[:start])
+        self._stage(passes, reread)
+        super().statements(body[start:])
+        self.stages = outside
+
+    def _stage(self, passes: list[ir.Loop], accesses: list[ir.Access]) -> None:
+        """Copies the row to shared memory, as far as it fits."""
+        counter, capacity = passes[0].counter, f"p->{self.kernel.name}_staged"
+        self.stages = {}
+        is_even = f"{self.block.pieces(counter.size)}.count == 1" if is_group(counter.size) else "1"
+        moves = [move for loop in passes for move in streams_of(loop.body)]
+        self._span(moves, counter, "0", self.size(counter), is_even)
+        self.line(f"const int staged = lc_imin(span.count, {capacity} / {self.vector});")
+        self.line("lc_team_barrier(); // others may still read the last row")
+        start = f"threadIdx.y * {self.staged_bytes}"
+        for number, access in enumerate(accesses):
+            self.stages[access] = f"stage{number}"
+            self.line(f"char *const stage{number} = lc_shared() + ({start}) * {capacity};")
+            self.line(
+                f"{self._stream(access, counter)}.copy_to(stage{number}, staged, span.count);"
+            )
+            start += f" + {item_bytes(access.buffer)}"
+        self.line("lc_await_stage();")
+        self.line("lc_team_barrier();")
+
+    def _span(
+        self, moves: list[Move], counter: ir.Counter, low: str, high: str, is_even: str
+    ) -> None:
+        """It is aligned with a result if there is one, since stray stores cost more than loads."""
+
+        def merit(move: Move) -> tuple[bool, bool, int]:
+            is_wide = item_bytes(move.access.buffer) * self.vector >= _VECTOR_BYTES
+            return is_wide, isinstance(move, ir.Write), len(move.access.places)
+
+        lead = max(moves, key=merit).access
+        span = f"lc_span_of{pack_of(lead.buffer, self.vector)}"
+        self.line(
+            f"const lc_span span = {span}({self.at(lead, {counter: low})}, {low}, {high}, {is_even});"
+        )
+
+    def _stream(self, access: ir.Access, counter: ir.Counter) -> str:
+        start = self.at(access, {counter: "span.first"})
+        return f"lc_stream{pack_of(access.buffer, self.vector)}({start}, {self.stride(access, counter)})"
+
+    def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
+        counter, moves = loop.counter, streams_of(loop.body)
+        if not moves:
+            with self.braces(f"for (int64_t i = {low} + threadIdx.x; i < {high}; i += blockDim.x)"):
+                self._element(loop, "i")
+        elif any(move.access in self.stages for move in moves):
+            with self.braces(""):
+                self._run(loop, low, high)
+        elif is_group(counter.size):
+            pieces = self.block.pieces(counter.size)
+            with self.braces(f"for (int64_t start = {low}, stop; start < {high}; start = stop)"):
+                self.line(f"stop = lc_run_end({pieces}, start, {high});")
+                self._span(moves, counter, "start", "stop", f"lc_has_long_runs({pieces})")
+                self._run(loop, "start", "stop")
+        else:
+            with self.braces(""):
+                self._span(moves, counter, low, high, "1")
+                self._run(loop, low, high)
+
+    def _run(self, loop: ir.Loop, low: str, high: str) -> None:
+        self._vectors(loop)
+        skipped = f"(int64_t)span.count * {self.vector}"
+        head = f"for (int64_t i = {low} + threadIdx.x; i < {high} - {skipped}; i += blockDim.x)"
+        self.line("#pragma unroll 1")
+        with self.braces(head):
+            self._element(loop, f"i < span.first ? i : i + {skipped}")
+
+    def _element(self, loop: ir.Loop, position: str) -> None:
+        self.line(f"const int64_t {loop.counter.name} = {position};")
+        self.line("const bool live = true;")
+        self.body(loop)
+
+    def _vectors(self, loop: ir.Loop) -> None:
+        """The loop is compiled twice: for streams that are all packed, and for any."""
+        moves = streams_of(loop.body)
+        for move in moves:
+            stream = self._stream(move.access, loop.counter)
+            self.line(f"const auto {self.stem(move)}_stream = {stream};")
+        with self.braces("const auto steps = [&](const bool all_packed) LC_LAMBDA", ";"):
+            self._steps(loop, moves)
+        are_packed = [
+            f"({self.stem(move)}_stream.is_packed || staged == span.count)"
+            if isinstance(move, ir.Read) and move.access in self.stages
+            else f"{self.stem(move)}_stream.is_packed"
+            for move in moves
+        ]
+        with self.provided("(int)threadIdx.x < span.count"):
+            self.line(f"if ({' && '.join(are_packed)}) steps(true);")
+            self.line("else steps(false);")
+
+    def _steps(self, loop: ir.Loop, moves: list[Move]) -> None:
+        """Each step asks for the next one's data before it computes."""
+        # Backwards on odd passes: the end of the last one is still in the cache.
+        way, start = ("-", "span.count - 1 - threadIdx.x") if loop.reverse else ("+", "threadIdx.x")
+        reads = {}
+        for move in moves:
+            if isinstance(move, ir.Read):
+                stage = (
+                    f", {self.stages[move.access]}, staged" if move.access in self.stages else ""
+                )
+                reads[self.stem(move)] = f"{self.stem(move)}_stream.read(next, all_packed{stage})"
+        self.line(f"unsigned next = {start};")
+        for stem, read in reads.items():
+            self.line(f"auto {stem}_next = {read};")
+        self.line("LC_STEPS")
+        with self.braces("for (bool has_more = true; has_more;)"):
+            self.line("const unsigned vector = next;")
+            self.line(f"next = vector {way} blockDim.x;")
+            self.line("has_more = next < (unsigned)span.count;")
+            for stem, read in reads.items():
+                self.line(f"auto {stem}_pack = {stem}_next;")
+                self.line(f"if (has_more) {stem}_next = {read};")
+            self.line(f"const int64_t first = span.first + vector * {self.vector};")
+            self.vector_body(loop)
+            for move in moves:
+                if isinstance(move, ir.Write):
+                    store = f"write(vector, all_packed, {self.packed(move)})"
+                    self.line(f"{self.stem(move)}_stream.{store};")

@@ -1,0 +1,282 @@
+"""Prints any kernel as CUDA, one element a thread.
+
+A task is run by a *team*: the threads of one row of a block, which take the place of lanes.
+"""
+
+from __future__ import annotations
+
+from lossc.codegen.block import STORAGE_TYPES, Block, item_bytes
+from lossc.codegen.printer import (
+    ARITHMETIC,
+    COMPARISONS,
+    KernelPrinter,
+    folds_of,
+    inner_nests,
+    integer_operation,
+    neutral,
+    scans_of,
+)
+from lossc.ir.build import extent, product
+from lossc.ir.nodes import is_group
+from lossc.passes.formulas import to_formula
+from lossc.runtime.plan import KernelShape
+from lossc.schedule import loops as ir
+
+TYPES = {"float": "lc_real", "int": "int64_t", "bool": "bool"}
+
+
+def lanes_loops(kernel: ir.Kernel) -> list[ir.Loop]:
+    return [s for s in ir.walk(kernel.body) if isinstance(s, ir.Loop) and s.counter.is_lanes]
+
+
+def in_lanes(kernel: ir.Kernel) -> list[ir.Statement]:
+    return [s for loop in lanes_loops(kernel) for s in ir.walk(loop.body)]
+
+
+def is_float_sum(fold: ir.Fold) -> bool:
+    return (fold.op, fold.var.kind) == ("sum", "float")
+
+
+def storage(buffer: ir.Buffer) -> str:
+    return f"{buffer.kind}_{buffer.dtype}"
+
+
+def pack_of(buffer: ir.Buffer, count: int) -> str:
+    """The template arguments of a pack of its elements."""
+    return f"<{STORAGE_TYPES[buffer.dtype][0]}, {count}>"
+
+
+class ThreadPrinter(KernelPrinter):
+    vector = 1  # elements that a thread takes at a time
+    largest_team = 1024
+    fewest_blocks = 1  # of that size on a multiprocessor, which bounds a thread's registers
+
+    def __init__(self, kernel: ir.Kernel, block: Block, is_tiny: bool = False) -> None:
+        super().__init__(kernel, block)
+        self.is_tiny = is_tiny  # a part of the one kernel for tiny calls, which is kept small
+        self._depth += is_tiny
+        self.spots: set[ir.Counter] = set()  # those whose place in their group is worked out
+
+    @classmethod
+    def suits(cls, kernel: ir.Kernel, block: Block) -> bool:
+        return True
+
+    def shape(self) -> KernelShape:
+        kernel = self.kernel
+        return KernelShape(
+            kernel.name,
+            tuple(to_formula(counter.size) for counter in kernel.outer),
+            kernel.is_across_rows,
+            tuple(
+                to_formula(product(extent(counter.size) for counter in nest))
+                for nest in inner_nests(kernel)
+            ),
+            self.vector,
+            staged_bytes=0,
+            needs_one_warp=any(map(self.joins_team, in_lanes(kernel))),
+            largest_team=self.largest_team,
+        )
+
+    def joins_team(self, statement: ir.Statement) -> bool:
+        """True for a step that folds over the whole team, which is cheap only within a warp."""
+        return (
+            isinstance(statement, ir.Write)
+            and statement.access.buffer.role == "partial"
+            and not statement.access.is_varying
+        )
+
+    def text(self) -> str:
+        for buffer in self.kernel.written("row"):
+            self.line(f"char *const {buffer.name} = {self.row_memory(buffer)};")
+        return super().text()
+
+    def row_memory(self, buffer: ir.Buffer) -> str:
+        copies = "blockDim.x * " * self.kernel.is_across_rows
+        return (
+            f"p->{buffer.name} + task * {copies}{self.block.cells(buffer)} * {item_bytes(buffer)}"
+        )
+
+    def type_of(self, var: ir.Var) -> str:
+        return TYPES[var.kind]
+
+    def truth(self, condition: ir.Var) -> str:
+        return condition.name
+
+    def retry(self, retry: ir.Retry) -> None:
+        has_nan = " || ".join(f"{var.name} != {var.name}" for var in retry.suspects)
+        with self.braces(f"if (LC_RARELY({has_nan}))"):
+            for let in retry.body:
+                self.line(f"{let.var.name} = {expression(let)};")
+
+    def bounds(self, loop: ir.Loop) -> tuple[str, str]:
+        counter = loop.counter
+        return super().bounds(loop) if counter.chunk is not None else ("0", self.size(counter))
+
+    def size(self, counter: ir.Counter) -> str:
+        return self.block.extent(counter.size)
+
+    def loop(self, loop: ir.Loop) -> None:
+        counter, folds, scans = loop.counter, folds_of(loop), scans_of(loop)
+        if counter.chunk is None and not self.kernel.is_across_rows and _writes_results(loop):
+            self.line("lc_team_barrier(); // a result may overwrite what others still read")
+        for fold in folds:
+            wide = "double" if is_float_sum(fold) else self.type_of(fold.var)
+            self.line(f"{wide} {fold.var.name}_all = {neutral(fold.op, fold.var.kind)};")
+        for scan in scans:
+            carried = f"sweep ? *(lc_state *)({self.at(scan.carry)}) : " if scan.carry else ""
+            self.line(f"lc_state {scan.var.name}_state = {carried}lc_state{{}};")
+        with self.provided(loop.when.name if loop.when else ""):
+            (self.lanes if counter.is_lanes else self.serial)(loop, *self.bounds(loop))
+        for fold in folds:
+            total = f"{fold.var.name}_all"
+            if counter.is_lanes:
+                total = f"lc_across({total}, {neutral(fold.op, fold.var.kind)}, lc_{fold.op}_of())"
+            self.assign(fold.var, f"({self.type_of(fold.var)}){total}")
+        for scan in scans:
+            if scan.carry:
+                state = f"*(lc_state *)({self.at(scan.carry)}) = {scan.var.name}_state"
+                self.line(f"if (!sweep && threadIdx.x == 0) {state};")
+
+    def serial(self, loop: ir.Loop, low: str, high: str) -> None:
+        name = loop.counter.name
+        forwards = f"for (int64_t {name} = {low}; {name} < {high}; ++{name})"
+        backwards = f"for (int64_t {name} = {high} - 1; {name} >= {low}; --{name})"
+        if loop.counter.chunk is None and self.kernel.is_across_rows:
+            self.line(f"#pragma unroll{self.unrolling(loop)}")
+        with self.braces(backwards if loop.reverse and scans_of(loop) else forwards):
+            self.body(loop)
+
+    def unrolling(self, loop: ir.Loop) -> str:
+        return " 1" if self.is_tiny else " 4"
+
+    def tiles(self, loop: ir.Loop, low: str, high: str) -> str:
+        """The head of a loop over what the team takes at a time."""
+        step = f"(int64_t)({self.vector} * blockDim.x)"
+        if not loop.reverse:
+            return f"for (int64_t tile = {low}; tile < {high}; tile += {step})"
+        # Also without a scan: the end of the last pass is still in the cache.
+        last = f"{low} + lc_ifloordiv({high} - {low} - 1, {step}) * {step}"
+        return f"for (int64_t tile = {last}; tile >= {low}; tile -= {step})"
+
+    def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
+        with self.braces(self.tiles(loop, low, high)):
+            self.line(f"const int64_t {loop.counter.name} = tile + threadIdx.x;")
+            self.line(f"const bool live = {loop.counter.name} < {high};")
+            self.body(loop)
+
+    def body(self, loop: ir.Loop) -> None:
+        self.locate(loop.counter)
+        self.statements(loop.body)
+        self.spots.discard(loop.counter)
+
+    def locate(self, counter: ir.Counter) -> None:
+        """Divides a position in a group once, for all arrays."""
+        if is_group(counter.size):
+            spot = f"lc_spot_of({self.block.pieces(counter.size)}, {counter.name})"
+            self.line(f"const lc_spot {counter.name}_spot = {spot};")
+            self.spots.add(counter)
+
+    def subscript(self, place: ir.Place) -> str:
+        counter = place.counter.name if place.counter else ""
+        return self.position(place, counter, place.offset.name if place.offset else "")
+
+    def at(self, access: ir.Access, given: dict[ir.Counter, str] | None = None) -> str:
+        """The address. A direct access may be `given` other values of its counters."""
+        buffer, given = access.buffer, given or {}
+
+        def position(place: ir.Place) -> str:
+            return given[place.counter] if place.counter in given else self.subscript(place)
+
+        def offset(dim: int, place: ir.Place) -> str:
+            counter = place.counter
+            if counter in self.spots - given.keys() and self.block.is_pieced(buffer, dim):
+                return f"{self.subscript(place)}_spot.offset({self.block.strides(buffer, dim)})"
+            return self.block.offset(buffer, dim, position(place))
+
+        if buffer.role != "row":
+            return self.address(access, offset)
+        cell = position(access.places[0])
+        cell = cell if access.is_varying else f"({cell} * blockDim.x + threadIdx.x)"
+        return f"{buffer.name} + {cell} * {item_bytes(buffer)}"
+
+    def stride(self, access: ir.Access, counter: ir.Counter) -> str:
+        dim = next(dim for dim, place in enumerate(access.places) if place.counter is counter)
+        return self.block.stride(access.buffer, dim)
+
+    @property
+    def is_in_lanes(self) -> bool:
+        return any(loop.counter.is_lanes for loop in self.loops)
+
+    def simple(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Given(var=var):
+                self.assign(var, f"({self.type_of(var)}){self.source(statement)}")
+            case ir.Let(var=var):
+                self.assign(var, expression(statement))
+            case ir.Read(var=var):
+                self.assign(var, self.read(statement))
+            case ir.Write():
+                self.write(statement)
+            case ir.Fold(var=var):
+                self.fold(statement, f"{var.name}_all")
+            case ir.ScanStep(var=var, args=args):
+                level = f"&{args[1].name}" if len(args) > 1 else "nullptr"
+                self.line(f"{self.type_of(var)} {var.name};")
+                self.scan(statement, 1, f"&{args[0].name}, {level}, &{var.name}", "live")
+
+    def scan(self, scan: ir.ScanStep, count: int, arrays: str, alive: str) -> None:
+        loop, var = self.loops[-1], scan.var
+        way = f"{int(loop.counter.is_lanes)}, {int(loop.reverse)}, {int(scan.exclusive)}"
+        alive = alive if loop.counter.is_lanes else "1"
+        operands = f"{var.name}_state, {arrays}, {alive}"
+        self.line(f"lc_scan<lc_{scan.op}_{var.kind}_link, {count}, {way}>({operands});")
+
+    def fold(self, fold: ir.Fold, total: str) -> None:
+        step = f"{total} = lc_{fold.op}_of()({total}, (decltype({total})){fold.value.name});"
+        self.line("if (live) " * self.loops[-1].counter.is_lanes + step)
+
+    def read(self, read: ir.Read) -> str:
+        access = read.access
+        value = f"lc_get_{storage(access.buffer)}({self.at(access)})"
+        guards = ["live"] * self.is_in_lanes + self.in_range(access, self.subscript)
+        return f"{' && '.join(guards)} ? {value} : 0" if guards else value
+
+    def write(self, write: ir.Write) -> None:
+        access, buffer, value = write.access, write.access.buffer, write.value.name
+        is_shared = not access.is_varying and buffer.role != "row"
+        guards = ["threadIdx.x == 0"] if is_shared else ["live"] * self.is_in_lanes
+        guards += self.in_range(access, self.subscript)
+        guards += ["sweep"] * bool(self.kernel.written("carry"))
+        if is_shared and self.is_in_lanes:
+            nothing = neutral(buffer.op, buffer.kind)
+            term = f"({self.type_of(write.value)})(live ? {value} : {nothing})"
+            value = f"{buffer.name}_team"
+            self.line(f"const auto {value} = lc_across({term}, {nothing}, lc_{buffer.op}_of());")
+        verb = f"lc_put_{storage(buffer)}"
+        if buffer.role == "partial":
+            verb = f"lc_{'scatter' if buffer.is_scattered else 'fold'}_{buffer.op}_{buffer.kind}"
+        store = f"{verb}({self.at(access)}, {value});"
+        self.line(f"if ({' && '.join(guards)}) {store}" if guards else store)
+
+
+def _writes_results(loop: ir.Loop) -> bool:
+    return any(isinstance(s, ir.Write) and s.access.buffer.role == "argument" for s in loop.body)
+
+
+def expression(let: ir.Let) -> str:
+    return f"{let.when.name} ? {_operation(let)} : 0" if let.when else _operation(let)
+
+
+def _operation(let: ir.Let) -> str:
+    op, names = let.op, [arg.name for arg in let.args]
+    if op == "select":
+        return f"{names[0]} ? {names[1]} : {names[2]}"
+    if op in ("float", "int"):
+        return f"(lc_real){names[0]}" if op == "float" else f"lc_truncate({names[0]})"
+    if let.args[0].kind == "int":
+        return integer_operation(op, names)
+    if symbol := (ARITHMETIC | COMPARISONS | {"and": "&&", "or": "||"}).get(op):
+        return f"{names[0]} {symbol} {names[1]}"
+    if op in ("neg", "not"):
+        return ("-" if op == "neg" else "!") + names[0]
+    return f"lc_{op}({', '.join(names)})"
