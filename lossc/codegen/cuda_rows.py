@@ -95,8 +95,8 @@ class ShortRowPrinter(ThreadPrinter):
             nothing = ", ".join([neutral(buffer.op, buffer.kind)] * self._count(counter))
             wide = "double" if buffer.kind == "float" else "int64_t"
             self.line(f"{wide} {self.names[access]}_own[] = {{{nothing}}};")
-        with self.braces(self.tiles(loop, low, high)):
-            self._rows(loop, high)
+        with self.braces(f"for (int64_t start = {low}, stop; start < {high}; start = stop)"):
+            self._run(loop, high)
         for access, counter in folded.items():
             name, op, kind = counter.name, access.buffer.op, access.buffer.kind
             self.line("#pragma unroll")
@@ -107,7 +107,29 @@ class ShortRowPrinter(ThreadPrinter):
                 )
                 self.line(f"if (threadIdx.x == 0) lc_fold_{op}_{kind}({self.at(access)}, total);")
 
-    def _rows(self, loop: ir.Loop, high: str) -> None:
+    def _run(self, loop: ir.Loop, high: str) -> None:
+        """Rows that are evenly spaced. Where few are, each thread has a run of one row."""
+        pieced = self.pieced(loop)
+        pieces = self.block.pieces(loop.counter.size) if pieced else ""
+        self.line(f"const bool is_even = {f'lc_has_long_runs({pieces})' if pieced else 'true'};")
+        end = f"lc_run_end({pieces}, start, {high})" if pieced else high
+        self.line(f"stop = is_even ? {end} : lc_imin(start + blockDim.x, {high});")
+        self.line("const int64_t anchor = lc_imin(start + threadIdx.x, stop - 1);")
+        for name, strides in pieced.items():
+            origin = f"lc_offset(&{pieces}, {strides}, anchor) - anchor * {strides}[0]"
+            self.line(f"const int64_t {name}_origin = {origin};")
+        with self.braces(self.tiles(loop, "start", "stop")):
+            self._rows(loop)
+
+    def locate(self, loop: ir.Loop) -> None:
+        if not loop.counter.is_lanes:
+            super().locate(loop)
+            return
+        for name, strides in self.pieced(loop).items():
+            self.line(f"const int64_t {name} = {name}_origin + {loop.counter.name} * {strides}[0];")
+        self.located.add(loop.counter)
+
+    def _rows(self, loop: ir.Loop) -> None:
         for access, counter in self.loaded.items():
             pack = f"lc_pack{pack_of(access.buffer, self._count(counter))}"
             self.line(f"{pack} {self.names[access]}_rows[{self.vector}];")
@@ -117,12 +139,12 @@ class ShortRowPrinter(ThreadPrinter):
             self.line("#pragma unroll")
             with self.braces(f"for (int r = 0; r < {self.vector}; ++r)"):
                 self.line("const int64_t wanted = tile + r * blockDim.x + threadIdx.x;")
-                self.line(f"const bool live = wanted < {high};")
-                self.line(f"const int64_t {loop.counter.name} = live ? wanted : {high} - 1;")
+                self.line("const bool live = wanted < stop;")
+                self.line(f"const int64_t {loop.counter.name} = live ? wanted : anchor;")
                 if not is_loading:
                     self.body(loop)
                     continue
-                self.locate(loop.counter)
+                self.locate(loop)
                 for read in self.singles:
                     self.line(f"{read.var.name}_rows[r] = {super().read(read)};")
                 for access, counter in self.loaded.items():

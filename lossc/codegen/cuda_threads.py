@@ -17,7 +17,6 @@ from lossc.codegen.printer import (
     scans_of,
 )
 from lossc.ir.build import extent, product
-from lossc.ir.nodes import is_group
 from lossc.passes.formulas import to_formula
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
@@ -55,7 +54,7 @@ class ThreadPrinter(KernelPrinter):
         super().__init__(kernel, block)
         self.is_tiny = is_tiny  # a part of the one kernel for tiny calls, which is kept small
         self._depth += is_tiny
-        self.spots: set[ir.Counter] = set()  # those whose place in their group is worked out
+        self.located: set[ir.Counter] = set()  # those whose offsets in all arrays are worked out
 
     @classmethod
     def suits(cls, kernel: ir.Kernel, block: Block) -> bool:
@@ -120,7 +119,8 @@ class ThreadPrinter(KernelPrinter):
         if counter.chunk is None and not self.kernel.is_across_rows and _writes_results(loop):
             self.line("lc_team_barrier(); // a result may overwrite what others still read")
         for fold in folds:
-            wide = "double" if is_float_sum(fold) else self.type_of(fold.var)
+            is_long = counter.size not in self.block.schedule.sizes
+            wide = "double" if is_float_sum(fold) and is_long else self.type_of(fold.var)
             self.line(f"{wide} {fold.var.name}_all = {neutral(fold.op, fold.var.kind)};")
         for scan in scans:
             carried = f"sweep ? *(lc_state *)({self.at(scan.carry)}) : " if scan.carry else ""
@@ -165,16 +165,32 @@ class ThreadPrinter(KernelPrinter):
             self.body(loop)
 
     def body(self, loop: ir.Loop) -> None:
-        self.locate(loop.counter)
+        self.locate(loop)
         self.statements(loop.body)
-        self.spots.discard(loop.counter)
+        self.located.discard(loop.counter)
 
-    def locate(self, counter: ir.Counter) -> None:
+    def pieced(self, loop: ir.Loop) -> dict[str, str]:
+        """For each array in which the counter walks a group: a name for its offset, its strides."""
+        return {
+            self._offset_name(s.access.buffer, dim): self.block.strides(s.access.buffer, dim)
+            for s in ir.walk(loop.body)
+            if isinstance(s, ir.Read | ir.Write)
+            for dim, place in enumerate(s.access.places)
+            if place.counter is loop.counter and self.block.is_pieced(s.access.buffer, dim)
+        }
+
+    def _offset_name(self, buffer: ir.Buffer, dim: int) -> str:
+        return f"{self.block.pointers[buffer]}_offset{dim}"
+
+    def locate(self, loop: ir.Loop) -> None:
         """Divides a position in a group once, for all arrays."""
-        if is_group(counter.size):
+        counter = loop.counter
+        if pieced := self.pieced(loop):
             spot = f"lc_spot_of({self.block.pieces(counter.size)}, {counter.name})"
             self.line(f"const lc_spot {counter.name}_spot = {spot};")
-            self.spots.add(counter)
+        for name, strides in pieced.items():
+            self.line(f"const int64_t {name} = {counter.name}_spot.offset({strides});")
+        self.located.add(counter)
 
     def subscript(self, place: ir.Place) -> str:
         counter = place.counter.name if place.counter else ""
@@ -189,8 +205,8 @@ class ThreadPrinter(KernelPrinter):
 
         def offset(dim: int, place: ir.Place) -> str:
             counter = place.counter
-            if counter in self.spots - given.keys() and self.block.is_pieced(buffer, dim):
-                return f"{self.subscript(place)}_spot.offset({self.block.strides(buffer, dim)})"
+            if counter in self.located - given.keys() and self.block.is_pieced(buffer, dim):
+                return self._offset_name(buffer, dim)
             return self.block.offset(buffer, dim, position(place))
 
         if buffer.role != "row":
