@@ -6,6 +6,7 @@ from typing import Any
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_kernel import CPrinter, row_cell_bytes
+from lossc.codegen.c_panels import PanelPrinter
 from lossc.codegen.printer import (
     header_context,
     inner_nests,
@@ -23,7 +24,9 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
 
 def header_text(schedules: list[ir.Schedule]) -> str:
     library = {name: primitive for name, primitive in PRIMITIVES.items() if primitive.libm}
-    return render("c/header.h.j2", library=library, **header_context(schedules))
+    has_panels = any(PanelPrinter.suits(k) for schedule in schedules for k in schedule.kernels)
+    context = header_context(schedules)
+    return render("c/header.h.j2", library=library, has_panels=has_panels, **context)
 
 
 def program_text(block: Block, entry: str, prefix: str) -> str:
@@ -43,10 +46,12 @@ def program_text(block: Block, entry: str, prefix: str) -> str:
 
 
 def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
-    nests, printer = inner_nests(kernel), CPrinter(kernel, block)
+    nests = inner_nests(kernel)
+    printer = (PanelPrinter if PanelPrinter.suits(kernel) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
         "copies": printer.copies,
+        "scratch_bytes": printer.scratch_bytes,
         "body": printer.text(),
         "sizes": [block.extent(counter.size) for counter in kernel.outer],
         "row_work": " + ".join(" * ".join(block.extent(c.size) for c in nest) for nest in nests),

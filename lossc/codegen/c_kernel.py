@@ -8,7 +8,7 @@ each other's latency. `LC_ALL` repeats a statement for each vector `u` of a tile
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.printer import (
@@ -25,10 +25,11 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 
 _SPLAT = {"float": "lc_splat", "int": "lc_vsplat", "bool": "lc_flag"}
-_VECTOR_TYPES = {"float": "lc_vec", "int": "lc_ivec", "bool": "lc_mask"}
-_LANE_TYPES = {"float": "lc_real", "int": "int64_t", "bool": "lc_bits"}
+VECTOR_TYPES = {"float": "lc_vec", "int": "lc_ivec", "bool": "lc_mask"}
+LANE_TYPES = {"float": "lc_real", "int": "int64_t", "bool": "lc_bits"}
 # The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
 _COPIES = {4: 260, 2: 700}
+_WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
 
 
 def _cost(body: list[ir.Statement]) -> int:
@@ -44,6 +45,8 @@ def _is_float_sum(fold: ir.Fold) -> bool:
 
 
 class CPrinter(KernelPrinter):
+    scratch_bytes = ""  # what each thread needs besides its rows
+
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         statements = list(ir.walk(kernel.body))
@@ -55,6 +58,7 @@ class CPrinter(KernelPrinter):
         self.tiles: dict[ir.Var, str] = {}  # how to read a variable from memory
         self.fresh: dict[ir.Var, str] = {}  # those that no write can have changed since
         self.renamed: dict[ir.Var, str] = {}
+        self.placed: dict[ir.Let, str] = {}  # narrowed comparisons, and their counters
         self.copies = next((n for n, most in _COPIES.items() if _cost(statements) <= most), 1)
 
     def text(self) -> str:
@@ -71,7 +75,7 @@ class CPrinter(KernelPrinter):
         return "\n".join([*locals_, body])
 
     def type_of(self, var: ir.Var) -> str:
-        return "int64_t" if var.kind == "int" and not var.is_varying else _VECTOR_TYPES[var.kind]
+        return "int64_t" if var.kind == "int" and not var.is_varying else VECTOR_TYPES[var.kind]
 
     def truth(self, condition: ir.Var) -> str:
         return f"{condition.name}[0]"
@@ -142,7 +146,7 @@ class CPrinter(KernelPrinter):
         for scan in scans:
             self._start_scan(scan, counter)
         run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
-        length = f"LC_BLOCK * {step}" if sums else "INT64_MAX / 2"
+        length = self.block_length(loop)
         first, end = f"{name}_first", f"{name}_end"
         if loop.reverse and scans:
             blocks = f"for (int64_t {end} = {high}, {first}; {end} > {low}; {end} = {first})"
@@ -160,18 +164,7 @@ class CPrinter(KernelPrinter):
                 self.line(f"const int64_t {self._origin(buffer, dim)} = {origin};")
             for total in sums:
                 self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
-            with self.braces(steps):
-                if counter.is_lanes:
-                    self.line(f"const int64_t live = {end} - {name};")
-                self._prefetch(loop, pieced)
-                for read in loop.body:  # these may call out, which is cheap while no vector is live
-                    if (
-                        isinstance(read, ir.Read)
-                        and read.access.is_direct
-                        and read.access.is_varying
-                    ):
-                        self._read(read.var, read.access)
-                self.statements(loop.body)
+            self.steps(loop, steps, pieced)
             for total in sums:
                 whole, part = self._total(total, "all"), self._total(total, "part")
                 self.each(total.is_varying, f"{whole} = lc_wide_add({whole}, {part})")
@@ -180,18 +173,54 @@ class CPrinter(KernelPrinter):
         for scan in scans:
             if scan.carry:
                 self.line(
-                    f"if (!sweep) *(lc_state *)({self._start(scan.carry)}) = {scan.var.name}_state[0];"
+                    f"if (!sweep) *(lc_state *)({self.start(scan.carry)}) = {scan.var.name}_state[0];"
                 )
 
-    def _prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
+    def block_length(self, loop: ir.Loop) -> str:
+        if not any(map(_is_float_sum, folds_of(loop))):
+            return "LC_LONGEST_BLOCK"
+        return "LC_BLOCK" + " * LC_TILE" * loop.counter.is_lanes
+
+    def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
+        name = loop.counter.name
+        for let, label in self._label_tests(loop):
+            place = f"lc_vplace({self.name(label)}, {name}_first)"
+            self.declare("lc_mask", f"{let.var.name}_place", True, place)
+            self.placed[let] = name
+        with self.braces(head):
+            if loop.counter.is_lanes:
+                self.line(f"const int64_t live = {name}_end - {name};")
+            self.prefetch(loop, pieced)
+            for read in loop.body:  # these may call out, which is cheap while no vector is live
+                if isinstance(read, ir.Read) and read.access.is_direct and read.access.is_varying:
+                    self.read(read.var, read.access)
+            self.statements(loop.body)
+
+    def _label_tests(self, loop: ir.Loop) -> Iterator[tuple[ir.Let, ir.Var]]:
+        """Comparisons of a plain counter with the rows' labels, which a block can narrow first."""
+        own = {s.var: s for s in ir.walk(loop.body) if not isinstance(s, _WITHOUT_VALUE)}
+        for let in loop.body if not loop.counter.is_lanes else ():
+            if isinstance(let, ir.Let) and let.op in ("eq", "ne"):
+                for counter, label in (let.args, let.args[::-1]):
+                    is_counter = getattr(own.get(counter), "source", None) is loop.counter
+                    if is_counter and label.is_varying and label not in own:
+                        yield let, label
+
+    def passes(self, loop: ir.Loop) -> list[ir.Loop]:
+        if loop.counter.is_lanes and not self.kernel.inner_loops:
+            return [loop]
+        return [other for other in self.kernel.inner_loops if other.counter is loop.counter]
+
+    def is_costliest(self, loop: ir.Loop) -> bool:
+        def cost(other: ir.Loop) -> int:
+            return 0 if other.when else _cost(other.body)
+
+        return loop is max(self.passes(loop), key=cost, default=None)
+
+    def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         """The costliest loop leaves memory idle, so it fetches what is needed next."""
-        kernel = self.kernel
-        passes = [other for other in kernel.inner_loops if other.counter is loop.counter]
-        if loop.counter.is_lanes and not kernel.inner_loops:
-            passes = [loop]
-        if not (passes and kernel.outer) or loop is not max(
-            passes, key=lambda other: 0 if other.when else _cost(other.body)
-        ):
+        kernel, passes = self.kernel, self.passes(loop)
+        if not (kernel.outer and loop.counter.is_lanes and self.is_costliest(loop)):
             return
         row = kernel.outer[-1]
         moves = {
@@ -210,13 +239,11 @@ class CPrinter(KernelPrinter):
                 continue
             across, along = (self.block.stride(access.buffer, dims[c]) for c in (row, loop.counter))
             size, ahead = f"LC_TILE * {item_bytes(access.buffer)}", f"LC_AHEAD * {across}"
-            if loop.counter is not row and kernel.is_across_rows:
-                ahead = f"lc_tile_ahead({across}, {along}, {loop.counter.name}, LC_TILE)"
-            elif loop.counter is not row and len(passes) == 1:
+            if loop.counter is not row and len(passes) == 1:
                 ahead = f"LC_AHEAD * {along}"
             elif loop.counter is not row:
                 ahead = "0" if isinstance(statement, ir.Write) else across
-            self.line(f"lc_prefetch({self._start(access)}, {ahead}, {size});")
+            self.line(f"lc_prefetch({self.start(access)}, {ahead}, {size});")
 
     def _origin(self, buffer: ir.Buffer, dim: int) -> str:
         return f"{self.block.pointers[buffer]}_origin{dim}"
@@ -229,7 +256,7 @@ class CPrinter(KernelPrinter):
         type_, start = (
             ("lc_wide", "(lc_wide){0}")
             if _is_float_sum(fold)
-            else (_VECTOR_TYPES[var.kind], nothing)
+            else (VECTOR_TYPES[var.kind], nothing)
         )
         self.declare(type_, f"{var.name}_all", var.is_varying, start)
 
@@ -249,7 +276,7 @@ class CPrinter(KernelPrinter):
             )
             return
         with self.braces(f"if ({condition})" if fold.when else ""):
-            self.declare(_VECTOR_TYPES[var.kind], "terms", True, self.vector(fold.value))
+            self.declare(VECTOR_TYPES[var.kind], "terms", True, self.vector(fold.value))
             dead = f"lc_{v}live(terms[u], LC_LIVE, {neutral(fold.op, var.kind)})"
             self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
             self.line(f"{total} = {join}(LC_JOINED({join}, terms), {total});")
@@ -267,7 +294,7 @@ class CPrinter(KernelPrinter):
         name, is_many = f"{scan.var.name}_state", scan.var.is_varying and not counter.is_lanes
         self.line(f"lc_state {name}[{'LC_TILE' if is_many else 1}] = {{{{{{0}}}}}};")
         if scan.carry:
-            self.line(f"if (sweep) {name}[0] = *(lc_state *)({self._start(scan.carry)});")
+            self.line(f"if (sweep) {name}[0] = *(lc_state *)({self.start(scan.carry)});")
 
     def _scan(self, scan: ir.ScanStep) -> None:
         loop, var = self.loops[-1], scan.var
@@ -302,7 +329,7 @@ class CPrinter(KernelPrinter):
                     self.each(var.is_varying, f"{self.name(var)} = {self._operation(statement)}")
             case ir.Read(var=var):
                 if var not in self.tiles:
-                    self._read(var, statement.access)
+                    self.read(var, statement.access)
                 if var in self.tiles:
                     self.assign(var, self.tiles[var])
                     self.fresh[var] = self.tiles[var]
@@ -310,7 +337,7 @@ class CPrinter(KernelPrinter):
                 self.fresh.clear()
                 if self.kernel.written("carry"):
                     self.line("if (!sweep) continue;")
-                self._write(statement.access, statement.value)
+                self.write(statement.access, statement.value)
             case ir.Fold():
                 self._fold(statement)
             case ir.ScanStep():
@@ -336,6 +363,9 @@ class CPrinter(KernelPrinter):
 
     def _integer_operation(self, let: ir.Let, names: list[str]) -> str:
         op, var = let.op, let.var
+        if counter := self.placed.get(let):
+            step = f"(lc_bits)({counter} - {counter}_first)"
+            return f"(lc_mask)({var.name}_place[u] {COMPARISONS[op]} {step})"
         counters = [self.lane_numbers[arg] for arg in let.args if arg in self.lane_numbers]
         if op in COMPARISONS and len(counters) == 1 == sum(arg.is_varying for arg in let.args):
             # Counted from the tile's start, both sides fit a float's width.
@@ -351,24 +381,24 @@ class CPrinter(KernelPrinter):
         scalar = f"(lc_real){names[0]}" if op == "float" else integer_operation(op, names)
         return scalar if var.kind == "int" else f"{_SPLAT[var.kind]}({scalar})"
 
-    def _position(self, place: ir.Place, lane: str) -> str:
+    def subscript(self, place: ir.Place, lane: str) -> str:
         counter, offset = place.counter.name if place.counter else "", place.offset
         if place.is_lanes and lane != "0":
             counter = f"({counter} + {lane})"
         value = "" if offset is None else offset.name + f"_lanes[{lane}]" * offset.is_varying
         return self.position(place, counter, value)
 
-    def _start(self, access: ir.Access, lane: str = "0") -> str:
+    def start(self, access: ir.Access, lane: str = "0") -> str:
         """The address of one lane's element."""
         buffer = access.buffer
         if buffer.role == "row":
             size = (
                 item_bytes(buffer) if access.is_varying else f"LC_TILE * {row_cell_bytes(buffer)}"
             )
-            return f"{buffer.name} + {self._position(access.places[0], lane)} * {size}"
+            return f"{buffer.name} + {self.subscript(access.places[0], lane)} * {size}"
 
         def offset(dim: int, place: ir.Place) -> str:
-            position = self._position(place, lane)
+            position = self.subscript(place, lane)
             if place.counter and self.block.is_pieced(buffer, dim):
                 return (
                     f"({self._origin(buffer, dim)} + {position} * {self.block.stride(buffer, dim)})"
@@ -381,29 +411,29 @@ class CPrinter(KernelPrinter):
         """The address, the stride and the number of the lanes' elements."""
         dims = [dim for dim, place in enumerate(access.places) if place.is_lanes]
         stride = " + ".join(self.block.stride(access.buffer, dim) for dim in dims) or "0"
-        return f"{self._start(access)}, {stride}, live"
+        return f"{self.start(access)}, {stride}, live"
 
     def _is_inside(self, access: ir.Access, lane: str) -> str:
-        return " && ".join(self.in_range(access, lambda place: self._position(place, lane)))
+        return " && ".join(self.in_range(access, lambda place: self.subscript(place, lane)))
 
     def _spill(self, access: ir.Access, *more: ir.Var) -> None:
         """Copies tiles to plain arrays, for a loop over single lanes."""
         needed = [*(place.offset for place in access.places), *more]
         for var in dict.fromkeys(var for var in needed if var and var.is_varying):
-            self.line(f"{_LANE_TYPES[var.kind]} {var.name}_lanes[LC_TILE];")
+            self.line(f"{LANE_TYPES[var.kind]} {var.name}_lanes[LC_TILE];")
             self.line(
-                f"LC_ALL(lc_put_{_VECTOR_TYPES[var.kind][3:]}({var.name}_lanes, u, {var.name}[u]));"
+                f"LC_ALL(lc_put_{VECTOR_TYPES[var.kind][3:]}({var.name}_lanes, u, {var.name}[u]));"
             )
 
-    def _read(self, var: ir.Var, access: ir.Access) -> None:
-        storage, get = f"{var.kind}_{access.buffer.dtype}", f"lc_get_{_VECTOR_TYPES[var.kind][3:]}"
+    def read(self, var: ir.Var, access: ir.Access) -> None:
+        storage, get = f"{var.kind}_{access.buffer.dtype}", f"lc_get_{VECTOR_TYPES[var.kind][3:]}"
         is_inside = "" if access.is_gather else self._is_inside(access, "0")
         if access.buffer.role == "row" and not access.is_varying:
-            cell = f"{get}({self._start(access)}, {'u' if var.is_varying else 0})"
+            cell = f"{get}({self.start(access)}, {'u' if var.is_varying else 0})"
             self.assign(var, f"lc_vlane({cell}, 0)" if self.type_of(var) == "int64_t" else cell)
             return
         if not access.is_varying:
-            scalar = f"lc_get_{storage}({self._start(access)})"
+            scalar = f"lc_get_{storage}({self.start(access)})"
             scalar = f"{is_inside} ? {scalar} : 0" if is_inside else scalar
             self.assign(var, scalar if var.kind == "int" else f"{_SPLAT[var.kind]}({scalar})")
             return
@@ -413,7 +443,7 @@ class CPrinter(KernelPrinter):
             if access.is_gather
             else f"lc_source_{storage}({self._stream(access)}, {spare}, LC_TILE)"
         )
-        self.line(f"{_LANE_TYPES[var.kind]} {spare}[LC_TILE] LC_ALIGNED;")
+        self.line(f"{LANE_TYPES[var.kind]} {spare}[LC_TILE] LC_ALIGNED;")
         self.line(f"const void *{tile} = {whole if whole and not is_inside else spare};")
         if is_inside:
             self.line(
@@ -422,35 +452,38 @@ class CPrinter(KernelPrinter):
         if is_inside or access.is_gather:
             with self.braces("else" if is_inside else ""):
                 self._spill(access)
-                element = (
-                    f"{'-' * (var.kind == 'bool')}lc_get_{storage}({self._start(access, 'l')})"
-                )
+                element = self.element(access)
                 is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
                 self.line(
                     f"LC_ROLLED for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
                 )
         self.tiles[var] = f"{get}({tile}, u)"
 
-    def _write(self, access: ir.Access, value: ir.Var) -> None:
+    def element(self, access: ir.Access) -> str:
+        """What the lane `l` reads alone."""
+        kind, dtype = access.buffer.kind, access.buffer.dtype
+        return f"{'-' * (kind == 'bool')}lc_get_{kind}_{dtype}({self.start(access, 'l')})"
+
+    def write(self, access: ir.Access, value: ir.Var) -> None:
         buffer, vector = access.buffer, self.vector(value)
-        storage, put = f"{buffer.kind}_{buffer.dtype}", f"lc_put_{_VECTOR_TYPES[value.kind][3:]}"
+        storage, put = f"{buffer.kind}_{buffer.dtype}", f"lc_put_{VECTOR_TYPES[value.kind][3:]}"
         is_in_lanes = any(loop.counter.is_lanes for loop in self.loops)
         is_plain = not access.is_gather and not self._is_inside(access, "0")
         if buffer.role == "row" and not access.is_varying:
             self.each(
                 value.is_varying,
-                f"{put}({self._start(access)}, {'u' if value.is_varying else 0}, {vector})",
+                f"{put}({self.start(access)}, {'u' if value.is_varying else 0}, {vector})",
             )
         elif buffer.role != "partial" and access.is_varying:
             with self.braces(""):
-                self.line(f"{_LANE_TYPES[buffer.kind]} spare[LC_TILE] LC_ALIGNED;")
+                self.line(f"{LANE_TYPES[buffer.kind]} spare[LC_TILE] LC_ALIGNED;")
                 self.line(
                     f"void *const tile = lc_target_{storage}({self._stream(access)}, spare, LC_TILE);"
                 )
                 self.line(f"LC_ALL({put}(tile, u, {vector}));")
                 self.line(f"lc_flush_{storage}({self._stream(access)}, spare, LC_TILE);")
         elif buffer.role != "partial":
-            self.line(f"lc_put_{storage}({self._start(access)}, {self.scalar(value)});")
+            self.line(f"lc_put_{storage}({self.start(access)}, {self.scalar(value)});")
         elif is_plain and is_in_lanes and (buffer.op, buffer.kind) == ("sum", "float"):
             with self.braces(""):
                 self.declare("lc_vec", "terms", True, vector)
@@ -461,13 +494,13 @@ class CPrinter(KernelPrinter):
                         "if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = lc_live(terms[u], LC_LIVE, 0));"
                     )
                     self.line(
-                        f"lc_fold_sum_float({self._start(access)}, lc_across_add(LC_JOINED(lc_add, terms))[0]);"
+                        f"lc_fold_sum_float({self.start(access)}, lc_across_add(LC_JOINED(lc_add, terms))[0]);"
                     )
         else:
             with self.braces(""):
                 self._spill(access, value)
                 term = f"{value.name}_lanes[l]" if value.is_varying else self.scalar(value)
-                fold = f"lc_fold_{buffer.op}_{buffer.kind}({self._start(access, 'l')}, {term})"
+                fold = f"lc_fold_{buffer.op}_{buffer.kind}({self.start(access, 'l')}, {term})"
                 count = "lc_imin(live, LC_TILE)" if is_in_lanes else "1"
                 self.line(f"const int count = (int){count};")
                 self.line(
@@ -477,4 +510,4 @@ class CPrinter(KernelPrinter):
 
 def row_cell_bytes(buffer: ir.Buffer) -> str:
     """Across rows, a kept value is stored as the vectors that hold it."""
-    return f"sizeof({_LANE_TYPES[buffer.kind]})"
+    return f"sizeof({LANE_TYPES[buffer.kind]})"

@@ -302,9 +302,6 @@ class Lowering:
             statement = ir.Given(self._var(stem, node, scope), source)
         else:
             statement = self._operation(node, scope)
-        # Across rows, neighbouring classes may be far apart, and fall into the same cache sets.
-        if self.is_across and isinstance(node, Load) and self.outer[-1] in node.free:
-            self.costly.add(node)
         scope.body.append(statement)
         return statement.var
 
