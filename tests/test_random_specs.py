@@ -42,7 +42,7 @@ def check(seed, backends, monkeypatch):
         assert (is_near | np.isnan(estimate)).all(), f"finite differences disagree for {name}"
     for backend, tiny_work in itertools.product(backends, [0, math.inf]):
         monkeypatch.setattr(teams, "_TINY_WORK", tiny_work)
-        f._calls.clear()
+        f._calls, f._forms = {}, {}
         found = backend(f.value_and_grad, **arguments)
         pairs = zip(*([r[0], *r[1], *r[2].values()] for r in (found, wanted)), strict=True)
         for ours, theirs in pairs:

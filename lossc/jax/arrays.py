@@ -102,6 +102,9 @@ class Jax(Library):
         function.defvjp(forward, backward, symbolic_zeros=True)
         return list(function(*arrays.values()))
 
+    def is_direct(self, arrays: dict[str, Any]) -> bool:
+        return False
+
     def execute(
         self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any
     ) -> tuple[dict[str, Any], list[int] | None]:

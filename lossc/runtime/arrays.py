@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ ADAPTERS = {
 # fmt: on
 
 _word_at = ctypes.c_size_t.from_address
+_OBJECT_BYTES = object.__basicsize__
 
 
 class View(NamedTuple):
@@ -66,16 +67,22 @@ class Library:
         """The request's results. An adapter joins its library's autograd here."""
         return loss.prepare(self, request, arrays, options, out).run(self, arrays, out)
 
+    def is_direct(self, arrays: dict[str, Any]) -> bool:
+        """True if `evaluate` would just run the call, with no autograd to join."""
+        return True
+
     def execute(
         self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any
     ) -> tuple[dict[str, Any], list[int] | None]:
         """Runs a kernel. Gives at least its results by name, and the witnesses of any faults."""
         arrays = operands | out
-        for name, view in bound.results.items():
+        if bound.allocators is None:
+            bound.allocators = {name: self.allocator(view) for name, view in bound.results.items()}
+        for name, allocate in bound.allocators.items():
             if name not in out:
-                arrays[name] = self.empty(view, like)
-        addresses = [self.address(arrays[name]) for name in bound.plan.arguments]
-        return arrays, bound.launch(addresses, self, like)
+                arrays[name] = allocate(like)
+        address = self.address
+        return arrays, bound.launch([address(arrays[n]) for n in bound.plan.arguments], self, like)
 
     def algebra(self) -> Algebra:
         from lossc.runtime.algebra import Algebra
@@ -101,7 +108,7 @@ class Library:
 
     def address(self, array: Any) -> int:
         # The first field of NumPy's C struct. `array.ctypes.data` takes six times as long.
-        return _word_at(id(array) + object.__basicsize__).value
+        return _word_at(id(array) + _OBJECT_BYTES).value
 
     def empty(self, view: View, like: Any) -> Any:
         shape, axes, size = packing(view)
@@ -110,6 +117,14 @@ class Library:
         else:
             packed = recycle.allocate(size).view(view.dtype).reshape(shape)
         return packed.transpose(axes) if axes else packed
+
+    def allocator(self, view: View) -> Callable[[Any], Any]:
+        """`empty` for one view, with what can be worked out beforehand."""
+        shape, axes, size = packing(view)
+        if self is not NUMPY or axes or size >= recycle.SMALLEST_BYTES:
+            return functools.partial(self.empty, view)
+        dtype = np.dtype(view.dtype)
+        return lambda like: np.empty(shape, dtype)
 
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)

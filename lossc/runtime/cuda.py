@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lossc.runtime import driver as cuda
@@ -47,6 +47,7 @@ class BoundCuda:
         self.driver = cuda.driver()
         self.launches = Launches(kernel.plan, values, self.driver.shared_bytes(device))
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
+        self._allocate: Callable[[Any], Any] | None = None
         self._sweeps = self.driver.ffi.new("int[]", [0, 1])
         count = len(kernel.plan.arguments) + 2 * len(self.launches.slots)
         self._addresses = struct.Struct(f"{count}Q")
@@ -57,7 +58,8 @@ class BoundCuda:
         self, addresses: list[int], library: Library, like: Any, is_wanted: int = 0
     ) -> list[int] | None:
         # The library's allocator reuses this only for work that follows on the same stream.
-        workspace, stream = library.empty(self.workspace, like), library.stream(like)
+        self._allocate = self._allocate or library.allocator(self.workspace)
+        workspace, stream = self._allocate(like), library.stream(like)
         self.enqueue(addresses, library.address(workspace), stream, self.device, is_wanted)
         if self.kernel.plan.faults and not is_wanted and is_checking():
             with self.driver.context(self.device):

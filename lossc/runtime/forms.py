@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from lossc.errors import InputError
 from lossc.runtime import variant as names
@@ -11,29 +11,46 @@ from lossc.runtime.arrays import Library
 from lossc.runtime.signature import REDUCTIONS, Signature
 from lossc.runtime.variant import VALUE, Pullback, Request, value_and_gradients
 
+if TYPE_CHECKING:
+    from lossc.runtime.call import Call
+    from lossc.runtime.function import Loss
+
 Mode = Literal["value", "gradient", "hessian"]
 SEED = names.seed_name(1, VALUE)
 
 
-class Form(NamedTuple):
-    """All of a call but its arrays."""
+class Form:
+    """All of a call but its arrays' contents."""
 
-    library: Library
-    request: Request
-    options: dict[str, Any]
-    outputs: tuple[str, ...] | None
-    is_one_gradient: bool
+    def __init__(
+        self,
+        library: Library,
+        request: Request,
+        options: dict[str, Any],
+        outputs: tuple[str, ...] | None,
+        is_one_gradient: bool,
+    ) -> None:
+        self.library, self.request, self.options = library, request, options
+        self.outputs, self.is_one_gradient = outputs, is_one_gradient
+        self.gradients = len(request.pullbacks[0].wrt) if request.pullbacks else 0
+        self.call: Call | None = None
+
+    def run(self, loss: Loss, arrays: dict[str, Any], out: dict[str, Any]) -> Any:
+        library = self.library
+        if out or not library.is_direct(arrays):
+            return self.arrange(library.evaluate(loss, self.request, arrays, self.options, out))
+        if self.call is None:
+            self.call = loss.prepare(library, self.request, arrays, self.options, out)
+        return self.arrange(self.call.run(library, arrays, out))
 
     def arrange(self, results: list[Any]) -> Any:
         """The results as the caller gets them."""
         value, *rest = map(self.library.present, results)
         parts = [value]
-        if self.request.pullbacks:
-            count = len(self.request.pullbacks[0].wrt)
-            parts.append(rest[0] if self.is_one_gradient else tuple(rest[:count]))
-            rest = rest[count:]
+        if self.gradients:
+            parts.append(rest[0] if self.is_one_gradient else tuple(rest[: self.gradients]))
         if self.outputs is not None:
-            parts.append(dict(zip(self.outputs, rest, strict=True)))
+            parts.append(dict(zip(self.outputs, rest[self.gradients :], strict=True)))
         return tuple(parts) if len(parts) > 1 else value
 
 

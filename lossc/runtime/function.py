@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from lossc.errors import InputError
@@ -21,6 +21,8 @@ from lossc.runtime.variant import Request, value_and_gradients
 
 _CALLS_KEPT = 256
 _SETTINGS = frozenset([bool, int, float, str, tuple, type(None)])
+# Gives what is equal for arguments that make the same call. Array types are added as they come.
+_KEYS_BY_TYPE: dict[type, Callable[[Any], Hashable]] = dict.fromkeys(_SETTINGS, lambda x: (type(x), x))
 _KEYS = itertools.count()
 # For frameworks whose compiled graphs can hold a number, but no object.
 LOSSES: weakref.WeakValueDictionary[int, Loss] = weakref.WeakValueDictionary()
@@ -115,40 +117,38 @@ class Loss:
             )
         # Reading the arguments takes longer than a small kernel, so a call like an earlier one skips it.
         values = (*args, *kwargs.values())
-        key = (mode, *kwargs, *map(type, values), *[x for x in values if type(x) in _SETTINGS])
         try:
+            key = (mode, *kwargs, *[_KEYS_BY_TYPE[type(x)](x) for x in values])
             form, places = self._forms[key]
-            arrays, out = {name: values[place] for name, place in places}, {}
-            is_known = all(map(form.library.owns, arrays.values()))
         except (KeyError, TypeError):
-            is_known = False
-        if not is_known:
-            given = [*list(self.signature.by_name)[: len(args)], *kwargs]
-            form, arrays, out = read_call(self.signature, mode, args, kwargs, False)
-            self._remember(
-                key, form, [SEED if name == "cotangent" else name for name in given], values, arrays
-            )
-        return form.arrange(form.library.evaluate(self, form.request, arrays, form.options, out))
+            pass
+        else:
+            return form.run(self, {name: values[place] for name, place in places}, {})
+        given = [*list(self.signature.by_name)[: len(args)], *kwargs]
+        form, arrays, out = read_call(self.signature, mode, args, kwargs, False)
+        self._remember(form, mode, given, len(args), values, arrays)
+        return form.run(self, arrays, out)
 
     def _remember(
         self,
-        key: Hashable,
         form: Form,
+        mode: Mode,
         given: list[str],
+        by_position: int,
         values: tuple[Any, ...],
         arrays: dict[str, Any],
     ) -> None:
-        """Keeps a form that follows from the key alone."""
-        is_plain = all(
+        """Keeps a form that follows from the arguments' keys alone."""
+        names = [SEED if name == "cotangent" else name for name in given]
+        if all(
             arrays[name] is value if name in arrays else type(value) in _SETTINGS and name != "out"
-            for name, value in zip(given, values, strict=True)
-        )
-        if is_plain and not (
-            form.request.pullbacks and any(p.kind == "number" for p in self.signature.tensors)
+            for name, value in zip(names, values, strict=True)
         ):
+            _KEYS_BY_TYPE.update({type(x): form.library.key for x in arrays.values()})
             if len(self._forms) >= _CALLS_KEPT:
                 self._forms = {}
-            self._forms[key] = form, [(name, given.index(name)) for name in arrays]
+            key = (mode, *given[by_position:], *[_KEYS_BY_TYPE[type(x)](x) for x in values])
+            self._forms[key] = form, [(name, names.index(name)) for name in arrays]
 
 
 def _shape(name: str, shape: Any) -> Shape:

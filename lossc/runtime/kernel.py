@@ -58,6 +58,7 @@ class Bound:
         self.kernel, self.plan, self.device = kernel, kernel.plan, device
         self.results: dict[str, View] = {name: placed[name].view for name in self.plan.results}
         self.words = b"".join(_pack(word, values, placed, pieces) for word in self.plan.words)
+        self.allocators: dict[str, Callable[[Any], Any]] | None = None  # made by the first run
         self.launch = kernel.bind(self.words, values, device)
 
 

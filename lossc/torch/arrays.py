@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,6 +71,9 @@ class Torch(Library):
             )
         return autograd.record(autograd.Task(self, loss, request, tuple(arrays), options), arrays)
 
+    def is_direct(self, arrays: dict[str, Any]) -> bool:
+        return not autograd.is_recording(arrays.values())
+
     def algebra(self) -> Algebra:
         return _Algebra(self, torch)
 
@@ -110,6 +113,13 @@ class Torch(Library):
             return torch.empty_strided(view.shape, strides, dtype=dtype, device=like.device)
         storage = torch.from_numpy(recycle.allocate(size)).untyped_storage()
         return like.new_empty(0, dtype=dtype).set_(storage, 0, view.shape, strides)
+
+    def allocator(self, view: View) -> Callable[[Any], Any]:
+        dtype, strides, size = _allocation(view)
+        if size >= recycle.SMALLEST_BYTES and view.device is None:
+            return functools.partial(self.empty, view)
+        shape, device = view.shape, torch.device("cpu" if view.device is None else f"cuda:{view.device}")
+        return lambda like: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def is_writable(self, array: Any) -> bool:
         return True
