@@ -42,52 +42,56 @@ class PanelPrinter(CPrinter):
         self.panels = {access: f"panel{number}" for number, access in enumerate(self.along)}
         self.scratch_bytes = " + ".join(map(self._bytes, self.panels))
 
-    def _pitch(self, access: ir.Access) -> str:
-        return f"LC_PITCH({LANE_TYPES[access.buffer.kind]})"
-
     def _bytes(self, access: ir.Access) -> str:
-        return f"{self.block.extent(self.along[access].size)} * {self._pitch(access)}"
+        columns = self.block.extent(self.along[access].size)
+        return f"{columns} * LC_PITCH({LANE_TYPES[access.buffer.kind]})"
 
     def text(self) -> str:
         start = f"p->{self.kernel.name}_scratch + thread * ({self.scratch_bytes})"
         for access, panel in self.panels.items():
-            self.line(f"char *const {panel} = {start};")
-            start = f"{panel} + {self._bytes(access)}"
+            self.line(f"char *const {panel}_memory = {start};")
+            start = f"{panel}_memory + {self._bytes(access)}"
         return super().text() + "\n  lc_finish_streaming();" * bool(self.results)
 
     def block_length(self, loop: ir.Loop) -> str:
         return "LC_PANEL" if loop.counter.is_lanes else super().block_length(loop)
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
-        for access in self.panels if loop.counter.is_lanes else ():
-            if access not in self.results:
-                self._move("fill", access)
+        for access, panel in self.panels.items() if loop.counter.is_lanes else ():
+            self.line(f"lc_panel {panel};")
+            fills = int(access not in self.results)
+            self._move(access, f"{panel} = lc_open", f"{panel}_memory", f", {fills}")
         super().steps(loop, head, pieced)
         for access in self.results if loop.counter.is_lanes else ():
-            self._move("drain", access, f", {self._is_streamed(access)}")
+            panel = f"{self.panels[access]}.start"
+            self._move(access, "lc_drain", panel, f", {self._is_streamed(access)}")
 
     def _strides(self, access: ir.Access) -> tuple[str, str]:
         """Between rows, and along one."""
         dims = {place.counter: dim for dim, place in enumerate(access.places)}
         row, column = self.kernel.outer[-1], self.along[access]
-        return self.block.stride(access.buffer, dims[row]), self.block.stride(access.buffer, dims[column])
+        return self.block.stride(access.buffer, dims[row]), self.block.stride(
+            access.buffer, dims[column]
+        )
 
     def _is_streamed(self, access: ir.Access) -> str:
-        rows, columns = (self.block.extent(c.size) for c in (self.kernel.outer[-1], self.along[access]))
+        rows, columns = (
+            self.block.extent(c.size) for c in (self.kernel.outer[-1], self.along[access])
+        )
         return f"lc_is_worth_streaming({self._strides(access)[0]}, {rows}, {columns})"
 
-    def _move(self, verb: str, access: ir.Access, more: str = "") -> None:
+    def _move(self, access: ir.Access, function: str, panel: str, more: str) -> None:
         row, column, buffer = self.kernel.outer[-1].name, self.along[access], access.buffer
         with self.braces(""):
             self.line(f"const int64_t {row} = {row}_first, {column.name} = 0;")
             array = f"{self.start(access)}, {', '.join(self._strides(access))}"
             shape = f"{row}_end - {row}, {self.block.extent(column.size)}"
-            self.line(f"lc_{verb}_{buffer.kind}_{buffer.dtype}({self.panels[access]}, {array}, {shape}{more});")
+            self.line(f"{function}_{buffer.kind}_{buffer.dtype}({panel}, {array}, {shape}{more});")
 
-    def _cell(self, panel: ir.Access, column: str, lane: str = "") -> str:
-        row = self.kernel.outer[-1].name
-        place = f"({row} - {row}_first{lane}) * sizeof({LANE_TYPES[panel.buffer.kind]})"
-        return f"{self.panels[panel]} + {column} * {self._pitch(panel)} + {place}"
+    def _cell(self, access: ir.Access, column: str, lane: str = "") -> str:
+        row, panel = self.kernel.outer[-1].name, self.panels[access]
+        place = f"({row} - {row}_first{lane}) * sizeof({LANE_TYPES[access.buffer.kind]})"
+        return f"{panel}.start + {column} * {panel}.pitch + {place}"
 
     def read(self, var: ir.Var, access: ir.Access) -> None:
         if access not in self.panels:
@@ -103,7 +107,7 @@ class PanelPrinter(CPrinter):
                 pairs = [(a, b) for a, b in zip(panel.places, access.places, strict=True) if a != b]
                 if len(pairs) == 1 and pairs[0][0].counter is counter and not pairs[0][1].counter:
                     cell = self._cell(panel, self.subscript(pairs[0][1], "l"), " + l")
-                    return f"*({LANE_TYPES[access.buffer.kind]} *)({cell})"
+                    return f"LC_LANE({LANE_TYPES[access.buffer.kind]}, {cell})"
         return super().element(access)
 
     def write(self, access: ir.Access, value: ir.Var) -> None:
@@ -111,7 +115,9 @@ class PanelPrinter(CPrinter):
             super().write(access, value)
             return
         cell = self._cell(access, self.along[access].name)
-        self.line(f"LC_ALL(lc_put_{VECTOR_TYPES[value.kind][3:]}({cell}, u, {self.vector(value)}));")
+        self.line(
+            f"LC_ALL(lc_put_{VECTOR_TYPES[value.kind][3:]}({cell}, u, {self.vector(value)}));"
+        )
 
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         """The costliest pass fetches the next block's inputs, and this block's results."""

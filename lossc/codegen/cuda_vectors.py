@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_threads import (
@@ -53,6 +54,7 @@ class VectorPrinter(ThreadPrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         self.givens = {s.var: s.source for s in ir.walk(kernel.body) if isinstance(s, ir.Given)}
+        self.filters: dict[ir.Fold, str] = {}
         self.is_in_vector = False
 
     def stem(self, move: Move) -> str:
@@ -65,7 +67,7 @@ class VectorPrinter(ThreadPrinter):
 
     def vector_body(self, loop: ir.Loop) -> None:
         """Leaves what a streamed write stores for `packed`."""
-        runs = [list(run) for _, run in itertools.groupby(loop.body, _stage_of)]
+        runs = [list(run) for _, run in itertools.groupby(self._with_filters(loop.body), _stage_of)]
         homes = {s.var: run for run in runs for s in run if isinstance(s, _DEFINING)}
         used = (
             var
@@ -99,6 +101,24 @@ class VectorPrinter(ThreadPrinter):
         for total in sums:
             self.line(f"{total}_all += {total}_part;")
 
+    def _is_zero(self, var: ir.Var) -> bool:
+        source = self.givens.get(var)
+        return isinstance(source, Const) and source.value == 0
+
+    def _with_filters(self, body: list[ir.Statement]) -> Iterator[ir.Statement]:
+        """A sum of a choice between a term and 0 becomes a conditional addition, one instruction."""
+        retried = {let.var for s in body if isinstance(s, ir.Retry) for let in s.body}
+        choices = {s.var: s.args for s in body if isinstance(s, ir.Let) and s.op == "select"}
+        for statement in body:
+            is_sum = isinstance(statement, ir.Fold) and is_float_sum(statement)
+            if isinstance(statement, ir.Fold) and is_sum and statement.value not in retried:
+                condition, *terms = choices.get(statement.value, (statement.value,))
+                if any(map(self._is_zero, terms)):
+                    is_inverse = self._is_zero(terms[0])
+                    statement = replace(statement, value=terms[is_inverse], when=condition)
+                    self.filters[statement] = f"{'!' * is_inverse}{condition.name}"
+            yield statement
+
     @contextlib.contextmanager
     def _each(self, run: list[ir.Statement], is_rare: bool = False) -> Iterator[None]:
         """A rare loop stays rolled, and so shares no registers with the usual one. Registers have
@@ -126,10 +146,13 @@ class VectorPrinter(ThreadPrinter):
         retries = [s for s in run if isinstance(s, ir.Retry)]
         run = [s for s in run if not isinstance(s, ir.Retry)]
         usual = {s: found for s in run if isinstance(s, ir.Let) and (found := self._usual(s))}
+        misses = {let.var for let, (value, _) in usual.items() if value == "false"}
         with self._each(run):
             for statement in run:
                 if isinstance(statement, ir.Let) and statement in usual:
                     self.assign(statement.var, usual[statement][0])
+                elif isinstance(statement, ir.Let) and self._is_no_term(statement, misses):
+                    self.assign(statement.var, "-0.0")  # unlike 0, it vanishes from a sum
                 else:
                     self.simple(statement)
         rare = [f"lc_has_nan({var.name}_each)" for retry in retries for var in retry.suspects]
@@ -139,6 +162,13 @@ class VectorPrinter(ThreadPrinter):
             with self.braces(f"if (LC_RARELY({' | '.join(rare)}))"), self._each(run, True):
                 for s in run:
                     self.simple(guarded.get(s.var, s) if isinstance(s, ir.Let) else s)
+
+    def _is_no_term(self, let: ir.Let, misses: set[ir.Var]) -> bool:
+        """True for a term that is 0 but at a label, and is only ever added."""
+        if let.op != "select" or let.args[0] not in misses or not self._is_zero(let.args[2]):
+            return False
+        users = [s for s in ir.walk(self.kernel.body) if let.var in ir.uses(s)]
+        return let.var.kind == "float" and all(getattr(s, "op", "") == "add" for s in users)
 
     def _usual(self, let: ir.Let) -> tuple[str, str] | None:
         """What it nearly always is, and when not: at a label's own place, or after bad data."""
@@ -165,7 +195,8 @@ class VectorPrinter(ThreadPrinter):
 
     def fold(self, fold: ir.Fold, total: str) -> None:
         is_part = self.is_in_vector and is_float_sum(fold)
-        super().fold(fold, f"{fold.var.name}_part" if is_part else total)
+        with self.provided(self.filters.get(fold, "")):
+            super().fold(fold, f"{fold.var.name}_part" if is_part else total)
 
     def read(self, read: ir.Read) -> str:
         if self.is_in_vector and is_streamed(read):

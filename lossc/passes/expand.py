@@ -40,6 +40,8 @@ class _Expander:
             whole = apply("add", peak, apply("log1p", rest))
             self.log_sums[whole] = peak, rest
             return whole
+        if isinstance(node, Scan) and node.op == "peak" and not node.exclusive:
+            return _running_peak(node)
         if not isinstance(node, Apply):
             return node
         if rule := PRIMITIVES[node.op].expansion:
@@ -85,9 +87,10 @@ class _Expander:
 
 def _is_below_peak(node: Node) -> bool:
     match node:
-        case Apply(op="sub", args=(term, Reduce(op="peak") | Scan(op="peak") as peak)):
-            is_exclusive = isinstance(peak, Scan) and peak.exclusive
-            return peak.children[0] is term and not is_exclusive
+        case Apply(op="sub", args=(term, Reduce(op="peak") as peak)):
+            return peak.body is term
+        case Apply(op="sub", args=(term, Apply(op="select", args=(is_above, higher, other)))):
+            return higher is term and term.kind == "float" and is_above is apply("lt", other, term)
     return False
 
 
@@ -113,11 +116,18 @@ def _fold_parts(node: Reduce) -> tuple[Node, Node]:
     return peak, apply("add", reduce("sum", node.over, others), ties)
 
 
+def _running_peak(node: Scan) -> Node:
+    """It follows from the peak before each term, which saves a scan."""
+    (body,) = node.args
+    before = scan("peak", node.index, body, reverse=node.reverse, exclusive=True)
+    return select(apply("lt", before, body), body, before)
+
+
 def _scan_parts(node: Scan) -> tuple[Node, Node]:
     """Each step adds the smaller of its term and the peak before it to the rest."""
     (body,) = node.args
     before = scan("peak", node.index, body, reverse=node.reverse, exclusive=True)
-    peak = scan("peak", node.index, body, reverse=node.reverse)
+    peak = _running_peak(node)
     smaller = apply("exp_nonpositive", apply("neg", apply("abs", apply("sub", body, before))))
     step = select(apply("eq", body, before), const(1.0), smaller)
     return peak, scan("decay", node.index, step, peak, reverse=node.reverse)

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from lossc.errors import BuildError, InputError
-from lossc.runtime.arrays import Library
+from lossc.runtime import recycle
+from lossc.runtime.arrays import NUMPY, Library
 from lossc.runtime.kernel import Kernel, Launch
 from lossc.runtime.plan import C_ENTRY, Plan
 
 _MOST_THREADS = 256  # a kernel has no more tasks than this
-_OUT_OF_MEMORY = 2
+_OUT_OF_MEMORY, _WANTS_MEMORY = 2, 3
 
 
 class _Threads:
@@ -53,7 +54,8 @@ def ffi() -> Any:
     import cffi
 
     interface = cffi.FFI()
-    interface.cdef(f"int {C_ENTRY}(const char *, const uintptr_t *, int64_t *, int);")
+    parameters = "const char *, const uintptr_t *, int64_t *, int"
+    interface.cdef(f"int {C_ENTRY}({parameters}); int {C_ENTRY}_in({parameters}, int64_t *);")
     return interface
 
 
@@ -70,16 +72,22 @@ class CpuKernel(Kernel):
         super().__init__(plan)
         self._library = open_library(ffi(), path)
         self.entry = getattr(self._library, C_ENTRY)
+        # A package's kernel may have only the entry that finds its own memory.
+        self._run = getattr(self._library, f"{C_ENTRY}_in", lambda *args: self.entry(*args[:-1]))
 
     def bind(self, words: bytes, values: Mapping[str, Any], device: int | None) -> Launch:
-        entry, new = self.entry, ffi().new
-        faults_type = ffi().typeof(f"int64_t[{len(self.plan.faults)}]")
+        run, new, count = self._run, ffi().new, len(self.plan.faults)
+        cells_type = ffi().typeof(f"int64_t[{count + 1}]")
 
         def launch(addresses: list[int], library: Library, like: Any) -> list[int] | None:
-            faults = new(faults_type)
-            status = entry(words, addresses, faults, THREADS.count)
+            faults = new(cells_type)
+            status = run(words, addresses, faults, threads := THREADS.count, lent := faults + count)
+            if status == _WANTS_MEMORY:
+                memory = recycle.allocate(lent[0])
+                lent[0] = NUMPY.address(memory)
+                status = run(words, addresses, faults, threads, lent)
             if status == _OUT_OF_MEMORY:
                 raise MemoryError("there is not enough memory for the kernel's temporaries")
-            return list(faults) if status else None
+            return list(faults)[:count] if status else None
 
         return launch

@@ -1,4 +1,4 @@
-"""Memory for large CPU results, taken from results that the caller has dropped.
+"""Memory for large CPU results and temporaries, taken from earlier ones that were dropped.
 
 Having the system zero fresh pages takes a third as long as a kernel, at every step of a training
 loop. A dropped block stays mapped, but the system may take its pages back whenever it wants them.
@@ -48,7 +48,7 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     try:
         memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
-        raise MemoryError(f"cannot allocate a result of {size:,} bytes") from None
+        raise MemoryError(f"cannot allocate {size:,} bytes") from None
     _advise(memory, "MADV_HUGEPAGE")
     return np.asarray(_Lease(memory, size))
 

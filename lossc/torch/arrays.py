@@ -118,7 +118,10 @@ class Torch(Library):
         dtype, strides, size = _allocation(view)
         if size >= recycle.SMALLEST_BYTES and view.device is None:
             return functools.partial(self.empty, view)
-        shape, device = view.shape, torch.device("cpu" if view.device is None else f"cuda:{view.device}")
+        shape, device = (
+            view.shape,
+            torch.device("cpu" if view.device is None else f"cuda:{view.device}"),
+        )
         return lambda like: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def is_writable(self, array: Any) -> bool:
