@@ -172,7 +172,8 @@ def _bench(args: argparse.Namespace) -> int:
         peer = pkgutil.resolve_name(args.peer) if args.peer else None
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot find --peer {args.peer}: {error}") from None
-    for line in bench.bench(_loss(args), dict(args.shape), dict(args.set), args.dtype, peer):
+    sizes, options = dict(args.shape), dict(args.set)
+    for line in bench.bench(_loss(args), sizes, options, args.dtype, peer, args.device):
         print(line, flush=True)
     return 0
 
@@ -264,7 +265,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--wrt", **names)
     add("--reduction", choices=REDUCTIONS)
     add = command(_bench, "time a loss against the memory floor")
-    add("--dtype", choices=_DTYPES[:3], default="float32")
+    add("--dtype", choices=_DTYPES, default="float32")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda needs PyTorch")
     add("--peer", metavar="MODULE:FUNCTION", help="also time your PyTorch code for the same loss")
     add = command(_plot, "draw a loss and its gradient against one input")
     add("--input", help="by default the first float input")

@@ -15,6 +15,7 @@ from backends import assert_close
 
 import lossc
 from lossc import compiler, losses
+from lossc.cli import main
 from lossc.runtime import driver, teams, toolchain
 from lossc.runtime.sources import library_names
 from lossc.runtime.variant import value_and_gradients
@@ -201,3 +202,10 @@ def test_other_array_libraries(package, gpu):
     x, y = RANDOM.standard_normal((5, 300), "f"), np.arange(5)
     found = losses.cross_entropy.value_and_grad(send(x), send(y), 2.0)
     assert_close(tuple(result.get() for result in found), losses.cross_entropy.value_and_grad(x, y))
+
+
+@pytest.mark.gpu
+def test_the_bench_command_on_a_device(gpu, capsys):
+    sizes = ["--shape", "N=512", "C=1000"]
+    assert main(["bench", "cross_entropy", *sizes, "--device", "cuda", "--dtype", "bfloat16"]) == 0
+    assert re.search(r"checked: within.*lossc, autograd .* x floor", capsys.readouterr().out, re.S)

@@ -44,6 +44,11 @@ def _is_float_sum(fold: ir.Fold) -> bool:
     return (fold.op, fold.var.kind) == ("sum", "float")
 
 
+def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
+    """True for a scan of floats that each lane runs along a row of its own."""
+    return scan.var.kind == "float" and scan.var.is_varying and not counter.is_lanes
+
+
 class CPrinter(KernelPrinter):
     scratch_bytes = ""  # what each thread needs besides its rows
 
@@ -292,6 +297,10 @@ class CPrinter(KernelPrinter):
 
     def _start_scan(self, scan: ir.ScanStep, counter: ir.Counter) -> None:
         name, is_many = f"{scan.var.name}_state", scan.var.is_varying and not counter.is_lanes
+        if _is_apart(scan, counter):
+            level = neutral(scan.op if scan.op in ("min", "max") else "peak", "float")
+            self.declare("lc_states", name, True, f"((lc_states){{.level = lc_splat({level})}})")
+            return
         self.line(f"lc_state {name}[{'LC_TILE' if is_many else 1}] = {{{{{{0}}}}}};")
         if scan.carry:
             self.line(f"if (sweep) {name}[0] = *(lc_state *)({self.start(scan.carry)});")
@@ -301,6 +310,10 @@ class CPrinter(KernelPrinter):
         is_along = loop.counter.is_lanes
         state = f"{var.name}_state" + " + u * LC_LANES" * (var.is_varying and not is_along)
         level = self.name(scan.args[1]) if len(scan.args) > 1 else "lc_splat(0)"
+        if _is_apart(scan, loop.counter):
+            operands = f"&{var.name}_state[u], {self.vector(scan.args[0])}, {level}"
+            self.assign(var, f"lc_scan_apart_{scan.op}({operands}, {int(scan.exclusive)})")
+            return
         way = f"{int(is_along)}, {int(loop.reverse)}, {int(scan.exclusive)}"
         operands = f"{state}, {self.vector(scan.args[0])}, {level}, {'LC_LIVE' if var.is_varying else 1}, {way}"
         result = f"lc_scan_{scan.op}_{var.kind}({operands})"

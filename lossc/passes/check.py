@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
-from lossc.ir.nodes import Apply, Node, Product, Reduce, Scan, Symbol, is_group, postorder
+from lossc.ir.nodes import Apply, Node, Node, Product, Reduce, Scan, Symbol, is_group, postorder
 from lossc.ir.printer import show
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
 from lossc.passes.expressions import Frame
@@ -113,20 +113,17 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         for i, result in enumerate(whole.results)
     )
     nodes = list(postorder(result.value.node for result in checked.results))
-    exponents = {
-        symbol.name
-        for node in nodes
-        if isinstance(node, Apply) and node.op == "pow" and not node.args[1].free
-        for symbol in postorder([node.args[1]])
-        if isinstance(symbol, Symbol)
-    }
+    exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     folded = [index for n in nodes if isinstance(n, Reduce) and n.free for index in n.over]
     folded += [node.index for node in nodes if isinstance(node, Scan)]
     return Signature(
         block.name.name,
         block.is_loss,
         block.doc,
-        tuple(replace(p, baked=_baked(p, p.name in exponents)) for p in checked.parameters),
+        tuple(
+            replace(p, baked=_baked(p, p.name in exponents), is_switch=p.name in switches)
+            for p in checked.parameters
+        ),
         value,
         dict(zip(checked.instance.outputs, outputs, strict=True)),
         tuple(
@@ -136,6 +133,13 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(sorted({show(index.size) for index in folded})),
         _has_products(entry),
     )
+
+
+def _options_in(nodes: list[Node], op: str, place: int) -> set[str]:
+    """The names in those arguments of a primitive that are the same for all elements."""
+    args = [n.args[place] for n in nodes if isinstance(n, Apply) and n.op == op]
+    symbols = postorder(arg for arg in args if not arg.free)
+    return {symbol.name for symbol in symbols if isinstance(symbol, Symbol)}
 
 
 def _has_products(entry: Entry) -> bool:

@@ -66,13 +66,13 @@ class _Thresholds:
 
 
 _CPU = _Thresholds(
-    row=32, few_rows=16, long_row=2**16, huge_row=2**20 + 1, strided_row=2**10 + 1, short_row=0
+    row=112, few_rows=16, long_row=2**16, huge_row=2**20 + 1, strided_row=2**10 + 1, short_row=0
 )
 _GPU = _Thresholds(
     row=33, few_rows=64, long_row=2**19, huge_row=2**24, strided_row=2**12 + 1, short_row=32
 )
 _LARGE_CALL = 2**16
-_SHORTEST_RUN = 8
+SHORTEST_RUN = 8
 
 
 def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
@@ -91,7 +91,7 @@ def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
         steps.append(abs(strides[inner]) or math.inf if run else math.inf)
     is_folded = [dim.text in signature.folded_dims for dim in lead.dims]
     numbers = range(len(sizes))
-    long_enough = [i for i in numbers if runs[i] >= (limits.row if is_folded[i] else _SHORTEST_RUN)]
+    long_enough = [i for i in numbers if runs[i] >= (limits.row if is_folded[i] else SHORTEST_RUN)]
     # With no dimension long enough speed is no concern, so every such call shares one kernel.
     lanes = min(long_enough, key=lambda i: steps[i], default=numbers[-1])
 
@@ -102,7 +102,8 @@ def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
         return sizes[i] >= (limits.long_row if is_lonely else limits.huge_row)
 
     split = tuple(i for i in numbers if is_folded[i] and is_too_long(i))
-    short = [i for i in numbers if is_folded[i] and i != lanes and sizes[i] <= limits.short_row]
+    is_steady = [is_folded[i] or isinstance(lead.dims[i].size, int) for i in numbers]
+    short = [i for i in numbers if is_steady[i] and i != lanes and sizes[i] <= limits.short_row]
     is_fixed = math.prod(sizes) >= _LARGE_CALL and not signature.has_products
     fixed = tuple((i, sizes[i]) for i in short if is_fixed and not lead.dims[i].is_group)
     return Layout((name, lanes), split, fixed)

@@ -41,6 +41,7 @@ class Parameter:
     dims: tuple[Dim, ...] | None  # None for an option; an axis has the dimension that it places
     default: float | None
     baked: tuple[float, ...] = ()  # an option's values that get kernels of their own
+    is_switch: bool = False  # a number that chooses between formulas
 
     @property
     def is_tensor(self) -> bool:

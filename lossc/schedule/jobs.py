@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from lossc.ir.nodes import (
     Apply,
+    Const,
     Index,
     Node,
     Reduce,
@@ -48,6 +49,10 @@ class Memory:
             return self.is_lanes(index.size), max(places, default=-1)
 
         return tuple(sorted(in_order(indices), key=depth))
+
+
+def is_few(size: Node) -> bool:
+    return isinstance(size, Const) and 0 < size.value <= 16
 
 
 def _is_along(size: Node, dim: Node) -> bool:
@@ -160,7 +165,10 @@ class Cutter:
         def merit(rows: Rows) -> tuple[int, bool]:
             return len(rows), not any(self.memory.is_lanes(index.size) for index in rows)
 
-        return max(candidates, key=merit, default=None)
+        # A few coordinates share most of their work, and their memory.
+        few = {i for i in domain if is_few(i.size) and not self.memory.is_lanes(i.size)}
+        has_lanes = any(self.memory.is_lanes(index.size) for index in domain)
+        return max(candidates, key=merit, default=domain - few if few and has_lanes else None)
 
     def _store(self, fold: Node) -> Table:
         keys = self.memory.nest(fold.free)

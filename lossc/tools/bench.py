@@ -17,6 +17,7 @@ from lossc.tools.reference import Reference
 from lossc.tools.samples import Arrays, sample
 
 _CHECKED_SIZE = 48  # the interpreter holds every intermediate whole
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2}
 
 
 def bench(
@@ -25,15 +26,30 @@ def bench(
     options: Mapping[str, Any],
     dtype: str,
     peer: Callable[..., Any] | None,
+    device: str = "cpu",
 ) -> Iterator[str]:
     """The report, a line at a time."""
-    arrays = sample(loss, sizes, options, dtype)
-    dtypes = {name: array.dtype.name for name, array in arrays.items()}
+    is_cuda = device == "cuda"
+    if is_cuda and not (importlib.util.find_spec("torch") and _torch().cuda.is_available()):
+        raise InputError("--device cuda needs a GPU, and PyTorch built for CUDA")
+    if dtype == "bfloat16" and not is_cuda:
+        raise InputError("--dtype bfloat16 needs --device cuda")
+
+    def draw(sizes: Mapping[str, int]) -> Arrays:
+        host = sample(loss, sizes, options, dtype.replace("bfloat16", "float32"))
+        return {name: _to_device(x, dtype) for name, x in host.items()} if is_cuda else host
+
+    arrays = draw(sizes)
+    dtypes = {name: str(array.dtype).removeprefix("torch.") for name, array in arrays.items()}
     wrt = next((name for name in arrays if "float" in dtypes[name]), None)
     has_gradient = wrt and loss.signature.result_kind(VALUE, dtypes) == "float"
     method = "value_and_grad" if has_gradient else "__call__"
     yield f"{loss.__name__}, {', '.join(f'{name}={size}' for name, size in sizes.items())}, {dtype}"
-    yield _check(loss, method, sizes, options, dtype)
+    try:
+        small = draw({name: min(size, _CHECKED_SIZE) for name, size in sizes.items()})
+    except InputError:  # the spec requires larger sizes
+        small = arrays
+    yield _check(loss, method, small, options, dtype)
     runs: dict[str, timing.Run] = {"lossc": lambda: getattr(loss, method)(**arrays, **options)}
     if has_gradient:
         runs["lossc, value alone"] = lambda: loss(**arrays, **options)
@@ -46,28 +62,39 @@ def bench(
             yield f"against your function: {report}"
     results: Any = runs["lossc"]()
     moved = sum(x.nbytes for x in (*arrays.values(), *(results if has_gradient else [results])))
-    bandwidth = timing.cpu_bandwidth()
+    bandwidth = timing.gpu_bandwidth() if is_cuda else timing.cpu_bandwidth()
     floor = moved / bandwidth
     yield f"{'memory floor':20} {floor * 1e3:9.3f} ms ({moved / 2**20:.1f} MiB at {bandwidth / 1e9:.1f} GB/s)"
-    for name, seconds in timing.seconds(runs).items():
-        peak = timing.cpu_peak_bytes(runs[name])
+    for name, seconds in (timing.gpu_seconds(runs) if is_cuda else timing.seconds(runs)).items():
+        peak = (timing.gpu_peak_bytes if is_cuda else timing.cpu_peak_bytes)(runs[name])
         memory = "" if peak is None else f", peak memory {peak / 2**20:.1f} MiB"
         yield f"{name:20} {seconds * 1e3:9.3f} ms ({seconds / floor:.2f} x floor{memory})"
 
 
-def _check(
-    loss: Loss, method: str, sizes: Mapping[str, int], options: Mapping[str, Any], dtype: str
-) -> str:
-    try:
-        arrays = sample(
-            loss, {name: min(size, _CHECKED_SIZE) for name, size in sizes.items()}, options, dtype
-        )
-    except InputError:  # the spec requires larger sizes
-        arrays = sample(loss, sizes, options, dtype)
-    results = [getattr(f, method)(**arrays, **options) for f in (loss, Reference.of(loss))]
-    pairs = zip(*results, strict=True) if method == "value_and_grad" else [results]
-    error = max(np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in pairs)
-    if not error <= max(1e-3, 4 * float(np.finfo(dtype).eps)):
+def _torch() -> Any:
+    return importlib.import_module("torch")
+
+
+def _to_device(array: np.ndarray[Any, Any], dtype: str) -> Any:
+    tensor = _torch().from_numpy(array).cuda()
+    return tensor.to(getattr(_torch(), dtype)) if tensor.is_floating_point() else tensor
+
+
+def _to_host(x: Any) -> Any:
+    if not hasattr(x, "cpu"):
+        return x
+    return (x.float() if x.dtype == _torch().bfloat16 else x).cpu().numpy()
+
+
+def _check(loss: Loss, method: str, arrays: Arrays, options: Mapping[str, Any], dtype: str) -> str:
+    found = getattr(loss, method)(**arrays, **options)
+    hosted = {name: _to_host(x) for name, x in arrays.items()}
+    wanted = getattr(Reference.of(loss), method)(**hosted, **options)
+    pairs = zip(found, wanted, strict=True) if method == "value_and_grad" else [(found, wanted)]
+    error = max(
+        np.abs(_to_host(a) - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in pairs
+    )
+    if not error <= _TOLERANCES.get(dtype, 1e-3):
         raise LosscError(
             f"the kernel is {error:.1e} away from the interpreter, so it was not timed"
         )
@@ -83,7 +110,7 @@ def _in_torch(
 ) -> dict[str, timing.Run]:
     import torch
 
-    tensors = {name: torch.from_numpy(x).requires_grad_(name == wrt) for name, x in arrays.items()}
+    tensors = {name: torch.as_tensor(x).detach().requires_grad_(name == wrt) for name, x in arrays.items()}
 
     def backward(function: Callable[[], Any]) -> timing.Run:
         return lambda: torch.autograd.grad(

@@ -53,7 +53,7 @@ def _styles(parameter: Parameter, sizes: Mapping[str, int]) -> list[str]:
             if parameter.kind == "int"
             else ["$flags"]
         )
-    return ["$normal", "$unit", "$signs"]
+    return ["$normal", "$unit", "$signs", "$binary"]
 
 
 def _draw(
@@ -62,6 +62,8 @@ def _draw(
     random = np.random.default_rng(seed)
     if style == "$normal":
         return np.asarray(random.standard_normal(shape, np.float32), dtype)
+    if style == "$binary":
+        return np.asarray(random.integers(2, size=shape), dtype)
     if style in ("$unit", "$signs"):
         unit = 0.05 + 0.9 * random.random(shape, np.float32)
         return np.asarray(unit if style == "$unit" else np.sign(unit - 0.5), dtype)

@@ -65,7 +65,7 @@ def cpu_peak_bytes(run: Run) -> int | None:
         return None
 
 
-def gpu_seconds(runs: Mapping[str, Run], queued: int, budget: float = 1.0) -> dict[str, float]:
+def gpu_seconds(runs: Mapping[str, Run], queued: int = 4, budget: float = 1.0) -> dict[str, float]:
     """Like `seconds`, for calls on a CUDA device, of which `queued` are awaited together."""
     import torch
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from lossc.runtime.layout import SHORTEST_RUN
 from lossc.runtime.signature import Parameter, Signature
 from lossc.runtime.variant import VALUE, Layout, Variant, seed_name, value_and_gradients
 
@@ -32,7 +33,10 @@ def layouts(signature: Signature) -> list[Layout]:
     folded = [(i,) for i, dim in enumerate(lead.dims or ()) if dim.text in signature.folded_dims]
     if not places or signature.has_products:  # a product's chunks have a layout of their own
         return [Layout((lead.name, places[-1])) if places else Layout()]
-    return [Layout((lead.name, i), split) for split in [(), *folded] for i in reversed(places)]
+    sizes = [dim.size for dim in lead.dims or ()]
+    long = [i for i in places if not isinstance(size := sizes[i], int) or size >= SHORTEST_RUN]
+    lanes = (long or [places[-1]])[::-1]
+    return [Layout((lead.name, i), split) for split in [(), *folded] for i in lanes]
 
 
 def variant(
@@ -73,18 +77,29 @@ def _reductions(signature: Signature) -> list[str]:
     return ["none", "any"] if signature.is_loss else ["none"]
 
 
-def general(signature: Signature, wish: Wish, layout: Layout) -> Iterator[Variant]:
-    """Variants that between them take any reduction, option and optional input."""
+def general(
+    signature: Signature, wish: Wish, layout: Layout, fixed: Sequence[tuple[str, float]] = ()
+) -> Iterator[Variant]:
+    """Variants that between them take any reduction, optional input and option but the `fixed`."""
     flags = [p.name for p in signature.options if p.kind == "bool"][:_MOST_BAKED_FLAGS]
     for values in itertools.product([False, True], repeat=len(flags)):
         for reduction in _reductions(signature):
-            yield variant(signature, wish, reduction, layout, list(zip(flags, values, strict=True)))
+            baked = [*zip(flags, values, strict=True), *fixed]
+            yield variant(signature, wish, reduction, layout, baked)
 
 
 def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
-    """General variants for any call, and lean ones for calls with the default options."""
+    """General variants for any call, and lean ones for calls with the default options.
+
+    A formula that an option switches on slows a kernel even when it is off, so there are also
+    general variants without those.
+    """
+    switches = [p for p in signature.options if p.is_switch and p.kind != "bool"]
+    unswitched = [(p.name, p.default) for p in switches if p.default is not None]
     has_defaults = any(p.default is not None and p.kind != "axis" for p in signature.parameters)
     for layout in layouts(signature):
         if has_defaults and not layout.split:
             yield from (variant(signature, wish, r, layout) for r in _reductions(signature))
+        if unswitched and not layout.split:
+            yield from general(signature, wish, layout, unswitched)
         yield from general(signature, wish, layout)
