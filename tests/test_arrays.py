@@ -237,3 +237,54 @@ def test_the_hessians_diagonal(name, backend):
     ]
     assert_close(gradient, f.value_and_grad(x, *rest)[1])
     np.testing.assert_allclose(hessian.ravel(), np.divide(slopes, 2e-6), 1e-6, 1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((300, 10), 1), ((10, 300), 0), ((3, 300), 0)],  # transposed; copied; used where it lies
+)
+def test_panels_of_short_rows_also_in_place(shape, axis, dtype, cpu):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=shape).astype(dtype), random.integers(shape[axis], size=300)
+    _, wanted = cpu.agrees(losses.cross_entropy, x, y, axis=axis, reduction="sum")
+    losses.cross_entropy.value_and_grad(x, y, axis=axis, reduction="sum", out=x)
+    np.testing.assert_array_equal(x, wanted)
+
+
+def test_a_large_result_with_far_columns_is_the_same_as_its_parts():
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal((2, 9, 2**18 + 80), "f"), random.integers(9, size=(2, 2**18 + 80))
+    whole, *parts = (
+        losses.cross_entropy.value_and_grad(x[i], y[i], axis=1, reduction="sum")[1]
+        for i in (slice(2), slice(1), slice(1, 2))
+    )
+    np.testing.assert_array_equal(whole, np.concatenate(parts))
+
+
+def test_large_temporaries_in_reused_memory():
+    x = np.random.default_rng(0).standard_normal(2**21, "f")
+    wanted = (np.logaddexp.accumulate(x[::-1], dtype=float)[::-1] - x).sum()
+    first, second = (losses.listmle_loss.value_and_grad(x) for _ in range(2))
+    np.testing.assert_allclose(first[0], wanted, 1e-6)
+    np.testing.assert_array_equal(first[1], second[1])
+
+
+def test_a_like_call_with_other_types_is_not_mistaken_for_the_last():
+    x = np.array([2**40 + 1, 1])
+    for array in (x, x.astype("f"), x, x.astype(">i8"), x[::-1]):
+        assert losses.cumsum(array).tolist() == np.cumsum(array).tolist()
+
+
+PAIRS = lossc.compile("""
+loss near(x: float[*N, D]):
+    distance[i, j] = sum((x[i, d] - x[j, d]) ** 2 for d)
+    return sum(exp(-distance[i, j]) for j)
+""")
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 120), (9, 6, 3)])
+def test_two_indices_that_walk_one_group(shape, backend):
+    x = np.random.default_rng(0).normal(size=shape) / 10
+    backend.agrees(PAIRS.near, x)
+    backend.agrees(PAIRS.near, x[:, :3])

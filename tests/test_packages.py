@@ -19,6 +19,7 @@ from lossc.cli import main
 from lossc.runtime import toolchain
 from lossc.runtime.artifact import best_machine
 from lossc.runtime.package import open_package, this_platform
+from lossc.tools import variants
 
 ROOT = Path(__file__).parents[1]
 # Names that C, CUDA or Python's stubs use, and text that would end a comment or a string.
@@ -303,3 +304,10 @@ def test_the_plotted_curves():
 
     x, value, gradient = curves(lossc.losses.cross_entropy, "logits", (-3, 3), {}, {})
     np.testing.assert_allclose([value, gradient], [np.log1p(np.exp(-x)), -1 / (1 + np.exp(x))])
+
+
+def test_a_package_does_not_pay_for_a_formula_that_is_switched_off():
+    signature = losses.cross_entropy.signature
+    assert [p.name for p in signature.options if p.is_switch] == ["softcap"]
+    built = variants.for_a_package(signature, variants.Wish())
+    assert (("softcap", 0),) in {variant.baked for variant in built}

@@ -42,6 +42,7 @@ def deepest_nest(body):
         ("jsd_loss", 2, 1, 4),
         ("dice_loss", 4, 2, 2),
         ("listmle_loss", 2, 1, 3),
+        ("giou_loss", 2, 1, 0),
         ("poly_loss", 3, 1, 1),
         ("textbook_logistic", 2, 1, 2),
         ("reverse_kl", 2, 1, 2),
@@ -56,7 +57,21 @@ def test_kernels_passes_and_transcendentals(name, kernels, passes, costly):
         passes,
         costly,
     )
-    assert not any(kernel.written("table") for kernel in schedule.kernels)
+    tables = [table for kernel in schedule.kernels for table in kernel.written("table")]
+    assert all(len(table.dims) < len(schedule.results[1].dims) for table in tables)
+
+
+def test_what_all_rows_share_is_divided_once():
+    _, schedule = lowered("dice_loss", layout=Layout(("logits", 2), (2,)))
+    (kernel,) = (k for k in schedule.kernels if schedule.results[1] in k.written("argument"))
+    inside = [s for loop in kernel.inner_loops for s in loop.body if isinstance(s, ir.Let)]
+    assert inside
+    assert not {"div", "ratio"} & {let.op for let in inside}
+
+
+def test_a_running_logsumexp_and_its_gradient_take_three_scans():
+    _, schedule = lowered("listmle_loss")
+    assert sum(isinstance(s, ir.ScanStep) for k in schedule.kernels for s in ir.walk(k.body)) == 3
 
 
 def test_a_full_size_target_is_read_once():

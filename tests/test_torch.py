@@ -47,6 +47,14 @@ def test_any_upstream_gradient_and_backward_twice(device):
     assert torch.equal(x, before)
 
 
+def test_saved_tensors_that_come_back_with_other_strides(device):
+    x, y = batch(torch.float32, 6, 6)
+    for scale in (7, 9):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+            value = losses.cross_entropy(x.T, y)
+        close(*(torch.autograd.grad(scale * v, x) for v in (value, F.cross_entropy(x.T, y))))
+
+
 def test_inside_a_checkpoint(device):
     from torch.utils.checkpoint import checkpoint
 

@@ -166,7 +166,7 @@ class CPrinter(KernelPrinter):
             self.line(split)
             for buffer, dim in pieced:
                 origin = f"{self.block.offset(buffer, dim, first)} - {first} * {self.block.stride(buffer, dim)}"
-                self.line(f"const int64_t {self._origin(buffer, dim)} = {origin};")
+                self.line(f"const int64_t {self._origin(buffer, dim, counter)} = {origin};")
             for total in sums:
                 self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
             self.steps(loop, steps, pieced)
@@ -250,8 +250,8 @@ class CPrinter(KernelPrinter):
                 ahead = "0" if isinstance(statement, ir.Write) else across
             self.line(f"lc_prefetch({self.start(access)}, {ahead}, {size});")
 
-    def _origin(self, buffer: ir.Buffer, dim: int) -> str:
-        return f"{self.block.pointers[buffer]}_origin{dim}"
+    def _origin(self, buffer: ir.Buffer, dim: int, counter: ir.Counter) -> str:
+        return f"{self.block.pointers[buffer]}_origin{dim}_{counter.name}"
 
     def _total(self, var: ir.Var, stage: str) -> str:
         return f"{var.name}_{stage}" + "[u]" * var.is_varying
@@ -413,9 +413,8 @@ class CPrinter(KernelPrinter):
         def offset(dim: int, place: ir.Place) -> str:
             position = self.subscript(place, lane)
             if place.counter and self.block.is_pieced(buffer, dim):
-                return (
-                    f"({self._origin(buffer, dim)} + {position} * {self.block.stride(buffer, dim)})"
-                )
+                origin = self._origin(buffer, dim, place.counter)
+                return f"({origin} + {position} * {self.block.stride(buffer, dim)})"
             return self.block.offset(buffer, dim, position)
 
         return self.address(access, offset)

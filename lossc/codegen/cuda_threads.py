@@ -172,15 +172,16 @@ class ThreadPrinter(KernelPrinter):
     def pieced(self, loop: ir.Loop) -> dict[str, str]:
         """For each array in which the counter walks a group: a name for its offset, its strides."""
         return {
-            self._offset_name(s.access.buffer, dim): self.block.strides(s.access.buffer, dim)
+            self._offset_name(s.access, dim): self.block.strides(s.access.buffer, dim)
             for s in ir.walk(loop.body)
             if isinstance(s, ir.Read | ir.Write)
             for dim, place in enumerate(s.access.places)
             if place.counter is loop.counter and self.block.is_pieced(s.access.buffer, dim)
         }
 
-    def _offset_name(self, buffer: ir.Buffer, dim: int) -> str:
-        return f"{self.block.pointers[buffer]}_offset{dim}"
+    def _offset_name(self, access: ir.Access, dim: int) -> str:
+        counter = self.subscript(access.places[dim])
+        return f"{self.block.pointers[access.buffer]}_offset{dim}_{counter}"
 
     def locate(self, loop: ir.Loop) -> None:
         """Divides a position in a group once, for all arrays."""
@@ -206,7 +207,7 @@ class ThreadPrinter(KernelPrinter):
         def offset(dim: int, place: ir.Place) -> str:
             counter = place.counter
             if counter in self.located - given.keys() and self.block.is_pieced(buffer, dim):
-                return self._offset_name(buffer, dim)
+                return self._offset_name(access, dim)
             return self.block.offset(buffer, dim, position(place))
 
         if buffer.role != "row":

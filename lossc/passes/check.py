@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
-from lossc.ir.nodes import Apply, Node, Node, Product, Reduce, Scan, Symbol, is_group, postorder
+from lossc.ir.nodes import Apply, Node, Product, Reduce, Scan, Symbol, is_group, postorder
 from lossc.ir.printer import show
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
 from lossc.passes.expressions import Frame

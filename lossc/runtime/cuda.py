@@ -81,7 +81,7 @@ class BoundCuda:
                 driver.call("cuLaunchKernel", *shape, stream, [block, sweep], driver.ffi.NULL)
 
     def _load(self, context: int, device: int) -> list[tuple[tuple[int, ...], Any]]:
-        steps = []
+        steps: list[tuple[tuple[int, ...], Any]] = []
         for step in self.launches.steps:
             function = self.kernel.function(context, step.function, device)
             shape = function, step.blocks, 1, 1, step.team, step.teams, 1, step.shared_bytes

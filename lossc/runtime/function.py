@@ -22,7 +22,7 @@ from lossc.runtime.variant import Request, value_and_gradients
 _CALLS_KEPT = 256
 _SETTINGS = frozenset([bool, int, float, str, tuple, type(None)])
 # Gives what is equal for arguments that make the same call. Array types are added as they come.
-_KEYS_BY_TYPE: dict[type, Callable[[Any], Hashable]] = dict.fromkeys(
+_KEYS_BY_TYPE: dict[type, Callable[[Any], object]] = dict.fromkeys(
     _SETTINGS, lambda x: (type(x), x)
 )
 _KEYS = itertools.count()

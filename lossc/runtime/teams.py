@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lossc.runtime.formula import extent
@@ -54,7 +54,7 @@ class Launches:
         self.is_tiny = plan.has_whole and max(map(self._work, plan.kernels), default=0) < _TINY_WORK
         for number, shape in enumerate(plan.kernels):
             if self.is_tiny:
-                shape = KernelShape(*astuple(shape)[:4], 1, 0, needs_one_warp=True)
+                shape = replace(shape, vector=1, staged_bytes=0, kept_bytes=0)
             self._kernel(shape, [i for i, t in enumerate(plan.temporaries) if t.kernel == number])
         self.offsets, self.workspace_bytes, largest = [], 0, 0
         for temporary, cells, slots in zip(plan.temporaries, self.cells, self.slots, strict=True):

@@ -110,7 +110,9 @@ def _in_torch(
 ) -> dict[str, timing.Run]:
     import torch
 
-    tensors = {name: torch.as_tensor(x).detach().requires_grad_(name == wrt) for name, x in arrays.items()}
+    tensors = {
+        name: torch.as_tensor(x).detach().requires_grad_(name == wrt) for name, x in arrays.items()
+    }
 
     def backward(function: Callable[[], Any]) -> timing.Run:
         return lambda: torch.autograd.grad(

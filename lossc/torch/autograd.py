@@ -174,11 +174,14 @@ def _repeat(
 ) -> bool:
     task, call, is_wrong = ctx.task, ctx.call, upstream != ctx.guess
     ctx.usual.copy_(ctx.guess.copy_(upstream))
-    if call.can_repeat:
-        arrays = dict(zip(task.names, saved, strict=True)) | {_SEED: ctx.guess}
-        out = dict(zip(call.request.results[1:], gradients, strict=True))
-        call.repeat(task.library, arrays, out, is_wrong)
-    return bool(call.can_repeat)
+    arrays = dict(zip(task.names, saved, strict=True)) | {_SEED: ctx.guess}
+    # A hook may have given the saved tensors other strides or types.
+    is_same = task.loss.prepare(task.library, call.request, arrays, task.options, {}) is call
+    if not (is_same and call.can_repeat):
+        return False
+    out = dict(zip(call.request.results[1:], gradients, strict=True))
+    call.repeat(task.library, arrays, out, is_wrong)
+    return True
 
 
 class _GuessedOnDevice(torch.autograd.Function):
