@@ -106,7 +106,7 @@ def gpu_seconds(
     runs: dict[str, Run], inputs: list[torch.Tensor], budget: float
 ) -> dict[str, float]:
     """Large calls queue up, so that the host's time hides as in training. A tiny one is awaited."""
-    queued = 4 if inputs[0].nbytes > 2**20 else 1
+    queued = 16 if inputs[0].nbytes > 2**20 else 1
     return timing.gpu_seconds(runs, queued, budget)
 
 

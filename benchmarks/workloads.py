@@ -92,11 +92,13 @@ def jax_cross_entropy(x: Any, y: Any) -> Any:
     return optax.softmax_cross_entropy_with_integer_labels(x.astype(jnp.float32), y, axis=1).mean()
 
 
-def liger(name: str, adapt: Callable[..., Any] = lambda loss, *inputs: loss(*inputs)) -> Any:
+def liger(
+    name: str, adapt: Callable[..., Any] = lambda loss, *inputs: loss(*inputs), **options: Any
+) -> Any:
     def build() -> Callable[..., torch.Tensor]:
         import liger_kernel.transformers
 
-        loss = getattr(liger_kernel.transformers, name)()
+        loss = getattr(liger_kernel.transformers, name)(**options)
         return lambda *inputs: adapt(loss, *inputs)
 
     return {"Liger": Peer("liger_kernel", build)}
@@ -166,7 +168,7 @@ WORKLOADS = {
         Case((512, 32768), 2.5),
         Case((16384, 32768), 1.15),
         {"reduction": "batchmean"},
-        liger("LigerKLDIVLoss"),
+        liger("LigerKLDIVLoss", reduction="batchmean"),
     ),
     "jsd": Workload(
         "jsd_loss",

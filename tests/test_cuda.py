@@ -74,6 +74,7 @@ def test_the_driver_declarations_match_the_toolkit(tmp_path):
     names = re.findall(r"int (cu\w+)\(", driver._DECLARATIONS)
     checks = "".join(f"void *p{name} = (void *){name};\n" for name in names)
     for constant, value in [
+        ("CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT", driver._PROCESSORS),
         ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", driver._MAJOR),
         ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR", driver._MINOR),
         ("CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", driver._MOST_SHARED_BYTES),
@@ -138,6 +139,15 @@ def test_a_call_repeats_only_if_the_device_finds_it_wanted(emulated):
             library, arrays, {request.results[1]: gradient}, emulated.send(np.array(is_wanted))
         )
         assert gradient.tolist() == wanted
+
+
+@pytest.mark.parametrize(("width", "extra"), [(9001, 0), (9001, 2), (60001, 0)])
+def test_a_team_loads_a_row_while_it_finishes_the_last(width, extra, cuda, monkeypatch):
+    monkeypatch.setattr(teams.Launches, "_tasks", lambda *_: 1)
+    x = RANDOM.standard_normal((2, 4, width + extra), "f")[:, :3, :width]
+    y = np.array([[1, 2, -100], [3, 4, -100]])
+    cuda.agrees(losses.cross_entropy, x, y)
+    cuda.agrees(losses.cross_entropy, x, y, method="__call__", reduction="none")
 
 
 def test_two_staged_inputs_with_different_alignments(cuda):

@@ -59,6 +59,7 @@ def test_integer_results_are_64_bits_wide():
         assert np.asarray(f(jnp.full(3, 2**30))).tolist() == [2**30, 2**31, 3 * 2**30]
 
 
+@jax.default_matmul_precision("highest")  # a GPU would use fewer digits
 def test_a_matrix_product_runs_in_chunks():
     weight = X[0]
 

@@ -193,7 +193,7 @@ def test_a_cuda_package(tmp_path, monkeypatch, capsys):
     folder = compiled(
         tmp_path, "op f(x: float[N]):\n return x[n] ** 2", "--target", "cuda", "--arch", "sm_90"
     )
-    assert "LC_KERNEL(kernel0)" in (folder / "mine.cu").read_text()
+    assert "LC_KERNEL(kernel0" in (folder / "mine.cu").read_text()
     assert {path.read_bytes()[:4] for path in (folder / "kernels").iterdir()} == {b"\x7fELF"}
     monkeypatch.setenv("PATH", "")
     assert main(["compile", "mse_loss", "-o", str(tmp_path), "--target", "cuda"]) == 1

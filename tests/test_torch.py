@@ -128,7 +128,7 @@ def test_a_16_bit_gradient_is_rounded_once_after_the_loss_scale(dtype, device):
 def test_mixed_types_and_autocast(device):
     layer, x, y = torch.nn.Linear(4, 5), torch.randn(6, 4), torch.randint(5, (6,))
     with torch.autocast(device, torch.bfloat16):
-        values = [f(layer(x), y) for f in (losses.cross_entropy, F.cross_entropy)]
+        values = [losses.cross_entropy(layer(x), y), F.cross_entropy(layer(x).float(), y)]
     close(*values)
     close(
         *(torch.autograd.grad(v, layer.weight, retain_graph=True) for v in values),

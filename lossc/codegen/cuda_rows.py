@@ -13,7 +13,11 @@ from lossc.schedule import loops as ir
 _DIRECT_BYTES = 16  # a longer dense row goes through shared memory, to keep a warp's access whole
 _BYTES_IN_FLIGHT = 48  # a thread takes several rows if that few would leave memory idle
 _MOST_ROWS = 4
-_BLOCKS = {6: 64, 4: 160}  # the most bytes of a row whose registers leave room for this many
+_BLOCKS = {
+    8: 64,
+    6: 100,
+    4: 160,
+}  # the most bytes of a row whose registers leave room for this many
 
 
 def _short_loops(kernel: ir.Kernel, block: Block) -> list[ir.Loop]:
@@ -58,7 +62,8 @@ class ShortRowPrinter(ThreadPrinter):
         loaded += sum(item_bytes(read.access.buffer) for read in self.singles)
         if not self.thread_bytes:
             self.vector = min(max(_BYTES_IN_FLIGHT // max(loaded, 1), 1), _MOST_ROWS)
-        self.fewest_blocks = next((n for n, most in _BLOCKS.items() if loaded <= most), 2)
+        held = loaded if self.vector == 1 else 2 * loaded * self.vector
+        self.fewest_blocks = next((n for n, most in _BLOCKS.items() if held <= most), 2)
 
     def _is_row(self, move: ir.Read | ir.Write, counter: ir.Counter) -> bool:
         """A row of this thread's own, or one that all threads fold into."""

@@ -32,7 +32,7 @@ class ScanPrinter(VectorPrinter):
         self.kept = kernel.written("row")
 
     def shape(self) -> KernelShape:
-        return replace(super().shape(), kept_bytes=sum(map(item_bytes, self.kept)))
+        return replace(super().shape(), kept_bytes=sum(map(item_bytes, self.kept)), has_scan=True)
 
     def row_memory(self, buffer: ir.Buffer) -> str:
         """Shared memory, if all that is kept of a row fits."""
@@ -42,18 +42,23 @@ class ScanPrinter(VectorPrinter):
         return f"{capacity} ? lc_shared() + {start} : {super().row_memory(buffer)}"
 
     def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
-        moves = streams_of(loop.body)
         with self.braces(self.tiles(loop, low, high)):
             self.line(f"const int64_t first = tile + {self.vector} * threadIdx.x;")
-            self.line(f"const int alive = lc_imin({high} - first, {self.vector});")
-            for move in moves:
-                if isinstance(move, ir.Read):
-                    self.line(f"auto {self.stem(move)}_pack = lc_read_some{self._some(move)});")
-            self.vector_body(loop)
-            for move in moves:
-                if isinstance(move, ir.Write):
-                    store = f"lc_write_some{self._some(move)}, {self.packed(move)});"
-                    self.line("if (sweep) " * bool(self.kernel.written("carry")) + store)
+            with self.braces("const auto step = [&](const int alive) LC_LAMBDA", ";"):
+                self._step(loop)
+            self.line(f"if (tile + {self.vector} * blockDim.x <= {high}) step({self.vector});")
+            self.line(f"else step(lc_imin({high} - first, {self.vector}));")
+
+    def _step(self, loop: ir.Loop) -> None:
+        moves = streams_of(loop.body)
+        for move in moves:
+            if isinstance(move, ir.Read):
+                self.line(f"auto {self.stem(move)}_pack = lc_read_some{self._some(move)});")
+        self.vector_body(loop)
+        for move in moves:
+            if isinstance(move, ir.Write):
+                store = f"lc_write_some{self._some(move)}, {self.packed(move)});"
+                self.line("if (sweep) " * bool(self.kernel.written("carry")) + store)
 
     def _some(self, move: Move) -> str:
         """The template arguments and leading arguments of a vector access."""

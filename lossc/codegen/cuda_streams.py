@@ -6,13 +6,15 @@ from collections import Counter
 from dataclasses import replace
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.cuda_threads import in_lanes, pack_of
+from lossc.codegen.cuda_threads import NOTHING_GIVEN, Given, in_lanes, lanes_loops, pack_of
 from lossc.codegen.cuda_vectors import Move, VectorPrinter, is_streamed, streams_of
 from lossc.ir.nodes import is_group
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
 _VECTOR_BYTES = 16
+# A vector with more statements or bytes than these is worth twice the registers, in half the threads.
+_MOST_LIGHT_WORK, _MOST_HELD_BYTES = 200, 80
 
 
 class StreamPrinter(VectorPrinter):
@@ -29,7 +31,11 @@ class StreamPrinter(VectorPrinter):
         super().__init__(kernel, block)
         buffers = [move.access.buffer for move in streams_of(in_lanes(kernel))]
         narrowest = min((item_bytes(b) for b in buffers if b.kind == "float"), default=4)
+        loops = lanes_loops(kernel)
+        moved = max(sum(item_bytes(m.access.buffer) for m in streams_of(s.body)) for s in loops)
         self.vector = _VECTOR_BYTES // narrowest
+        if self.vector > 4 and moved * self.vector > _MOST_HELD_BYTES:
+            self.vector = 4
         branches = [s for s in ir.walk(kernel.body) if isinstance(s, ir.Branch)]
         bodies = [s.body for s in ir.walk(kernel.body) if isinstance(s, ir.Loop | ir.Branch)]
         bodies += [branch.otherwise for branch in branches]
@@ -37,6 +43,12 @@ class StreamPrinter(VectorPrinter):
             sum(item_bytes(access.buffer) for access in self._reread(body)) for body in bodies
         )
         self.stages: dict[ir.Access, str] = {}  # of the row that is on the chip
+        self.refilling: ir.Loop | None = None  # its last pass
+        work = max(len(loop.body) for loop in loops) * self.vector
+        if (
+            self.staged_bytes and work > _MOST_LIGHT_WORK
+        ) or moved * self.vector > _MOST_HELD_BYTES:
+            self.largest_team = 512
 
     def shape(self) -> KernelShape:
         return replace(super().shape(), staged_bytes=self.staged_bytes)
@@ -56,40 +68,76 @@ class StreamPrinter(VectorPrinter):
             if item_bytes(access.buffer) * self.vector >= _VECTOR_BYTES
         ]
 
+    def serial(self, loop: ir.Loop, low: str, high: str) -> None:
+        is_rows = self.staged_bytes and loop.counter in self.kernel.outer[-1:]
+        if is_rows:
+            self.line("int64_t held_row = -1; // whose first `held` vectors are on their way")
+            self.line("int held = 0;")
+        super().serial(loop, low, high)
+        if is_rows:
+            self.line("lc_await_stage();")
+
     def statements(self, body: list[ir.Statement]) -> None:
         reread = self._reread(body)
         if not reread:
             super().statements(body)
             return
         passes = self._passes(body)
-        start, outside = body.index(passes[0]), self.stages
-        super().statements(body[:start])
+        last = next(s for s in reversed(body) if isinstance(s, ir.Loop))
+        is_staged = any(move.access in reread for move in streams_of(last.body))
+        self.refilling = last if last in passes and is_staged else None
+        start = next(i for i, s in enumerate(body) if isinstance(s, ir.Loop))
         self._stage(passes, reread)
+        super().statements(body[:start])  # their loads wait for memory at the same time
+        self.line("lc_await_stage();")
+        self.line("lc_team_barrier();")
         super().statements(body[start:])
-        self.stages = outside
+        self.stages, self.refilling = {}, None
 
     def _stage(self, passes: list[ir.Loop], accesses: list[ir.Access]) -> None:
-        """Copies the row to shared memory, as far as it fits."""
+        """Starts to copy the row to shared memory, as far as it fits."""
         counter, capacity = passes[0].counter, f"p->{self.kernel.name}_staged"
-        self.stages = {}
-        is_even = f"{self.block.pieces(counter.size)}.count == 1" if is_group(counter.size) else "1"
-        moves = [move for loop in passes for move in streams_of(loop.body)]
-        self._span(moves, counter, "0", self.size(counter), is_even)
+        self.row_moves = [move for loop in passes for move in streams_of(loop.body)]
+        self._row_span("span", counter, {})
         self.line(f"const int staged = lc_imin(span.count, {capacity} / {self.vector});")
-        self.line("lc_team_barrier(); // others may still read the last row")
+        with self.braces(f"if (held_row != {self.kernel.outer[-1].name})"):
+            self.line("held = 0;")
+            self.line("lc_await_stage();")
+            self.line("lc_team_barrier(); // others may still read the last row")
         start = f"threadIdx.y * {self.staged_bytes}"
         for number, access in enumerate(accesses):
             self.stages[access] = f"stage{number}"
             self.line(f"char *const stage{number} = lc_shared() + ({start}) * {capacity};")
-            self.line(
-                f"{self._stream(access, counter)}.copy_to(stage{number}, staged, span.count);"
-            )
+            self.line(f"{self._stream(access, counter)}.copy_to(stage{number}, held, staged);")
             start += f" + {item_bytes(access.buffer)}"
-        self.line("lc_await_stage();")
-        self.line("lc_team_barrier();")
+
+    def _row_span(self, name: str, counter: ir.Counter, given: Given) -> None:
+        is_even = f"{self.block.pieces(counter.size)}.count == 1" if is_group(counter.size) else "1"
+        self._span(self.row_moves, counter, ("0", self.size(counter), is_even), name, given)
+
+    def _start_refill(self, counter: ir.Counter) -> None:
+        """In the last pass, the next row takes each vector's place as soon as that is free."""
+        row = self.kernel.outer[-1]
+        self.line(f"held_row = {row.name} + 1;")
+        self.line(f"const int64_t coming = lc_imin(held_row, {row.name}_high - 1);")
+        self._row_span("coming_span", counter, {row: "coming"})
+        for access, stage in self.stages.items():
+            stream = self._stream(access, counter, "coming_span", {row: "coming"})
+            self.line(f"const auto {stage}_coming = {stream};")
+        are_packed = " && ".join(f"{stage}_coming.is_packed" for stage in self.stages.values())
+        self.line(
+            f"held = coming == held_row && {are_packed} ? lc_imin(staged, coming_span.count) : 0;"
+        )
+        self.line("if (!held) held_row = -1;")
+        self.line("lc_team_barrier(); // others may still be in the pass before")
 
     def _span(
-        self, moves: list[Move], counter: ir.Counter, low: str, high: str, is_even: str
+        self,
+        moves: list[Move],
+        counter: ir.Counter,
+        extent: tuple[str, str, str],
+        name: str = "span",
+        given: Given = NOTHING_GIVEN,
     ) -> None:
         """It is aligned with a result if there is one, since stray stores cost more than loads."""
 
@@ -98,13 +146,18 @@ class StreamPrinter(VectorPrinter):
             return is_wide, isinstance(move, ir.Write), len(move.access.places)
 
         lead = max(moves, key=merit).access
-        span = f"lc_span_of{pack_of(lead.buffer, self.vector)}"
-        self.line(
-            f"const lc_span span = {span}({self.at(lead, {counter: low})}, {low}, {high}, {is_even});"
-        )
+        start = self.at(lead, {counter: extent[0], **given})
+        span = f"lc_span_of{pack_of(lead.buffer, self.vector)}({start}, {', '.join(extent)})"
+        self.line(f"const lc_span {name} = {span};")
 
-    def _stream(self, access: ir.Access, counter: ir.Counter) -> str:
-        start = self.at(access, {counter: "span.first"})
+    def _stream(
+        self,
+        access: ir.Access,
+        counter: ir.Counter,
+        span: str = "span",
+        given: Given = NOTHING_GIVEN,
+    ) -> str:
+        start = self.at(access, {counter: f"{span}.first", **given})
         return f"lc_stream{pack_of(access.buffer, self.vector)}({start}, {self.stride(access, counter)})"
 
     def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
@@ -114,16 +167,18 @@ class StreamPrinter(VectorPrinter):
                 self._element(loop, "i")
         elif any(move.access in self.stages for move in moves):
             with self.braces(""):
+                if loop is self.refilling:
+                    self._start_refill(counter)
                 self._run(loop, low, high)
         elif is_group(counter.size):
             pieces = self.block.pieces(counter.size)
             with self.braces(f"for (int64_t start = {low}, stop; start < {high}; start = stop)"):
                 self.line(f"stop = lc_run_end({pieces}, start, {high});")
-                self._span(moves, counter, "start", "stop", f"lc_has_long_runs({pieces})")
+                self._span(moves, counter, ("start", "stop", f"lc_has_long_runs({pieces})"))
                 self._run(loop, "start", "stop")
         else:
             with self.braces(""):
-                self._span(moves, counter, low, high, "1")
+                self._span(moves, counter, (low, high, "1"))
                 self._run(loop, low, high)
 
     def _run(self, loop: ir.Loop, low: str, high: str) -> None:
@@ -161,7 +216,7 @@ class StreamPrinter(VectorPrinter):
         """Each step asks for the next one's data before it computes."""
         # Backwards on odd passes: the end of the last one is still in the cache.
         way, start = ("-", "span.count - 1 - threadIdx.x") if loop.reverse else ("+", "threadIdx.x")
-        reads = {}
+        reads, is_refilling = {}, loop is self.refilling
         for move in moves:
             if isinstance(move, ir.Read):
                 stage = (
@@ -185,3 +240,5 @@ class StreamPrinter(VectorPrinter):
                 if isinstance(move, ir.Write):
                     store = f"write(vector, all_packed, {self.packed(move)})"
                     self.line(f"{self.stem(move)}_stream.{store};")
+            for stage in self.stages.values() if is_refilling else ():
+                self.line(f"if (vector < (unsigned)held) {stage}_coming.copy_one({stage}, vector);")

@@ -5,6 +5,8 @@ A task is run by a *team*: the threads of one row of a block, which take the pla
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from lossc.codegen.block import STORAGE_TYPES, Block, item_bytes
 from lossc.codegen.printer import (
     ARITHMETIC,
@@ -21,6 +23,8 @@ from lossc.passes.formulas import to_formula
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
+Given = Mapping[ir.Counter, str]
+NOTHING_GIVEN: Given = {}
 TYPES = {"float": "lc_real", "int": "int64_t", "bool": "bool"}
 
 
@@ -197,9 +201,9 @@ class ThreadPrinter(KernelPrinter):
         counter = place.counter.name if place.counter else ""
         return self.position(place, counter, place.offset.name if place.offset else "")
 
-    def at(self, access: ir.Access, given: dict[ir.Counter, str] | None = None) -> str:
+    def at(self, access: ir.Access, given: Given = NOTHING_GIVEN) -> str:
         """The address. A direct access may be `given` other values of its counters."""
-        buffer, given = access.buffer, given or {}
+        buffer = access.buffer
 
         def position(place: ir.Place) -> str:
             return given[place.counter] if place.counter in given else self.subscript(place)
@@ -244,8 +248,11 @@ class ThreadPrinter(KernelPrinter):
     def scan(self, scan: ir.ScanStep, count: int, arrays: str, alive: str) -> None:
         loop, var = self.loops[-1], scan.var
         way = f"{int(loop.counter.is_lanes)}, {int(loop.reverse)}, {int(scan.exclusive)}"
-        alive = alive if loop.counter.is_lanes else "1"
-        operands = f"{var.name}_state, {arrays}, {alive}"
+        alive, goes_on = alive if loop.counter.is_lanes else "1", "true"
+        if loop.counter.is_lanes and not scan.carry:
+            low, high = self.bounds(loop)
+            goes_on = f"tile > {low}" if loop.reverse else f"tile + {count} * blockDim.x < {high}"
+        operands = f"{var.name}_state, {arrays}, {alive}, {goes_on}"
         self.line(f"lc_scan<lc_{scan.op}_{var.kind}_link, {count}, {way}>({operands});")
 
     def fold(self, fold: ir.Fold, total: str) -> None:

@@ -45,7 +45,9 @@ class BoundCuda:
     ) -> None:
         self.kernel, self.words, self.device = kernel, words, device
         self.driver = cuda.driver()
-        self.launches = Launches(kernel.plan, values, self.driver.shared_bytes(device))
+        self.launches = Launches(
+            kernel.plan, values, self.driver.shared_bytes(device), self.driver.processors(device)
+        )
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
         self._allocate: Callable[[Any], Any] | None = None
         self._sweeps = self.driver.ffi.new("int[]", [0, 1])

@@ -33,7 +33,7 @@ int cuLaunchKernel(handle, unsigned, unsigned, unsigned, unsigned, unsigned, uns
 int cuStreamSynchronize(handle);
 int cuMemcpyDtoH_v2(void *, uint64_t, size_t);
 """
-_MAJOR, _MINOR, _MOST_SHARED_BYTES = 75, 76, 97  # CUdevice_attribute
+_PROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _STATIC_SHARED_BYTES = 2048  # more than any kernel declares
 
@@ -73,6 +73,9 @@ class Driver:
 
     def architecture(self, device: int) -> str:
         return f"sm_{self._attribute(_MAJOR, device)}{self._attribute(_MINOR, device)}"
+
+    def processors(self, device: int) -> int:
+        return self._attribute(_PROCESSORS, device)
 
     def shared_bytes(self, device: int) -> int:
         """The dynamic shared memory that a block may have."""

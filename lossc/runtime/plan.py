@@ -59,6 +59,7 @@ class KernelShape:
     needs_one_warp: bool
     largest_team: int = 1024
     kept_bytes: int = 0  # like `staged_bytes`, but of use only if the whole row fits
+    has_scan: bool = False  # along the team
     thread_bytes: int = 0  # shared memory for each thread
 
 

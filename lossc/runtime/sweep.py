@@ -84,14 +84,25 @@ class Sweep:
                 found[pull.gradient].reshape(homes[pull.gradient][:count].shape),
             )
             if pull.is_own:
-                part = algebra.empty((count, shapes[name][-1]), self.budget.real, self.like)
-                part = self._multiply(gradient, self.opposite[pull], part, adds=False)
-                rounded = algebra.library.convert(part, self.dtypes[name])
-                totals[name] = algebra.assign(totals[name], where, rounded)
+                self._fill_rows(pull, gradient, where)
             else:
                 totals[name] = self._multiply(
                     gradient.T, self._live_rows(pull, where), totals[name], adds
                 )
+
+    def _fill_rows(self, pull: Pull, gradient: Any, where: Any) -> None:
+        """The product goes straight to its place, unless it is of a wider type."""
+        algebra, name, opposite = self.algebra, pull.name, self.opposite[pull]
+        total = self.totals[name]
+        if isinstance(where, slice) and gradient.dtype == opposite.dtype == total.dtype:
+            part = total[where]
+            if (filled := self._multiply(gradient, opposite, part, adds=False)) is part:
+                return
+        else:
+            part = algebra.empty((len(gradient), total.shape[1]), self.budget.real, self.like)
+            filled = self._multiply(gradient, opposite, part, adds=False)
+        rounded = algebra.library.convert(filled, self.dtypes[name])
+        self.totals[name] = algebra.assign(total, where, rounded)
 
     def _multiply(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
         return self.algebra.multiply(a, b, into, adds, self.budget.scratch)

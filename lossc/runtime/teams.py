@@ -13,9 +13,13 @@ from lossc.runtime.plan import KernelShape, Plan
 _WARP = 32
 _LARGEST_TEAM = 1024
 _TEAM_ACROSS_ROWS = 256
-_SHARED_TEAM = 256
+_TEAM_ALONG_A_ROW = 1024
 _SMALLEST_BLOCK = 128
 _STEPS_A_THREAD = 4
+_STEPS_ALONG_A_ROW = 16
+_TASKS_A_PROCESSOR = 48
+_WAVES = 3  # with several rows each, a team loads one while it finishes the last
+_BLOCK_BYTES = 1536  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one thread
 _SLOT_BYTES = 2**25
@@ -45,8 +49,11 @@ def _teams_in_a_block(team: int) -> int:
 class Launches:
     """`offsets` and `slots` are by temporary. `tail` is the end of the parameter block."""
 
-    def __init__(self, plan: Plan, values: Mapping[str, Any], shared_bytes: int) -> None:
-        self.plan, self.values, self.shared_bytes = plan, values, shared_bytes
+    def __init__(
+        self, plan: Plan, values: Mapping[str, Any], shared_bytes: int, processors: int
+    ) -> None:
+        self.plan, self.values = plan, values
+        self.shared_bytes, self.processors = shared_bytes, processors
         self.cells = [math.prod(extent(d, values) for d in t.dims) for t in plan.temporaries]
         self.slots = [1] * len(self.cells)
         self.steps: list[Step] = []
@@ -78,10 +85,27 @@ class Launches:
             return _WARP
         if shape.is_across_rows:
             return _power_of_two(sizes[-1] / shape.vector, min(most, _TEAM_ACROSS_ROWS))
-        # While one team waits for its row, others should compute: so they split the threads.
-        fitting = self.shared_bytes // max(row * shape.staged_bytes, 1)
-        most = min(most, max(_power_of_two(_LARGEST_TEAM / max(fitting, 1), most), _SHARED_TEAM))
-        return _power_of_two(row / (shape.vector * _STEPS_A_THREAD), most)
+        vectors = row / shape.vector
+        if (
+            shape.has_scan
+            or math.prod(sizes) * vectors < self.processors * _LARGEST_TEAM * _STEPS_ALONG_A_ROW
+        ):
+            return _power_of_two(vectors / _STEPS_A_THREAD, most)
+        # Each thread pays for a row's folds and scalars, so it should have many steps to show for it.
+        wanted = max(vectors / _STEPS_ALONG_A_ROW, min(2 * vectors / _STEPS_ALONG_A_ROW, _WARP))
+        return _power_of_two(wanted, min(most, _TEAM_ALONG_A_ROW))
+
+    def _tasks(self, shape: KernelShape, team: int, shared_bytes: int) -> int:
+        """A few whole waves of the teams that the device holds at once."""
+        if self.is_tiny:
+            return _LARGEST_TEAM // _WARP
+        if shape.is_across_rows:
+            return self.processors * _TASKS_A_PROCESSOR
+        if not shape.staged_bytes or team <= _WARP:
+            return _MOST_TASKS
+        threads = shape.largest_team // team
+        fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), threads)
+        return self.processors * fitting * _WAVES
 
     def _staged(self, shape: KernelShape, row: int, teams: int) -> int:
         """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
@@ -99,7 +123,10 @@ class Launches:
         if staged and shape.kept_bytes:
             for i in own:
                 self.cells[i] *= self.plan.temporaries[i].role != "row"
-        cuts = self._cut(shape, own, sizes, team)
+        shared = teams * (
+            staged * (shape.staged_bytes + shape.kept_bytes) + team * shape.thread_bytes
+        )
+        cuts = self._cut(shape, own, sizes, team, self._tasks(shape, team, shared))
         tasks = math.prod(parts for parts, _ in cuts)
         self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
         merged = []
@@ -114,9 +141,6 @@ class Launches:
                 )
             if temporary.role == "carry" or (temporary.role == "partial" and self.slots[i] > 1):
                 merged.append(i)
-        shared = teams * (
-            staged * (shape.staged_bytes + shape.kept_bytes) + team * shape.thread_bytes
-        )
         sweeps = (0, 1) if any(self.plan.temporaries[i].role == "carry" for i in own) else (1,)
         for sweep in sweeps:
             self.steps.append(Step(shape.name, -(-tasks // teams), team, teams, shared, sweep))
@@ -130,10 +154,9 @@ class Launches:
         return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
 
     def _cut(
-        self, shape: KernelShape, own: list[int], sizes: list[int], team: int
+        self, shape: KernelShape, own: list[int], sizes: list[int], team: int, wanted: int
     ) -> list[tuple[int, int]]:
         """(parts, step) for each outer loop."""
-        wanted = _LARGEST_TEAM // _WARP if self.is_tiny else _MOST_TASKS
         room: dict[int, int] = {}  # how many more slots each temporary may have
         for i in own:
             temporary = self.plan.temporaries[i]

@@ -104,7 +104,7 @@ class Variant:
     layout: Layout
     checks_first: bool = False  # even checks on floats pass before a result is written
     # How matrix products are cut. "rows" takes three of them. "crosswise" takes four, and needs no
-    # sum across chunks for the columns' operand. With "" they are plain loops.
+    # sum across chunks for either operand. With "" they are plain loops.
     chunks: str = ""
     shard: str = ""  # the dimension that processes split
 

@@ -47,8 +47,7 @@ class _Stager:
     def __init__(self, program: Program, variant: Variant, main: int) -> None:
         self.program, self.variant = program, variant
         self.dtypes = dict(variant.dtypes) | {ROWS: "int32"}
-        is_crosswise = variant.chunks == "crosswise"
-        self.cut = cut = Units(program.roots, main, 1 - main if is_crosswise else main)
+        self.cut = cut = Units(program.roots, main, variant.chunks == "crosswise")
         for name, result in program.results.items():
             whole = Table(
                 result.node.kind, result.dims, "set", result.indices, result.indices, result.node

@@ -77,10 +77,10 @@ def as_view(table: Table) -> tuple[Tensor, tuple[int, ...]] | None:
 
 
 class Units:
-    """Most units are swept along `main`, and the products' gradients along `gradient_side`."""
+    """Units are swept along `main`. Crosswise, an operand's gradient is swept along that operand."""
 
-    def __init__(self, roots: list[Node], main: int, gradient_side: int) -> None:
-        self.main, self.gradient_side = main, gradient_side
+    def __init__(self, roots: list[Node], main: int, is_crosswise: bool) -> None:
+        self.main, self.is_crosswise = main, is_crosswise
         self.units: dict[str, Unit] = {}
         self.dims: dict[str, tuple[Node, ...]] = {}
         self.aliases: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -91,7 +91,7 @@ class Units:
         ]
         self.readers = Counter[str]()
         self._names: dict[Tensor, str] = {}
-        self._gradients: dict[Table, Unit] = {}
+        self._gradients: dict[tuple[Table, int], Unit] = {}
         self._along = [dict[Node, frozenset[Places]]() for _ in range(2)]
         self._cuts: list[set[Node]] = [set(), set()]
 
@@ -123,15 +123,16 @@ class Units:
         self.units[name] = self._unit(name, table, 1 - self.main if is_crosswise else self.main)
 
     def _pull(self, name: str, pull: Product) -> None:
-        if pull.left not in self._gradients:
-            gradient = self._unit(f"$upstream{len(self._gradients)}", pull.left, self.gradient_side)
+        side = int(pull.role != "left") if self.is_crosswise else self.main
+        if (pull.left, side) not in self._gradients:
+            gradient = self._unit(f"$upstream{len(self._gradients)}", pull.left, side)
             outer = self.outer_of(pull)
-            own = pull.left.keys[side_of(outer, self.gradient_side)]
+            own = pull.left.keys[side_of(outer, side)]
             if gradient.places not in (None, own):
                 raise UnchunkableError
             gradient.places = own
-            self._gradients[pull.left] = self.units[gradient.name] = gradient
-        gradient = self.makers[name] = self._gradients[pull.left]
+            self._gradients[pull.left, side] = self.units[gradient.name] = gradient
+        gradient = self.makers[name] = self._gradients[pull.left, side]
         gradient.pulls[name] = pull
         gradient.needs.append(self.name(pull.right))
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
 import re
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +20,7 @@ from lossc.runtime.recycle import release_memory
 
 Run = Callable[[], object]
 _COPY_BYTES = 2**28
+_QUEUED_SECONDS = 0.05
 
 
 def seconds(runs: Mapping[str, Run], budget: float = 1.0, rounds: int = 3) -> dict[str, float]:
@@ -65,30 +69,34 @@ def cpu_peak_bytes(run: Run) -> int | None:
         return None
 
 
-def gpu_seconds(runs: Mapping[str, Run], queued: int = 4, budget: float = 1.0) -> dict[str, float]:
-    """Like `seconds`, for calls on a CUDA device, of which `queued` are awaited together."""
+def gpu_seconds(
+    runs: Mapping[str, Run], most_queued: int = 16, budget: float = 1.0
+) -> dict[str, float]:
+    """Like `seconds`, for calls on a CUDA device, of which several are awaited together."""
     import torch
 
-    def awaited(run: Run) -> Run:
-        def several() -> None:
-            for _ in range(queued - 1):
-                run()
-            last = run()
-            # JAX has a stream of its own, and launches from another thread.
-            first = last[0] if isinstance(last, tuple) else last
-            getattr(first, "block_until_ready", torch.cuda.synchronize)()
+    def several(run: Run, count: int) -> None:
+        for _ in range(count - 1):
+            run()
+        last = run()
+        # JAX has a stream of its own, and launches from another thread.
+        first = last[0] if isinstance(last, tuple) else last
+        getattr(first, "block_until_ready", torch.cuda.synchronize)()
 
-        return several
-
-    times = seconds({name: awaited(run) for name, run in runs.items()}, budget)
-    return {name: each / queued for name, each in times.items()}
+    counts = {}
+    for name, run in runs.items():
+        several(run, 1)
+        alone = timeit.timeit(functools.partial(several, run, 1), number=1)
+        counts[name] = min(math.ceil(_QUEUED_SECONDS / alone), most_queued)
+    batches = {name: functools.partial(several, runs[name], n) for name, n in counts.items()}
+    return {name: each / counts[name] for name, each in seconds(batches, budget).items()}
 
 
 def gpu_bandwidth() -> float:
     import torch
 
     source = torch.randn(_COPY_BYTES * 2, device="cuda")
-    return 2 * source.nbytes / gpu_seconds({"copy": source.clone}, 8)["copy"]
+    return 2 * source.nbytes / gpu_seconds({"copy": source.clone})["copy"]
 
 
 def gpu_peak_bytes(run: Run) -> int:

@@ -36,6 +36,11 @@ class _Algebra(Algebra):
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.permute(axes)
 
+    def assign(self, array: Any, where: Any, value: Any) -> Any:
+        if where is ... and not isinstance(value, torch.Tensor):
+            return array.fill_(value)  # assigning to a scalar would copy from the host, and wait
+        return super().assign(array, where, value)
+
     def arange(self, count: int, like: Any) -> Any:
         return torch.arange(count, dtype=torch.int32, device=like.device)
 

@@ -81,7 +81,8 @@ def _run(
     if not value.requires_grad:
         return value, [torch.zeros_like(leaf) for leaf in leaves]
     # Eighths, which every float type holds exactly.
-    weights = torch.randint(4, 13, value.shape, generator=torch.Generator().manual_seed(0)) / 8
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randint(4, 13, value.shape, generator=generator, device="cpu") / 8
     upstream = weights.to(value) if value.ndim else None
     return value, list(torch.autograd.grad(value, leaves, upstream, materialize_grads=True))
 

@@ -94,7 +94,7 @@ uintptr_t last_stream;
 int cuInit(unsigned) { return 0; }
 int cuGetErrorString(int, const char **text) { *text = failure; return 0; }
 int cuDeviceGet(int *device, int number) { *device = number; return 0; }
-int cuDeviceGetAttribute(int *value, int attribute, int) { *value = attribute == 97 ? kSharedBytes : 0; return 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) { *value = attribute == 97 ? kSharedBytes : attribute == 16; return 0; }
 int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) { *context = 100 + device; return 0; }
 int cuCtxGetCurrent(uintptr_t *context) { *context = contexts.empty() ? 0 : contexts.back(); return 0; }
 int cuCtxGetDevice(int *device) { *device = 0; return contexts.empty() ? refuse("no context") : 0; }
