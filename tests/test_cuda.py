@@ -45,16 +45,19 @@ def nvcc(texts, folder, *flags):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("share", range(3))
-def test_every_library_kernel_compiles(share, architecture, tmp_path):
+def test_every_library_kernel_compiles(share, tmp_path):
     texts = [source for name in library_names()[share::3] for source in sources(name)]
     name, dtype = [("cross_entropy", "bfloat16"), ("cumsum", "float64"), ("dice_loss", "float16")][
         share
     ]
     for layout in variants.layouts(getattr(losses, name).signature)[:4]:
         texts += sources(name, dtype, layout)
-    assert nvcc(texts, tmp_path, "--cubin", f"-arch={architecture}").startswith(b"\x7fELF")
+    # No code differs between these two, so they share the slow front end.
+    built = nvcc(
+        texts, tmp_path, "--fatbin", "--no-compress", "-gencode=arch=compute_80,code=[sm_80,sm_90]"
+    )
+    assert built.count(b"\x7fELF") == 2
 
 
 @needs_nvcc
