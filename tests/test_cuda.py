@@ -55,7 +55,12 @@ def test_every_library_kernel_compiles(share, tmp_path):
         texts += sources(name, dtype, layout)
     # No code differs between these two, so they share the slow front end.
     built = nvcc(
-        texts, tmp_path, "--fatbin", "--no-compress", "-gencode=arch=compute_80,code=[sm_80,sm_90]"
+        texts,
+        tmp_path,
+        "--fatbin",
+        "--no-compress",
+        "-Xptxas=-O0",
+        "-gencode=arch=compute_80,code=[sm_80,sm_90]",
     )
     assert built.count(b"\x7fELF") == 2
 
