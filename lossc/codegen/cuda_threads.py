@@ -206,7 +206,7 @@ class ThreadPrinter(KernelPrinter):
         buffer = access.buffer
 
         def position(place: ir.Place) -> str:
-            return given[place.counter] if place.counter in given else self.subscript(place)
+            return (place.counter and given.get(place.counter)) or self.subscript(place)
 
         def offset(dim: int, place: ir.Place) -> str:
             counter = place.counter

@@ -81,8 +81,7 @@ class Library:
         for name, allocate in bound.allocators.items():
             if name not in out:
                 arrays[name] = allocate(like)
-        address = self.address
-        return arrays, bound.launch([address(arrays[n]) for n in bound.plan.arguments], self, like)
+        return arrays, bound.launch(self.addresses(bound.in_order(arrays)), self, like)
 
     def algebra(self) -> Algebra:
         from lossc.runtime.algebra import Algebra
@@ -109,6 +108,11 @@ class Library:
     def address(self, array: Any) -> int:
         # The first field of NumPy's C struct. `array.ctypes.data` takes six times as long.
         return _word_at(id(array) + _OBJECT_BYTES).value
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        if self is NUMPY:  # spares a call for each
+            return [_word_at(id(array) + _OBJECT_BYTES).value for array in arrays]
+        return list(map(self.address, arrays))
 
     def empty(self, view: View, like: Any) -> Any:
         shape, axes, size = packing(view)

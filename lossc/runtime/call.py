@@ -18,7 +18,7 @@ from lossc.runtime import variant as names
 from lossc.runtime.arrays import Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.faults import first_fault
-from lossc.runtime.kernel import Bound, Built, Provider
+from lossc.runtime.kernel import Bound, Built, Provider, picker
 from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.overlap import check_out
 from lossc.runtime.signature import Signature
@@ -45,7 +45,7 @@ class Call(Binding):
         self.built = built = self._choose(provider, wanted, library.has_matmul, bool(out))
         self._adapt_inputs()
         self._place_results(wanted, out)
-        self.pipeline = None
+        self.pipeline, self._wanted = None, picker(request.results)
         if built.stages:
             from lossc.runtime.pipeline import Pipeline
 
@@ -183,4 +183,4 @@ class Call(Binding):
             results[name] = library.convert(library.sum_to(results[name], view.shape), view.dtype)
             if name in out:
                 out[name][...], results[name] = results[name], out[name]
-        return [results[name] for name in self.request.results]
+        return [*self._wanted(results)]

@@ -45,7 +45,15 @@ class Form:
 
     def arrange(self, results: list[Any]) -> Any:
         """The results as the caller gets them."""
-        value, *rest = map(self.library.present, results)
+        present = self.library.present
+        if (
+            self.outputs is None and self.gradients == 1
+        ):  # the usual call, whose time may all be here
+            value, gradient = results
+            return present(value), present(gradient) if self.is_one_gradient else (
+                present(gradient),
+            )
+        value, *rest = map(present, results)
         parts = [value]
         if self.gradients:
             parts.append(rest[0] if self.is_one_gradient else tuple(rest[: self.gradients]))

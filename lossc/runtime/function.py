@@ -6,7 +6,7 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from lossc.errors import InputError
@@ -21,10 +21,7 @@ from lossc.runtime.variant import Request, value_and_gradients
 
 _CALLS_KEPT = 256
 _SETTINGS = frozenset([bool, int, float, str, tuple, type(None)])
-# Gives what is equal for arguments that make the same call. Array types are added as they come.
-_KEYS_BY_TYPE: dict[type, Callable[[Any], object]] = dict.fromkeys(
-    _SETTINGS, lambda x: (type(x), x)
-)
+_ARRAY_KEYS: dict[type, Callable[[Any], Hashable]] = {}  # for the array types met so far
 _KEYS = itertools.count()
 # For frameworks whose compiled graphs can hold a number, but no object.
 LOSSES: weakref.WeakValueDictionary[int, Loss] = weakref.WeakValueDictionary()
@@ -120,12 +117,14 @@ class Loss:
         # Reading the arguments takes longer than a small kernel, so a call like an earlier one skips it.
         values = (*args, *kwargs.values())
         try:
-            key = (mode, *kwargs, *[_KEYS_BY_TYPE[type(x)](x) for x in values])
-            form, places = self._forms[key]
+            form, places = self._forms[_key(mode, kwargs, values)]
         except (KeyError, TypeError):
             pass
         else:
-            return form.run(self, {name: values[place] for name, place in places}, {})
+            arrays = {}
+            for name, place in places:
+                arrays[name] = values[place]
+            return form.run(self, arrays, {})
         given = [*list(self.signature.by_name)[: len(args)], *kwargs]
         form, arrays, out = read_call(self.signature, mode, args, kwargs, False)
         self._remember(form, mode, given, len(args), values, arrays)
@@ -146,11 +145,20 @@ class Loss:
             arrays[name] is value if name in arrays else type(value) in _SETTINGS and name != "out"
             for name, value in zip(names, values, strict=True)
         ):
-            _KEYS_BY_TYPE.update({type(x): form.library.key for x in arrays.values()})
+            _ARRAY_KEYS.update({type(x): form.library.key for x in arrays.values()})
             if len(self._forms) >= _CALLS_KEPT:
                 self._forms = {}
-            key = (mode, *given[by_position:], *[_KEYS_BY_TYPE[type(x)](x) for x in values])
+            key = _key(mode, given[by_position:], values)
             self._forms[key] = form, [(name, names.index(name)) for name in arrays]
+
+
+def _key(mode: Mode, keywords: Iterable[str], values: tuple[Any, ...]) -> Hashable:
+    """Equal for arguments that make the same call."""
+    key: list[object] = [mode, *keywords]
+    for value in values:
+        kind = type(value)
+        key += kind, value if kind in _SETTINGS else _ARRAY_KEYS[kind](value)
+    return tuple(key)
 
 
 def _shape(name: str, shape: Any) -> Shape:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Protocol
 
 from lossc.runtime.arrays import Library, View
@@ -44,6 +45,11 @@ class Provider(Protocol):
         """This variant, or a more general one."""
 
 
+def picker(names: tuple[str, ...]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
+    """Takes these from a mapping, faster than a comprehension does."""
+    return itemgetter(*names) if len(names) > 1 else lambda arrays: [arrays[n] for n in names]
+
+
 class Bound:
     """A kernel with its parameter block filled in, but for the addresses."""
 
@@ -58,6 +64,7 @@ class Bound:
         self.kernel, self.plan, self.device = kernel, kernel.plan, device
         self.results: dict[str, View] = {name: placed[name].view for name in self.plan.results}
         self.words = b"".join(_pack(word, values, placed, pieces) for word in self.plan.words)
+        self.in_order = picker(self.plan.arguments)
         self.allocators: dict[str, Callable[[Any], Any]] | None = None  # made by the first run
         self.launch = kernel.bind(self.words, values, device)
 
