@@ -33,7 +33,9 @@ class Row:
         if is_cuda and self.goal:
             is_ahead = min(direct, autograd) > 1 or self.name == "linear_ce"
             is_met = self.times["lossc"] <= self.goal * self.floor and is_ahead
-            return f"{self.goal:g} x floor: {'met' if is_met else '**missed**'}"
+            found = f"{self.times['lossc'] / self.floor:.2f} of {self.goal:g} x floor"
+            ahead = "" if is_ahead else ", behind a peer"
+            return f"{found}{ahead}: {'met' if is_met else '**missed**'}"
         goal = self.goal or 2
         beats_eager = self.times["lossc, autograd"] <= self.times["eager"]
         met = (direct >= goal, autograd >= goal * 2 / 3 and beats_eager)
