@@ -13,6 +13,7 @@ import lossc
 from lossc.runtime.toolchain import instruction_sets
 
 DOCS = Path(__file__).parents[1] / "docs"
+SMALL_BUDGET_GOAL = 1.45
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,13 @@ class Row:
         direct, autograd = self.lead("lossc"), self.lead("lossc, autograd")
         if is_cuda and self.goal:
             is_ahead = min(direct, autograd) > 1 or self.name == "linear_ce"
-            is_met = self.times["lossc"] <= self.goal * self.floor and is_ahead
-            found = f"{self.times['lossc'] / self.floor:.2f} of {self.goal:g} x floor"
-            ahead = "" if is_ahead else ", behind a peer"
-            return f"{found}{ahead}: {'met' if is_met else '**missed**'}"
+            goals = {"lossc": self.goal, "lossc, small budget": SMALL_BUDGET_GOAL}
+            return "; ".join(
+                f"{ratio:.2f} x floor, of {goal:g}{'' if is_ahead else ', behind a peer'}: "
+                + ("met" if ratio <= goal and is_ahead else "**missed**")
+                for who, goal in goals.items()
+                if (ratio := self.times.get(who, 0) / self.floor)
+            )
         goal = self.goal or 2
         beats_eager = self.times["lossc, autograd"] <= self.times["eager"]
         met = (direct >= goal, autograd >= goal * 2 / 3 and beats_eager)
