@@ -56,6 +56,14 @@ template <class T> static T __shfl_sync(unsigned mask, T value, int source, int 
   if (width > 32) machine->fail("a shuffle wider than a warp");
   return from_lane(mask, value, own_lane() / width * width + source % width);
 }
+template <class T> static T __shfl_up_sync(unsigned mask, T value, int step, int width) {
+  const int own = own_lane() % width;
+  return __shfl_sync(mask, value, own - step >= 0 ? own - step : own, width);
+}
+template <class T> static T __shfl_down_sync(unsigned mask, T value, int step, int width) {
+  const int own = own_lane() % width;
+  return __shfl_sync(mask, value, own + step < width ? own + step : own, width);
+}
 static inline bool __all_sync(unsigned mask, bool holds) {
   for (int step = 16; step; step /= 2) holds &= __shfl_xor_sync(mask, holds, step);
   return holds;
