@@ -75,12 +75,14 @@ def twins() -> str:
         (normal(2**24), normal(2**24)),
         flags(2**24).astype("f"),
     )
+    wide = normal(512, 32768), normal(512, 32768)
     cases = [
         ("poly_loss", "cross_entropy", rows),
         ("margin_softmax", "cross_entropy", rows),
         ("textbook_logistic", "binary_cross_entropy_with_logits", (pairs[0], hard)),
         ("charbonnier", "huber_loss", pairs),
-        ("reverse_kl", "distillation_loss", (normal(512, 32768), normal(512, 32768))),
+        ("reverse_kl", "distillation_loss", wide),
+        ("textbook_jsd", "jsd_loss", wide),
     ]
     lines = []
     for name, twin, inputs in cases:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 import lossc
 from benchmarks.accuracy import worst_ulps
@@ -31,6 +32,18 @@ FORMULAS = {
     "-log(exp(x) / (exp(x) + exp(y)))": [(1050, 1000, 1.9287498e-22, -1.9287498e-22)],
     "log(cosh(x))": [(1e-10, 0, 5e-21, 1e-10), (-500, 0, 499.306853, -1)],
     "logaddexp(x, y)": [(-inf, -inf, -inf, 0.5), (1, -inf, 1, 1)],
+    "x - logaddexp(x + log(0.5), y)": [
+        (-inf, 0, -inf, 1),
+        (1e7, -inf, 0.69314718, 0),
+        (nan, 0, nan, nan),
+    ],
+    "logaddexp(log(0.25) + x, log(0.75) + y) - y": [
+        (1e7 + 1, 1e7, 0.35737402, 0.47536689),
+        (0, nan, nan, nan),
+    ],
+    "(exp(x) + 3 * exp(y)) * log(exp(x) + 3 * exp(y))": [(0, 0, 5.54517744, 2.38629436)],
+    "(exp(x) + 2 * exp(y)) * log(exp(x) + 3 * exp(y))": [(0, 0, 4.15888308, 2.13629436)],
+    "(exp(x) - 3 * exp(y)) * log(exp(x) + 3 * exp(y))": [(0, 0, -2.77258872, 0.88629436)],
     "tanh(x)": [(15, 0, 1, 3.7430492e-13)],
     "x // y + x % y + floor(x) + ceil(x) + sign(x)": [(-7.5, 2, -19.5, 1)],
     "x ** y": [(0, 2, 0, 0), (0, 0, 1, 0), (-2, 3, -8, 12)],
@@ -86,6 +99,24 @@ def test_a_running_logsumexp_keeps_its_digits(backend):
         math.log(1 + math.exp(-1) + math.exp(-2)) + math.log1p(math.exp(-1)),
     ]
     np.testing.assert_allclose(backend(losses.listmle_loss, scores, reduction="none"), wanted, 1e-6)
+
+
+@pytest.mark.parametrize(("beta", "noise"), [(0.5, 1), (0.1, 1), (0.1, 0.01)])
+def test_a_wide_mixture_is_more_accurate_than_in_pytorch(beta, noise, backend):
+    def in_pytorch(student, teacher):
+        student = student.clone().requires_grad_()
+        s, t = student.log_softmax(1), teacher.log_softmax(1)
+        p, q = (1 - beta) * s.exp(), beta * t.exp()
+        value = (p * (s - (p + q).log()) + q * (t - (p + q).log())).sum(1)
+        return value.detach().numpy(), torch.autograd.grad(value.sum(), student)[0].numpy()
+
+    student, change = torch.randn(2, 8, 20000, generator=torch.manual_seed(0))
+    pair = 2 * student, 2 * student + noise * change
+    arrays = [x.numpy() for x in pair]
+    ours = backend(losses.jsd_loss.value_and_grad, *arrays, beta=beta, reduction="none")
+    exact = in_pytorch(*(x.double() for x in pair))
+    for own, peer, right in zip(ours, in_pytorch(*pair), exact, strict=True):
+        assert np.linalg.norm(own - right) < np.linalg.norm(peer - right)
 
 
 def test_a_running_log_mean_exp_does_not_overflow():

@@ -74,6 +74,18 @@ def test_a_running_logsumexp_and_its_gradient_take_three_scans():
     assert sum(isinstance(s, ir.ScanStep) for k in schedule.kernels for s in ir.walk(k.body)) == 3
 
 
+@pytest.mark.parametrize("name", ["jsd_loss", "textbook_jsd"])
+def test_the_entropy_of_a_mixture_needs_no_sigmoid(name):
+    _, schedule = lowered(name)
+    (pass_,) = (
+        ops
+        for loop in schedule.kernels[0].inner_loops
+        if "log1p_unit" in (ops := [s.op for s in loop.body if isinstance(s, ir.Let)])
+    )
+    assert pass_.count("exp_nonpositive") == 1
+    assert not {"inverse_unit", "div", "ratio"} & set(pass_)
+
+
 def test_a_full_size_target_is_read_once():
     _, schedule = lowered("binary_cross_entropy_with_logits")
     assert sum("target" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1

@@ -60,11 +60,6 @@ def _tail(m: Any, x: Any) -> Any:
     return m.exp_nonpositive(-m.abs(x))
 
 
-def _gap(m: Any, a: Any, b: Any) -> Any:
-    """a - b, but 0 between equal infinities."""
-    return m.select(m.eq(a, b), 0.0, a - b)
-
-
 def _share(m: Any, loses: Any, ties: Any) -> Any:
     return m.select(m.not_(loses), m.select(ties, 0.5, 1.0), 0.0)
 
@@ -142,7 +137,7 @@ _TABLE = [
     _costly("log", np.log, lambda m, x: 1 / x),
     _costly("log1p", np.log1p, lambda m, x: 1 / (1 + x)),
     _costly("log1p_unit", np.log1p, None, is_public=False),  # on [0, 1]
-    Primitive("inverse_unit", 1, np.reciprocal, is_public=False),  # on [1, 2]
+    Primitive("inverse_unit", 1, np.reciprocal, is_public=False),  # on [1, 2^64]
     Primitive("sigmoid", 1, special.sigmoid, lambda m, x: m.sigmoid(x) * m.sigmoid(-x),
               expansion=lambda m, x: m.times(m.pick_by_sign(x, 1, _tail(m, x)),
                                              m.inverse_unit(1 + _tail(m, x)))),
@@ -153,8 +148,11 @@ _TABLE = [
     Primitive("logaddexp", 2, np.logaddexp,
               lambda m, a, b: (m.sigmoid(m.gap(a, b)), m.sigmoid(-m.gap(a, b))),
               expansion=lambda m, a, b: m.max(a, b) + m.log1p_unit(_tail(m, m.gap(a, b)))),
+    # a - b, but 0 between equal infinities.
     Primitive("gap", 2, lambda a, b: np.where(a == b, 0.0, a - b), lambda m, a, b: (1, -1),
-              expansion=_gap, is_public=False),
+              is_public=False),
+    # A maximum that may skip NaN, beside a term that passes it on.
+    Primitive("larger", 2, np.maximum, is_public=False),
     # Reads the sign bit alone, so that x and -x need no comparison each.
     Primitive("pick_by_sign", 3, lambda x, a, b: np.where(np.signbit(x), b, a), is_public=False),
     _costly("tanh", np.tanh, lambda m, x: 4 * (m.sigmoid(2 * x) * m.sigmoid(-(2 * x)))),

@@ -38,6 +38,7 @@ from lossc.ir.nodes import (
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Result
 from lossc.ir.terms import run_rule
+from lossc.passes.mixtures import mixture_shares
 
 
 def gradients(seeded: Iterable[tuple[Result, Node]], wrt: Sequence[Input]) -> list[Result]:
@@ -72,7 +73,11 @@ class Backward:
 
     def _add(self, node: Node, share: Node, indices: frozenset[Index]) -> None:
         if node in self.active and not equals(share, 0):
-            self.shares[node].setdefault(indices - node.free - self.kept, []).append(share)
+            terms = self.shares[node].setdefault(indices - node.free - self.kept, [])
+            if (opposite := apply("neg", share)) in terms:
+                terms.remove(opposite)
+            else:
+                terms.append(share)
 
     def _adjoint(self, node: Node) -> Node:
         # Terms that read a product by rows and by columns cannot be summed in the same sweep.
@@ -85,6 +90,9 @@ class Backward:
 
     def _push(self, node: Node, adjoint: Node) -> None:
         match node:
+            case Apply(op="logaddexp") if shares := mixture_shares(node, adjoint):
+                for arg, share in zip(node.args, shares, strict=True):
+                    self._add(arg, share, node.free)
             case Apply():
                 rule = PRIMITIVES[node.op].partials
                 assert rule is not None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 
-from lossc.ir.build import apply, const, convert, select
+from lossc.ir.build import apply, const, convert, equals, select
 from lossc.ir.indexing import reduce, scan
 from lossc.ir.nodes import Apply, Const, Node, Reduce, Scan, postorder
 from lossc.ir.primitives import PRIMITIVES
@@ -15,6 +15,8 @@ from lossc.ir.program import Program, rewrite
 from lossc.ir.terms import run_rule
 
 _LARGEST_MULTIPLIED_POWER = 8
+_LARGEST_LOG_WEIGHT = 100
+Weighted = tuple[Node, Node]  # (log(w), x), for w * exp(x)
 
 
 def expand(program: Program) -> Program:
@@ -27,6 +29,8 @@ class _Expander:
         self.log_sums: dict[Node, tuple[Node, Node]] = {}
         # Differences from a logsumexp: (the distance from its peak, rest).
         self.log_shares: dict[Node, tuple[Node, Node]] = {}
+        # A logaddexp is its larger operand + excess; this holds (the operands, excess).
+        self.mixtures: dict[Node, tuple[list[Weighted], Node]] = {}
         self.finished: set[Node] = set()
 
     def visit(self, node: Node) -> Node:
@@ -46,16 +50,32 @@ class _Expander:
             return node
         if rule := PRIMITIVES[node.op].expansion:
             (expanded,) = run_rule(rule, node.args)
-            return self._expand_again(expanded)
+            expanded = self._expand_again(expanded)
+            if node.op == "logaddexp" and isinstance(expanded, Apply) and expanded.op == "add":
+                self.mixtures[expanded] = [*map(_weighted, node.args)], expanded.args[1]
+            return expanded
         match node.op, node.args:
+            case "add", _ if (weighted := _weighted(node))[1] in self.mixtures:
+                terms, excess = self.mixtures[weighted[1]]
+                self.mixtures[node] = [(apply("add", weighted[0], w), x) for w, x in terms], excess
+            case "sub", (a, b) if above := self._above(b, a):
+                return apply("neg", above)
+            case "sub", (a, b) if above := self._above(a, b):
+                return above
+            case "gap", (a, b):
+                return self._gap(a, b)
             case "sub", (a, b) if a in self.log_sums or b in self.log_sums:
                 return self._difference(a, b)
             case "exp", (x,) if x in self.log_shares:
                 gap, rest = self.log_shares[x]
-                share = apply("div", 1.0, apply("add", 1.0, rest))
+                total = apply("add", 1.0, rest)
+                is_running = isinstance(rest, Scan)  # then each element has its own, of at least 1
+                share = apply("inverse_unit", total) if is_running else apply("div", 1.0, total)
                 return share if gap is const(0.0) else apply("times", _exp(gap), share)
             case "mul", (a, b) if regrouped := _regrouped(a, b) or _regrouped(b, a):
                 return regrouped
+            case "neg", (Apply(op="mul") as product,):  # its sign was moved out as it was built
+                return apply("neg", self._expand(product))
             case "exp", (x,):
                 return _exp(x)
             case "pow", (base, Const(value=power)):
@@ -67,6 +87,27 @@ class _Expander:
         new = postorder([root], lambda node: node not in self.finished)
         old = {node: node for node in new if node in self.finished}
         return rewrite([root], self.visit, old)[root]
+
+    def _gap(self, a: Node, b: Node) -> Node:
+        """Weights and normalisers come last: added first, they round a whole row the same way."""
+        (log_a, x), (log_b, y) = _weighted(a), _weighted(b)
+        gap, offset = apply("gap", x, y), apply("gap", log_b, log_a)
+        if x in self.log_shares and y in self.log_shares:
+            below, rests = zip(self.log_shares[x], self.log_shares[y], strict=True)
+            logs = apply("sub", *(apply("log1p", rest) for rest in rests))
+            gap = apply("sub", apply("gap", *below), logs)
+        return gap if equals(offset, 0) else apply("gap", gap, offset)
+
+    def _above(self, mixture: Node, term: Node) -> Node | None:
+        """mixture - term, where that is one of its own terms, which then cancels exactly."""
+        terms, excess = self.mixtures.get(mixture, ([], term))
+        log_weight, x = _weighted(term)
+        for way, ordered in (("sub", terms), ("add", terms[::-1])):
+            if terms and ordered[0][1] is x:
+                other = apply(way, ordered[1][0], self._gap(terms[0][1], terms[1][1]))
+                larger = apply("sub", apply("larger", ordered[0][0], other), log_weight)
+                return apply("add", larger, excess)
+        return None
 
     def _difference(self, a: Node, b: Node) -> Node:
         """Cancels the peak first, which keeps the digits under a large common offset."""
@@ -85,6 +126,17 @@ class _Expander:
         return result
 
 
+def _weighted(node: Node) -> Weighted:
+    """Splits off a logarithm that many elements share. Being small, it is safe to move."""
+    if isinstance(node, Apply) and node.op == "add":
+        for shared, own in (node.args, node.args[::-1]):
+            is_log = isinstance(shared, Apply) and shared.op in ("log", "log1p")
+            is_small = isinstance(shared, Const) and abs(shared.value) < _LARGEST_LOG_WEIGHT
+            if (is_log or is_small) and shared.free < own.free:
+                return shared, own
+    return const(0.0), node
+
+
 def _is_below_peak(node: Node) -> bool:
     match node:
         case Apply(op="sub", args=(term, Reduce(op="peak") as peak)):
@@ -97,9 +149,15 @@ def _is_below_peak(node: Node) -> bool:
 def _regrouped(scale: Node, other: Node) -> Node | None:
     """Takes a row's scale into its softmax's normaliser, which is at most 1 and so safe to move."""
     match other:
-        case Apply(op="times", args=(Apply(op="exp_nonpositive") as term, share)):
-            if scale.free <= share.free < term.free:
+        case Apply(op="times" | "mul", args=(Apply(op="exp_nonpositive") as term, share)):
+            if not share.free < term.free:
+                return None
+            if scale.free <= share.free:
                 return apply("mul", term, apply("mul", scale, share))
+            match scale:
+                case Apply(op="mul", args=(factor, rest)) if factor.free <= share.free:
+                    scaled = apply("mul", term, apply("mul", factor, share))
+                    return _regrouped(rest, scaled) or apply("mul", rest, scaled)
     return None
 
 

@@ -14,7 +14,7 @@ from lossc.ir.nodes import Const
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 
-_PLAIN = {"mul": "times", "ratio": "div"}
+_PLAIN = {"mul": "times", "ratio": "div", "gap": "sub"}
 
 
 def relax_guards(kernel: ir.Kernel) -> None:
