@@ -12,7 +12,7 @@ import numpy as np
 from lossc.errors import InputError
 from lossc.jax.ffi import invoke
 from lossc.runtime.algebra import FOLDS, Algebra
-from lossc.runtime.arrays import ITEM_BYTES, Library, View, dense_view
+from lossc.runtime.arrays import ITEM_BYTES, Evaluator, Library, View, dense_view
 from lossc.runtime.cuda import BoundCuda, is_checking
 from lossc.runtime.variant import seed_name
 
@@ -102,8 +102,10 @@ class Jax(Library):
         function.defvjp(forward, backward, symbolic_zeros=True)
         return list(function(*arrays.values()))
 
-    def is_direct(self, arrays: dict[str, Any]) -> bool:
-        return False
+    def evaluator(
+        self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
+    ) -> Evaluator:
+        return lambda arrays: self.evaluate(loss, request, arrays, options, {})
 
     def execute(
         self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any

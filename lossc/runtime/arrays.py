@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lossc.runtime.kernel import Bound
     from lossc.runtime.variant import Request
 
+Evaluator = Callable[[dict[str, Any]], list[Any]]
 # fmt: off
 ITEM_BYTES = {
     "bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,
@@ -67,9 +68,12 @@ class Library:
         """The request's results. An adapter joins its library's autograd here."""
         return loss.prepare(self, request, arrays, options, out).run(self, arrays, out)
 
-    def is_direct(self, arrays: dict[str, Any]) -> bool:
-        """True if `evaluate` would just run the call, with no autograd to join."""
-        return True
+    def evaluator(
+        self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
+    ) -> Evaluator:
+        """`evaluate` for all arrays with the keys of these, with what can be worked out beforehand."""
+        run = loss.prepare(self, request, arrays, options, {}).run
+        return lambda arrays: run(self, arrays, {})
 
     def execute(
         self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arguments import gather, match, missing, names_of, take_options, take_settings
-from lossc.runtime.arrays import Library
+from lossc.runtime.arrays import Evaluator, Library
 from lossc.runtime.signature import REDUCTIONS, Signature
 from lossc.runtime.variant import VALUE, Pullback, Request, value_and_gradients
 
 if TYPE_CHECKING:
-    from lossc.runtime.call import Call
     from lossc.runtime.function import Loss
 
 Mode = Literal["value", "gradient", "hessian"]
@@ -33,26 +32,25 @@ class Form:
         self.library, self.request, self.options = library, request, options
         self.outputs, self.is_one_gradient = outputs, is_one_gradient
         self.gradients = len(request.pullbacks[0].wrt) if request.pullbacks else 0
-        self.call: Call | None = None
+        self.evaluate: Evaluator | None = None
 
     def run(self, loss: Loss, arrays: dict[str, Any], out: dict[str, Any]) -> Any:
-        library = self.library
-        if out or not library.is_direct(arrays):
-            return self.arrange(library.evaluate(loss, self.request, arrays, self.options, out))
-        if self.call is None:
-            self.call = loss.prepare(library, self.request, arrays, self.options, out)
-        return self.arrange(self.call.run(library, arrays, out))
+        if out:
+            return self.arrange(
+                self.library.evaluate(loss, self.request, arrays, self.options, out)
+            )
+        if self.evaluate is None:
+            self.evaluate = self.library.evaluator(loss, self.request, arrays, self.options)
+        return self.arrange(self.evaluate(arrays))
 
     def arrange(self, results: list[Any]) -> Any:
         """The results as the caller gets them."""
         present = self.library.present
-        if (
-            self.outputs is None and self.gradients == 1
-        ):  # the usual call, whose time may all be here
-            value, gradient = results
-            return present(value), present(gradient) if self.is_one_gradient else (
-                present(gradient),
-            )
+        if self.outputs is None:  # the usual calls, whose time may all be here
+            if not self.gradients:
+                return present(results[0])
+            if self.is_one_gradient:
+                return present(results[0]), present(results[1])
         value, *rest = map(present, results)
         parts = [value]
         if self.gradients:

@@ -13,7 +13,7 @@ import torch
 from lossc.errors import InputError
 from lossc.runtime import recycle
 from lossc.runtime.algebra import Algebra
-from lossc.runtime.arrays import ITEM_BYTES, Library, View
+from lossc.runtime.arrays import ITEM_BYTES, Evaluator, Library, View
 from lossc.torch import autograd
 
 if TYPE_CHECKING:
@@ -74,10 +74,12 @@ class Torch(Library):
                 "'out' cannot join autograd, but a tensor requires grad: "
                 "detach it, or call under torch.no_grad()"
             )
-        return autograd.record(autograd.Task(self, loss, request, tuple(arrays), options), arrays)
+        return self.evaluator(loss, request, arrays, options)(arrays)
 
-    def is_direct(self, arrays: dict[str, Any]) -> bool:
-        return not autograd.is_recording(arrays.values())
+    def evaluator(
+        self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
+    ) -> Evaluator:
+        return autograd.Task(self, loss, request, arrays, options).evaluate
 
     def algebra(self) -> Algebra:
         return _Algebra(self, torch)

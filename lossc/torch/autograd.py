@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from lossc.runtime.arrays import Library
 from lossc.runtime.variant import SHARD, VALUE, Request, seed_name, value_and_gradients
 
 if TYPE_CHECKING:
+    from lossc.runtime.call import Call
     from lossc.runtime.function import Loss
 
 Tensors = tuple[torch.Tensor, ...]
@@ -23,48 +24,68 @@ _LARGE_ON_DEVICE = 2**22  # for fewer elements, more launches cost more than a s
 _SEED = seed_name(1, VALUE)
 # The last upstream gradient of each loss on each device. A CUDA graph may hold one, so they stay.
 _usual_upstreams: dict[tuple[int, torch.device], torch.Tensor] = {}
+_requires_grad = operator.attrgetter("requires_grad")
 _is_transforming = torch._C._are_functorch_transforms_active
 
 
-@dataclass(slots=True)
 class Task:
-    library: Library
-    loss: Loss
-    request: Request
-    names: tuple[str, ...]  # of the tensors
-    options: dict[str, Any]
+    """A request, for tensors with the shapes, strides and types of `arrays`."""
 
-    def run(self, tensors: Iterable[torch.Tensor]) -> Tensors:
-        arrays = dict(zip(self.names, tensors, strict=True))
-        call = self.loss.prepare(self.library, self.request, arrays, self.options, {})
-        return tuple(call.run(self.library, arrays, {}))
+    def __init__(
+        self,
+        library: Library,
+        loss: Loss,
+        request: Request,
+        arrays: dict[str, torch.Tensor],
+        options: dict[str, Any],
+    ) -> None:
+        self.library, self.loss, self.request, self.options = library, loss, request, options
+        self.names, self.fusion = tuple(arrays), self._fusion(list(arrays.values()))
+        self.keys = list(map(library.key, arrays.values()))
+        self.calls: dict[tuple[bool, ...], Call] = {}
+
+    def _fusion(self, tensors: list[torch.Tensor]) -> Any:
+        """How a scalar loss's gradient is computed with its value, if that pays."""
+        request = self.request
+        if request.results != (VALUE,) or request.reduction == "none" or SHARD in self.options:
+            return None
+        if tensors[0].is_cpu:
+            return _GuessedOnHost
+        if self.loss.signature.has_products:  # float16 would have underflowed before it is scaled
+            return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
+        return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
+
+    def evaluate(self, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        tensors = arrays.values()
+        if not is_recording(tensors):
+            return self.run(arrays)
+        if _is_transforming():
+            return list(_Transformable.apply(self, *tensors))  # type: ignore[no-untyped-call]
+        if self.fusion:
+            return [self.fusion.apply(self, *tensors)]
+        return list(_Plain.apply(self, *tensors))  # type: ignore[no-untyped-call]
+
+    def prepare(self, request: Request, arrays: dict[str, torch.Tensor]) -> Call:
+        return self.loss.prepare(self.library, request, arrays, self.options, {})
+
+    def run(self, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        if () not in self.calls:
+            self.calls[()] = self.prepare(self.request, arrays)
+        return self.calls[()].run(self.library, arrays, {})
+
+    def with_gradients(self, arrays: dict[str, torch.Tensor], needs: tuple[bool, ...]) -> Call:
+        key = (*needs, _SEED in arrays)
+        if key not in self.calls:
+            request = value_and_gradients(self.request.reduction, (), _needed(self.names, needs))
+            self.calls[key] = self.prepare(request, arrays)
+        return self.calls[key]
 
 
 def is_recording(tensors: Iterable[torch.Tensor]) -> bool:
     """True also where autograd would have to refuse, rather than drop a derivative."""
     if _is_transforming() or forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
-def record(task: Task, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-    if _is_transforming():
-        return list(_Transformable.apply(task, *arrays.values()))  # type: ignore[no-untyped-call]
-    request = task.request
-    is_training = request.results == (VALUE,) and request.reduction != "none"
-    tensors = list(arrays.values())
-    if is_training and SHARD not in task.options and (fused := _fusion(task, tensors)):
-        return [fused.apply(task, *tensors)]
-    return list(_Plain.apply(task, *tensors))  # type: ignore[no-untyped-call]
-
-
-def _fusion(task: Task, tensors: list[torch.Tensor]) -> Any:
-    """How a scalar loss's gradient is computed with its value, if that pays."""
-    if tensors[0].is_cpu:
-        return _GuessedOnHost
-    if task.loss.signature.has_products:  # float16 would have underflowed before it is scaled
-        return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
-    return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
+    return torch.is_grad_enabled() and any(map(_requires_grad, tensors))
 
 
 def pull_back(
@@ -81,11 +102,6 @@ def pull_back(
 
 def _needed(names: Sequence[str], needs: Sequence[bool]) -> tuple[str, ...]:
     return tuple(name for name, is_needed in zip(names, needs, strict=True) if is_needed)
-
-
-@functools.lru_cache(256)
-def _with_gradients(reduction: str, names: tuple[str, ...], needs: tuple[bool, ...]) -> Request:
-    return value_and_gradients(reduction, (), _needed(names, needs))
 
 
 def spread(needs: Sequence[bool], gradients: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -118,7 +134,7 @@ class _Plain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> Tensors:
         _save(ctx, task, tensors)
-        return task.run(tensors)
+        return tuple(task.run(dict(zip(task.names, tensors, strict=True))))
 
     backward = staticmethod(_backward)
 
@@ -128,12 +144,11 @@ def _fuse(
 ) -> torch.Tensor:
     """Gives the value, and leaves the gradients for the upstream gradient `seed` in `ctx`."""
     _save(ctx, task, tensors)
-    request = _with_gradients(task.request.reduction, task.names, ctx.needs_input_grad[1:])
     arrays = dict(zip(task.names, tensors, strict=True))
     if seed is not None:
         arrays[_SEED] = seed
-    ctx.call = task.loss.prepare(task.library, request, arrays, task.options, {})
-    value, *ctx.gradients = ctx.call.run(task.library, arrays, {}, rounds)
+    ctx.call = call = task.with_gradients(arrays, ctx.needs_input_grad[1:])
+    value, *ctx.gradients = call.run(task.library, arrays, {}, rounds)
     return value  # type: ignore[no-any-return]
 
 
@@ -153,8 +168,8 @@ def _hand_over(
 def _compare(
     ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor
 ) -> bool:
-    ctx.task.loss.usual_upstream = upstream.item()
-    return bool(ctx.task.loss.usual_upstream == ctx.guess)
+    ctx.task.loss.usual_upstream = found = upstream.item()
+    return bool(found == ctx.guess)
 
 
 class _GuessedOnHost(torch.autograd.Function):
@@ -176,8 +191,7 @@ def _repeat(
     ctx.usual.copy_(ctx.guess.copy_(upstream))
     arrays = dict(zip(task.names, saved, strict=True)) | {_SEED: ctx.guess}
     # A hook may have given the saved tensors other strides or types.
-    is_same = task.loss.prepare(task.library, call.request, arrays, task.options, {}) is call
-    if not (is_same and call.can_repeat):
+    if not (call.can_repeat and list(map(task.library.key, saved)) == task.keys):
         return False
     out = dict(zip(call.request.results[1:], gradients, strict=True))
     call.repeat(task.library, arrays, out, is_wrong)
@@ -221,7 +235,8 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(task: Task, *tensors: torch.Tensor) -> Tensors:
-        return task.run(tensors)
+        arrays = dict(zip(task.names, tensors, strict=True))  # unwrapped, so of other shapes
+        return tuple(task.prepare(task.request, arrays).run(task.library, arrays, {}))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
