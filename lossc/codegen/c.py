@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.c_kernel import CPrinter, row_cell_bytes
+from lossc.codegen.c_accesses import row_cell_bytes
+from lossc.codegen.c_kernel import CPrinter
 from lossc.codegen.c_panels import PanelPrinter
 from lossc.codegen.printer import (
     header_context,

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Container
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.c_kernel import LANE_TYPES, VECTOR_TYPES, CPrinter
+from lossc.codegen.c_kernel import CPrinter
+from lossc.codegen.c_tiles import LANE_TYPES, VECTOR_TYPES
 from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
 

@@ -1,0 +1,142 @@
+"""Prints reads and writes of tiles as C."""
+
+from __future__ import annotations
+
+from lossc.codegen.block import item_bytes
+from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, TilePrinter
+from lossc.schedule import loops as ir
+
+
+class AccessPrinter(TilePrinter):
+    def origin(self, buffer: ir.Buffer, dim: int, counter: ir.Counter) -> str:
+        return f"{self.block.pointers[buffer]}_origin{dim}_{counter.name}"
+
+    def subscript(self, place: ir.Place, lane: str) -> str:
+        counter, offset = place.counter.name if place.counter else "", place.offset
+        if place.is_lanes and lane != "0":
+            counter = f"({counter} + {lane})"
+        value = "" if offset is None else offset.name + f"_lanes[{lane}]" * offset.is_varying
+        return self.position(place, counter, value)
+
+    def start(self, access: ir.Access, lane: str = "0") -> str:
+        """The address of one lane's element."""
+        buffer = access.buffer
+        if buffer.role == "row":
+            size = (
+                item_bytes(buffer) if access.is_varying else f"LC_TILE * {row_cell_bytes(buffer)}"
+            )
+            return f"{buffer.name} + {self.subscript(access.places[0], lane)} * {size}"
+
+        def offset(dim: int, place: ir.Place) -> str:
+            position = self.subscript(place, lane)
+            if place.counter and self.block.is_pieced(buffer, dim):
+                origin = self.origin(buffer, dim, place.counter)
+                return f"({origin} + {position} * {self.block.stride(buffer, dim)})"
+            return self.block.offset(buffer, dim, position)
+
+        return self.address(access, offset)
+
+    def _stream(self, access: ir.Access) -> str:
+        """The address, the stride and the number of the lanes' elements."""
+        dims = [dim for dim, place in enumerate(access.places) if place.is_lanes]
+        stride = " + ".join(self.block.stride(access.buffer, dim) for dim in dims) or "0"
+        return f"{self.start(access)}, {stride}, live"
+
+    def _is_inside(self, access: ir.Access, lane: str) -> str:
+        return " && ".join(self.in_range(access, lambda place: self.subscript(place, lane)))
+
+    def _spill(self, access: ir.Access, *more: ir.Var) -> None:
+        """Copies tiles to plain arrays, for a loop over single lanes."""
+        needed = [*(place.offset for place in access.places), *more]
+        for var in dict.fromkeys(var for var in needed if var and var.is_varying):
+            self.line(f"{LANE_TYPES[var.kind]} {var.name}_lanes[LC_TILE];")
+            self.line(
+                f"LC_ALL(lc_put_{VECTOR_TYPES[var.kind][3:]}({var.name}_lanes, u, {var.name}[u]));"
+            )
+
+    def read(self, var: ir.Var, access: ir.Access) -> None:
+        storage, get = f"{var.kind}_{access.buffer.dtype}", f"lc_get_{VECTOR_TYPES[var.kind][3:]}"
+        is_inside = "" if access.is_gather else self._is_inside(access, "0")
+        if access.buffer.role == "row" and not access.is_varying:
+            cell = f"{get}({self.start(access)}, {'u' if var.is_varying else 0})"
+            self.assign(var, f"lc_vlane({cell}, 0)" if self.type_of(var) == "int64_t" else cell)
+            return
+        if not access.is_varying:
+            scalar = f"lc_get_{storage}({self.start(access)})"
+            scalar = f"{is_inside} ? {scalar} : 0" if is_inside else scalar
+            self.assign(var, scalar if var.kind == "int" else f"{SPLAT[var.kind]}({scalar})")
+            return
+        spare, tile = f"{var.name}_spare", f"{var.name}_tile"
+        whole = (
+            ""
+            if access.is_gather
+            else f"lc_source_{storage}({self._stream(access)}, {spare}, LC_TILE)"
+        )
+        self.line(f"{LANE_TYPES[var.kind]} {spare}[LC_TILE] LC_ALIGNED;")
+        self.line(f"const void *{tile} = {whole if whole and not is_inside else spare};")
+        if is_inside:
+            self.line(
+                f"if ({is_inside} && {self._is_inside(access, '(LC_TILE - 1)')}) {tile} = {whole};"
+            )
+        if is_inside or access.is_gather:
+            with self.braces("else" if is_inside else ""):
+                self._spill(access)
+                element = self.element(access)
+                is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
+                self.line(
+                    f"LC_ROLLED for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
+                )
+        self.tiles[var] = f"{get}({tile}, u)"
+
+    def element(self, access: ir.Access) -> str:
+        """What the lane `l` reads alone."""
+        kind, dtype = access.buffer.kind, access.buffer.dtype
+        return f"{'-' * (kind == 'bool')}lc_get_{kind}_{dtype}({self.start(access, 'l')})"
+
+    def write(self, access: ir.Access, value: ir.Var) -> None:
+        buffer, vector = access.buffer, self.vector(value)
+        storage, put = f"{buffer.kind}_{buffer.dtype}", f"lc_put_{VECTOR_TYPES[value.kind][3:]}"
+        is_in_lanes = any(loop.counter.is_lanes for loop in self.loops)
+        is_plain = not access.is_gather and not self._is_inside(access, "0")
+        if buffer.role == "row" and not access.is_varying:
+            self.each(
+                value.is_varying,
+                f"{put}({self.start(access)}, {'u' if value.is_varying else 0}, {vector})",
+            )
+        elif buffer.role != "partial" and access.is_varying:
+            with self.braces(""):
+                self.line(f"{LANE_TYPES[buffer.kind]} spare[LC_TILE] LC_ALIGNED;")
+                self.line(
+                    f"void *const tile = lc_target_{storage}({self._stream(access)}, spare, LC_TILE);"
+                )
+                self.line(f"LC_ALL({put}(tile, u, {vector}));")
+                self.line(f"lc_flush_{storage}({self._stream(access)}, spare, LC_TILE);")
+        elif buffer.role != "partial":
+            self.line(f"lc_put_{storage}({self.start(access)}, {self.scalar(value)});")
+        elif is_plain and is_in_lanes and (buffer.op, buffer.kind) == ("sum", "float"):
+            with self.braces(""):
+                self.declare("lc_vec", "terms", True, vector)
+                if access.is_varying:
+                    self.line(f"LC_ALL(lc_add_lanes({self._stream(access)}, u, terms[u]));")
+                else:
+                    self.line(
+                        "if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = lc_live(terms[u], LC_LIVE, 0));"
+                    )
+                    self.line(
+                        f"lc_fold_sum_float({self.start(access)}, lc_across_add(LC_JOINED(lc_add, terms))[0]);"
+                    )
+        else:
+            with self.braces(""):
+                self._spill(access, value)
+                term = f"{value.name}_lanes[l]" if value.is_varying else self.scalar(value)
+                fold = f"lc_fold_{buffer.op}_{buffer.kind}({self.start(access, 'l')}, {term})"
+                count = "lc_imin(live, LC_TILE)" if is_in_lanes else "1"
+                self.line(f"const int count = (int){count};")
+                self.line(
+                    f"LC_ROLLED for (int l = 0; l < count; ++l) if ({self._is_inside(access, 'l') or 1}) {fold};"
+                )
+
+
+def row_cell_bytes(buffer: ir.Buffer) -> str:
+    """Across rows, a kept value is stored as the vectors that hold it."""
+    return f"sizeof({LANE_TYPES[buffer.kind]})"

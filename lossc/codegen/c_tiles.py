@@ -1,0 +1,139 @@
+"""Prints values as C with vector types.
+
+Floats and booleans are always vectors, so that a value has the same bits whether it varies or not.
+A varying value is a *tile*: an array of a few vectors, whose independent chains of instructions hide
+each other's latency. `LC_ALL` repeats a statement for each vector `u` of a tile.
+"""
+
+from __future__ import annotations
+
+from lossc.codegen.block import Block
+from lossc.codegen.printer import (
+    ARITHMETIC,
+    COMPARISONS,
+    KernelPrinter,
+    integer_operation,
+)
+from lossc.ir.nodes import Const
+from lossc.ir.primitives import PRIMITIVES
+from lossc.schedule import loops as ir
+
+SPLAT = {"float": "lc_splat", "int": "lc_vsplat", "bool": "lc_flag"}
+VECTOR_TYPES = {"float": "lc_vec", "int": "lc_ivec", "bool": "lc_mask"}
+LANE_TYPES = {"float": "lc_real", "int": "int64_t", "bool": "lc_bits"}
+# The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
+_COPIES = {4: 260, 2: 700}
+
+
+def cost_of(body: list[ir.Statement]) -> int:
+    return sum(
+        8 if isinstance(s, ir.ScanStep) or PRIMITIVES[s.op].is_costly else 1
+        for s in body
+        if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
+    )
+
+
+class TilePrinter(KernelPrinter):
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        statements = list(ir.walk(kernel.body))
+        givens = {s.var: s.source for s in statements if isinstance(s, ir.Given)}
+        self.zeros = {var for var, x in givens.items() if isinstance(x, Const) and x.value == 0}
+        self.lane_numbers = {
+            var: x.name for var, x in givens.items() if isinstance(x, ir.Counter) and x.is_lanes
+        }
+        self.tiles: dict[ir.Var, str] = {}  # how to read a variable from memory
+        self.fresh: dict[ir.Var, str] = {}  # those that no write can have changed since
+        self.renamed: dict[ir.Var, str] = {}
+        self.placed: dict[ir.Let, str] = {}  # narrowed comparisons, and their counters
+        self.copies = next((n for n, most in _COPIES.items() if cost_of(statements) <= most), 1)
+
+    def type_of(self, var: ir.Var) -> str:
+        return "int64_t" if var.kind == "int" and not var.is_varying else VECTOR_TYPES[var.kind]
+
+    def truth(self, condition: ir.Var) -> str:
+        return f"{condition.name}[0]"
+
+    def retry(self, retry: ir.Retry) -> None:
+        """A vector at a time, to keep it small, and from the tiles in memory."""
+        names = [f"{var.name}[{u}]" for var in retry.suspects for u in range(self.copies)]
+        pairs = ((names * 2)[i : i + 2] for i in range(0, len(names), 2))
+        has_nan = " | ".join(f"lc_either_nan({a}, {b})" for a, b in pairs)
+        own = {let.var for let in retry.body}
+        given = [arg for let in retry.body for arg in let.args if arg.is_varying and arg not in own]
+        with self.braces(f"if (LC_RARELY(lc_any({has_nan})))"):
+            for var in retry.suspects:
+                self.line(f"lc_vec {var.name}_again[LC_COPIES];")
+            for var in dict.fromkeys(given):
+                if var not in self.fresh:
+                    self.declare(self.type_of(var), f"{var.name}_held", True, self.name(var))
+                self.renamed[var] = self.fresh.get(var, f"{var.name}_held[u]")
+            with self.braces("LC_ROLLED for (int u = 0; u < LC_COPIES; ++u)"):
+                for let in retry.body:
+                    value, self.renamed[let.var] = self.operation(let), let.var.name
+                    value = f"{self.truth(let.when)} ? {value} : lc_splat(0)" if let.when else value
+                    self.line(f"const {self.type_of(let.var)} {let.var.name} = {value};")
+                for var in retry.suspects:
+                    self.line(f"{var.name}_again[u] = {var.name};")
+            self.renamed = {}
+            for var in retry.suspects:
+                self.each(True, f"{self.name(var)} = {var.name}_again[u]")
+
+    def name(self, var: ir.Var) -> str:
+        return self.renamed.get(var) or var.name + "[u]" * var.is_varying
+
+    def vector(self, var: ir.Var) -> str:
+        return f"lc_vsplat({var.name})" if self.type_of(var) == "int64_t" else self.name(var)
+
+    def scalar(self, var: ir.Var) -> str:
+        return var.name + "[0]" * (var.kind != "int")
+
+    def each(self, is_varying: bool, statement: str) -> None:
+        self.line(f"LC_ALL({statement});" if is_varying else f"{statement};")
+
+    def declare(self, type_: str, name: str, is_varying: bool, value: str) -> None:
+        if is_varying:
+            self.line(f"{type_} {name}[LC_COPIES]; LC_ALL({name}[u] = {value});")
+        else:
+            self.line(f"{type_} {name} = {value};")
+
+    def assign(self, var: ir.Var, value: str) -> None:
+        self.declare(self.type_of(var), var.name, var.is_varying, value)
+
+    def operation(self, let: ir.Let) -> str:
+        op, var, names = let.op, let.var, [self.name(arg) for arg in let.args]
+        if op == "int":
+            return f"lc_vtruncate({names[0]})" if var.is_varying else f"lc_truncate({names[0]}[0])"
+        if let.args[-1].kind == "int":
+            return self._integer_operation(let, names)
+        if op in COMPARISONS:
+            return f"(lc_mask)({names[0]} {COMPARISONS[op]} {names[1]})"
+        if symbol := (ARITHMETIC | {"and": "&", "or": "|"}).get(op):
+            return f"{names[0]} {symbol} {names[1]}"
+        if op in ("neg", "not"):
+            return ("-" if op == "neg" else "~") + names[0]
+        if op == "select" and let.args[2] in self.zeros:
+            return f"lc_keep({names[0]}, {names[1]})"
+        if op == "select" and let.args[1] in self.zeros:
+            return f"lc_drop({names[0]}, {names[2]})"
+        return f"lc_{op}({', '.join(names)})"
+
+    def _integer_operation(self, let: ir.Let, names: list[str]) -> str:
+        op, var = let.op, let.var
+        if counter := self.placed.get(let):
+            step = f"(lc_bits)({counter} - {counter}_first)"
+            return f"(lc_mask)({var.name}_place[u] {COMPARISONS[op]} {step})"
+        counters = [self.lane_numbers[arg] for arg in let.args if arg in self.lane_numbers]
+        if op in COMPARISONS and len(counters) == 1 == sum(arg.is_varying for arg in let.args):
+            # Counted from the tile's start, both sides fit a float's width.
+            sides = (
+                "LC_PLACES" if a.is_varying else f"lc_place({a.name}, {counters[0]})"
+                for a in let.args
+            )
+            return f"(lc_mask)({f' {COMPARISONS[op]} '.join(sides)})"
+        if var.is_varying:
+            return f"lc_v{op}({', '.join(map(self.vector, let.args))})"
+        if op == "select":
+            return f"{self.truth(let.args[0])} ? {names[1]} : {names[2]}"
+        scalar = f"(lc_real){names[0]}" if op == "float" else integer_operation(op, names)
+        return scalar if var.kind == "int" else f"{SPLAT[var.kind]}({scalar})"
