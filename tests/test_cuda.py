@@ -158,6 +158,16 @@ def test_a_team_loads_a_row_while_it_finishes_the_last(width, extra, cuda, monke
     cuda.agrees(losses.cross_entropy, x, y, method="__call__", reduction="none")
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(300, np.float16), (30003, "float32")])
+def test_a_row_is_overwritten_while_the_next_two_inputs_load(width, dtype, cuda, monkeypatch):
+    monkeypatch.setattr(teams.Launches, "_tasks", lambda *_: 1)
+    pair = RANDOM.standard_normal((2, 5, width)).astype(dtype)
+    student, teacher = map(cuda.send, pair)
+    found = losses.jsd_loss.value_and_grad(student, teacher, cotangent=500.0, out=student)
+    wanted = losses.jsd_loss.value_and_grad(*pair.astype(float), cotangent=500.0)
+    assert_close(cuda.fetch(found), wanted)
+
+
 def test_two_staged_inputs_with_different_alignments(cuda):
     student, teacher = RANDOM.standard_normal((2, 3, 2051), "f")
     cuda.agrees(losses.jsd_loss, student[:, :2050], teacher[:, 1:])
@@ -193,7 +203,12 @@ def test_a_call_uses_the_arrays_stream_and_never_waits(emulated, emulated_driver
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"), [("  __syncthreads();\n  return", "  return"), ("step /= 2", "step /= 4")]
+    ("right", "wrong"),
+    [
+        ("  __syncthreads();\n  return", "  return"),
+        ("step /= 2", "step /= 4"),
+        ("  lc_await_stage();\n      lc_team_barrier();", "  lc_team_barrier();"),
+    ],
 )
 def test_the_emulation_catches_a_wrong_kernel(right, wrong, emulated, monkeypatch, tmp_path):
     monkeypatch.setenv("LOSSC_CACHE_DIR", str(tmp_path))

@@ -16,6 +16,10 @@ from lossc.runtime.device_arrays import DeviceLibrary
 
 HERE = Path(__file__).parent
 STREAM = 7
+_ASYNCHRONOUS = {
+    "*(uint4 *)stage = *(const uint4 *)from;": "machine->start_copy(stage, from);",
+    "void lc_await_stage() {": "void lc_await_stage() { machine->await_copies();",
+}
 _protect = ctypes.CDLL(None).mprotect
 
 
@@ -29,6 +33,8 @@ def _compile(source, *flags):
 
 def compile_for_host(source, architecture):
     struct_name = "launch" if "struct launch" in source else "block"  # older kernels take no flag
+    for plain, delayed in _ASYNCHRONOUS.items():
+        source = source.replace(plain, delayed)
     entries = "".join(
         f'extern "C" void run_{name}(const {struct_name} *p, int sweep) {{ {name}(*p, sweep); }}\n'
         for name in re.findall(r"^LC_KERNEL\((\w+)", source, re.M)

@@ -10,6 +10,7 @@ struct Machine {
   void (*barrier)(unsigned warp_mask);  // 0 for the whole block
   uint64_t (*exchange)(unsigned warp_mask, uint64_t own, int source_lane);
   void (*fail)(const char *);
+  void (*start_copy)(char *to, const char *from), (*await_copies)();
 };
 
 #ifndef DRIVER

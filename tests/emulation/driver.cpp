@@ -17,6 +17,7 @@
 namespace {
 constexpr int kSharedBytes = 227 * 1024, kStackBytes = 64 * 1024, kParameterBytes = 4096;
 struct Function { void (*run)(const void *, int); size_t parameter_bytes; int shared_bytes; };
+struct Copy { char *to; const char *from; };
 struct Barrier { int arrived = 0, round = 0; };
 
 Machine state;
@@ -25,6 +26,7 @@ const char *failure;
 ucontext_t scheduler, threads[1024];
 bool is_done[1024], has_progress;
 uint64_t offered[1024];
+std::vector<Copy> copies[1024];
 int current, thread_count;
 std::map<std::pair<int, unsigned>, Barrier> barriers;
 const Function *running;
@@ -52,8 +54,22 @@ uint64_t exchange(unsigned mask, uint64_t own, int lane) {
   return taken;
 }
 
+// A copy to shared memory may land at any time until it is awaited. So it spoils its target at
+// once, and lands last.
+void start_copy(char *to, const char *from) {
+  if (((uintptr_t)to | (uintptr_t)from) % 16) fail("a misaligned copy");
+  memset(to, 0xff, 16);
+  copies[current].push_back({to, from});
+}
+void await_copies() {
+  for (const Copy &copy : copies[current]) memcpy(copy.to, copy.from, 16);
+  copies[current].clear();
+}
+
 void run_thread() {
+  copies[current].clear();
   running->run(parameters[0], *(int *)parameters[1]);
+  if (!copies[current].empty()) fail("a copy outlives its thread");
   is_done[current] = has_progress = true;
 }
 
@@ -136,7 +152,7 @@ int cuLaunchKernel(Function *function, unsigned blocks, unsigned, unsigned, unsi
   if (function->parameter_bytes > kParameterBytes) return refuse("the parameters are too large");
   ++launch_count;
   last_stream = stream, failure = nullptr, running = function, parameters = given, thread_count = x * y;
-  state = {{}, {}, {x, y}, {blocks, 1}, nullptr, barrier, exchange, fail};
+  state = {{}, {}, {x, y}, {blocks, 1}, nullptr, barrier, exchange, fail, start_copy, await_copies};
   for (unsigned i = blocks; i-- && !failure;) {
     state.block.x = i;
     run_block(shared_bytes);
