@@ -18,6 +18,7 @@ from lossc.codegen.printer import (
 )
 from lossc.schedule import loops as ir
 
+_IN_STEPS = ("exp_nonpositive", "log1p_unit")
 _WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
 
 
@@ -244,6 +245,9 @@ class CPrinter(AccessPrinter):
                     )
                 else:
                     self.assign(var, f"{SPLAT[var.kind]}({scalar})")
+            case ir.Let(var=var, op=op, when=None) if var.is_varying and op in _IN_STEPS:
+                self.line(f"lc_vec {var.name}[LC_COPIES];")
+                self.line(f"lc_{op}_tile({var.name}, {statement.args[0].name}, LC_COPIES);")
             case ir.Let(var=var, when=None):
                 self.assign(var, self.operation(statement))
             case ir.Let(var=var, when=ir.Var() as when):

@@ -61,7 +61,7 @@ class TilePrinter(KernelPrinter):
         has_nan = " | ".join(f"lc_either_nan({a}, {b})" for a, b in pairs)
         own = {let.var for let in retry.body}
         given = [arg for let in retry.body for arg in let.args if arg.is_varying and arg not in own]
-        with self.braces(f"if (LC_RARELY(lc_any({has_nan})))"):
+        with self.braces(f"if (LC_RARELY(lc_any_nan({has_nan})))"):
             for var in retry.suspects:
                 self.line(f"lc_vec {var.name}_again[LC_COPIES];")
             for var in dict.fromkeys(given):
