@@ -6,7 +6,7 @@ Loops run in blocks. A block lies within one piece of a group, and bounds a floa
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
 from lossc.codegen.c_accesses import AccessPrinter
@@ -130,27 +130,31 @@ class CPrinter(AccessPrinter):
             return [loop]
         return [other for other in self.kernel.inner_loops if other.counter is loop.counter]
 
-    def is_costliest(self, loop: ir.Loop) -> bool:
-        def cost(other: ir.Loop) -> int:
-            return 0 if other.when else cost_of(other.body)
-
-        return loop is max(self.passes(loop), key=cost, default=None)
+    def fetched_by(self, loop: ir.Loop, accesses: Iterable[ir.Access]) -> list[ir.Access]:
+        """Costly passes leave memory idle, so they share out the arrays, each as long as it takes."""
+        costs = {other: 0 if other.when else cost_of(other.body) for other in self.passes(loop)}
+        most = max(costs.values(), default=0)
+        shares: dict[ir.Loop, list[ir.Access]] = {p: [] for p in costs if 2 * costs[p] >= most}
+        for access in accesses if loop in shares else ():
+            shares[max(shares, key=lambda p: costs[p] / (len(shares[p]) + 1))].append(access)
+        return shares.get(loop, [])
 
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
-        """The costliest loop leaves memory idle, so it fetches what is needed next."""
+        """Fetches this row's results and the next row's inputs."""
         kernel, passes = self.kernel, self.passes(loop)
-        if not (kernel.outer and loop.counter.is_lanes and self.is_costliest(loop)):
+        if not (kernel.outer and loop.counter.is_lanes):
             return
         row = kernel.outer[-1]
         moves = {
-            s.access: s for other in passes for s in other.body if isinstance(s, ir.Read | ir.Write)
+            s.access: s
+            for other in reversed(passes)
+            for s in reversed(other.body)
+            if isinstance(s, ir.Read | ir.Write)
+            if s.access.buffer.role == "argument" and s.access.is_direct
+            if {row, loop.counter} <= {place.counter for place in s.access.places}
         }
-        for access, statement in moves.items():
+        for access in self.fetched_by(loop, moves):
             dims = {place.counter: dim for dim, place in enumerate(access.places)}
-            if access.buffer.role != "argument" or not (
-                access.is_direct and {row, loop.counter} <= dims.keys()
-            ):
-                continue
             # Another pass's access may need counters or a piece's origin that this loop lacks.
             own = access.buffer, dims[loop.counter]
             is_located = own in pieced or not self.block.is_pieced(*own)
@@ -161,7 +165,7 @@ class CPrinter(AccessPrinter):
             if loop.counter is not row and len(passes) == 1:
                 ahead = f"LC_AHEAD * {along}"
             elif loop.counter is not row:
-                ahead = "0" if isinstance(statement, ir.Write) else across
+                ahead = "0" if isinstance(moves[access], ir.Write) else across
             self.line(f"lc_prefetch({self.start(access)}, {ahead}, {size});")
 
     def _total(self, var: ir.Var, stage: str) -> str:

@@ -121,14 +121,12 @@ class PanelPrinter(CPrinter):
         )
 
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
-        """The costliest pass fetches the next block's inputs, and this block's results."""
-        if loop.counter.is_lanes or not self.is_costliest(loop):
-            return
-        for access, counter in self.along.items():
-            if counter is loop.counter:
-                across, along = self._strides(access)
-                ahead = f"lc_tile_share({across}, {along}, {counter.name}, LC_TILE)"
-                is_result = access in self.results
-                ahead += "" if is_result else f" + LC_PANEL * {across}"
-                fetch = f"lc_prefetch({self.start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
-                self.line(f"if (!{self._is_streamed(access)}) " * is_result + fetch)
+        """Fetches the next block's inputs, and this block's results."""
+        own = [access for access, counter in self.along.items() if counter is loop.counter]
+        for access in self.fetched_by(loop, reversed(own)):
+            across, along = self._strides(access)
+            ahead = f"lc_tile_share({across}, {along}, {loop.counter.name}, LC_TILE)"
+            is_result = access in self.results
+            ahead += "" if is_result else f" + LC_PANEL * {across}"
+            fetch = f"lc_prefetch({self.start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
+            self.line(f"if (!{self._is_streamed(access)}) " * is_result + fetch)
