@@ -252,6 +252,30 @@ def test_panels_of_short_rows_also_in_place(shape, axis, dtype, cpu):
     np.testing.assert_array_equal(x, wanted)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_short_runs_in_a_group_also_in_place(dtype, backend):
+    f, random = losses.binary_cross_entropy_with_logits, np.random.default_rng(0)
+    x = random.normal(size=(30, 31, 7)).astype(dtype)[:, :29, 1:6]
+    y, weights = random.random(x.shape).astype(dtype), random.random(5).astype(dtype)
+    backend.agrees(f, x, y, weight=y[:, :, :1], pos_weight=weights, reduction="none")
+    wanted = backend.agrees(f, x, y, pos_weight=weights, reduction="sum")
+    own = backend.send(x)
+    found = f.value_and_grad(
+        own, backend.send(y), pos_weight=backend.send(weights), reduction="sum", out=own
+    )
+    assert_close(backend.fetch(found), wanted)
+
+
+@pytest.mark.parametrize("shape", [(300, 3), (7000, 10), (130, 47)])
+def test_an_elementwise_loss_over_a_few_classes(shape, backend):
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: float[N, C], w: float[C]):
+            return w[c] * softplus(x[n, c]) - x[n, c] * y[n, c] where y[n, c] > -1
+    """).f
+    x, y = np.random.default_rng(0).standard_normal((2, *shape), "f")
+    backend.agrees(f, x, y, y[0], wrt=("x", "w"))
+
+
 def test_a_large_result_with_far_columns_is_the_same_as_its_parts():
     random = np.random.default_rng(0)
     x, y = random.standard_normal((2, 9, 2**18 + 80), "f"), random.integers(9, size=(2, 2**18 + 80))

@@ -53,19 +53,16 @@ class CPrinter(AccessPrinter):
         name, step = counter.name, "LC_TILE" if counter.is_lanes else "1"
         folds, scans = folds_of(loop), scans_of(loop)
         sums = [fold.var for fold in folds if _is_float_sum(fold)]
-        pieced = dict.fromkeys(
-            (s.access.buffer, dim)
-            for s in ir.walk(loop.body)
-            if isinstance(s, ir.Read | ir.Write)
-            for dim, place in enumerate(s.access.places)
-            if place.counter is counter and self.block.is_pieced(s.access.buffer, dim)
-        )
+        pieced = dict.fromkeys((move.access.buffer, dim) for move, dim in self.pieced_moves(loop))
         for fold in folds:
             self._start_fold(fold)
         for scan in scans:
             self._start_scan(scan, counter)
         run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
         length = self.block_length(loop)
+        if self.can_span_runs(loop):
+            length = f"lc_has_short_runs({run}) ? lc_imin({length}, LC_GATHERED) : {length}"
+            run = f"lc_has_short_runs({run}) ? NULL : {run}"
         first, end = f"{name}_first", f"{name}_end"
         if loop.reverse and scans:
             blocks = f"for (int64_t {end} = {high}, {first}; {end} > {low}; {end} = {first})"
@@ -83,7 +80,8 @@ class CPrinter(AccessPrinter):
                 self.line(f"const int64_t {self.origin(buffer, dim, counter)} = {origin};")
             for total in sums:
                 self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
-            self.steps(loop, steps, pieced)
+            with self.in_runs(loop):
+                self.steps(loop, steps, pieced)
             for total in sums:
                 whole, part = self._total(total, "all"), self._total(total, "part")
                 self.each(total.is_varying, f"{whole} = lc_wide_add({whole}, {part})")

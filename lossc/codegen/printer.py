@@ -186,6 +186,7 @@ def header_context(schedules: list[ir.Schedule]) -> dict[str, Any]:
         "max_pieces": MAX_PIECES,
         "storage_types": STORAGE_TYPES,
         "storages": sorted({(buffer.kind, buffer.dtype) for buffer in buffers}),
+        "item_sizes": sorted({item_bytes(buffer) for buffer in buffers}),
         "ops": {s.op for s in statements if isinstance(s, ir.Let)},
         "scans": sorted({(s.op, s.var.kind) for s in statements if isinstance(s, ir.ScanStep)}),
         "partials": sorted({(b.op, b.kind) for b in buffers if b.role == "partial"}),
