@@ -29,6 +29,8 @@ def check(seed, backends, monkeypatch):
     layout = Layout(("x", generator.pick([0, 1, 1])), generator.pick([(), (), (0,), (1,), (0, 1)]))
     if layout.lanes[1] == 0 and seed % 3 and (classes := len(arguments["u"])) < 64:
         layout = dataclasses.replace(layout, sizes=((1, classes),))
+    if layout.lanes[1] == 0 and seed % 2:
+        layout = dataclasses.replace(layout, inner=(1,))
     monkeypatch.setattr(binding, "choose_layout", lambda *_: layout)
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
     f = lossc.compile(text).f

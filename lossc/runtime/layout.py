@@ -58,6 +58,7 @@ def find_pieces(
 @dataclass(frozen=True)
 class _Thresholds:
     row: int  # the shortest row that is worth lanes of its own
+    plain_row: int  # the same, in a spec that folds nothing
     few_rows: int  # fewer cannot keep the device busy, if they are also long
     long_row: int
     huge_row: int  # too long for one task, however many there are
@@ -66,10 +67,22 @@ class _Thresholds:
 
 
 _CPU = _Thresholds(
-    row=112, few_rows=16, long_row=2**16, huge_row=2**20 + 1, strided_row=2**10 + 1, short_row=0
+    row=112,
+    plain_row=48,
+    few_rows=16,
+    long_row=2**16,
+    huge_row=2**20 + 1,
+    strided_row=2**10 + 1,
+    short_row=0,
 )
 _GPU = _Thresholds(
-    row=33, few_rows=64, long_row=2**19, huge_row=2**24, strided_row=2**12 + 1, short_row=32
+    row=33,
+    plain_row=33,
+    few_rows=64,
+    long_row=2**19,
+    huge_row=2**24,
+    strided_row=2**12 + 1,
+    short_row=32,
 )
 _LARGE_CALL = 2**16
 SHORTEST_RUN = 8
@@ -82,18 +95,24 @@ def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
     sizes, runs, steps = [], [], []
     for number, dim in enumerate(lead.dims):
         shape = tuple(lead.view.shape[axis] for axis in lead.axes[number])
-        strides, run, inner = lead.strides_of(number), shape[:1], 0
+        strides, run, axis = lead.strides_of(number), shape[:1], 0
         if dim.is_group:
             pieces = find_pieces(dim.text, shape, [lead], dim.text in signature.ordered_groups)
-            run, inner = (pieces.runs[0][:1], pieces.runs[0][1]) if pieces.runs else ((), 0)
+            run, axis = (pieces.runs[0][:1], pieces.runs[0][1]) if pieces.runs else ((), 0)
         sizes.append(math.prod(shape))
         runs.append(run[0] if run else 1)
-        steps.append(abs(strides[inner]) or math.inf if run else math.inf)
+        steps.append(abs(strides[axis]) or math.inf if run else math.inf)
     is_folded = [dim.text in signature.folded_dims for dim in lead.dims]
     numbers = range(len(sizes))
     long_enough = [i for i in numbers if runs[i] >= (limits.row if is_folded[i] else SHORTEST_RUN)]
     # With no dimension long enough speed is no concern, so every such call shares one kernel.
     lanes = min(long_enough, key=lambda i: steps[i], default=numbers[-1])
+    inner: tuple[int, ...] = ()
+    if len(sizes) > 1 and not any(is_folded):
+        fastest, second, *_ = sorted(numbers, key=lambda i: steps[i])
+        is_plain = steps[second] < math.inf and not lead.dims[fastest].is_group
+        if is_plain and sizes[fastest] < limits.plain_row and runs[second] >= limits.row:
+            lanes, inner = second, (fastest,)
 
     def is_too_long(i: int) -> bool:
         if i != lanes:
@@ -102,8 +121,8 @@ def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
         return sizes[i] >= (limits.long_row if is_lonely else limits.huge_row)
 
     split = tuple(i for i in numbers if is_folded[i] and is_too_long(i))
-    is_steady = [is_folded[i] or isinstance(lead.dims[i].size, int) for i in numbers]
+    is_steady = [is_folded[i] or i in inner or isinstance(lead.dims[i].size, int) for i in numbers]
     short = [i for i in numbers if is_steady[i] and i != lanes and sizes[i] <= limits.short_row]
     is_fixed = math.prod(sizes) >= _LARGE_CALL and not signature.has_products
     fixed = tuple((i, sizes[i]) for i in short if is_fixed and not lead.dims[i].is_group)
-    return Layout((name, lanes), split, fixed)
+    return Layout((name, lanes), split, fixed, inner)

@@ -122,7 +122,7 @@ class Prebuilt:
         if layout.lanes is None:
             return "", set()
         dims = self.signature.by_name[layout.lanes[0]].dims or ()
-        return dims[layout.lanes[1]].text, {dims[i].text for i in layout.split}
+        return dims[layout.lanes[1]].text, {dims[i].text for i in layout.split + layout.inner}
 
 
 def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:

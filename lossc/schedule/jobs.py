@@ -34,12 +34,17 @@ class Memory:
     order: tuple[Node, ...] = ()  # the largest input's dimensions
     lanes: Node | None = None
     split: tuple[Node, ...] = ()
+    inner: tuple[Node, ...] = ()
 
     def is_lanes(self, size: Node) -> bool:
         return self.lanes is not None and _is_along(size, self.lanes)
 
     def is_split(self, index: Index) -> bool:
         return any(_is_along(index.size, dim) for dim in self.split)
+
+    def is_short(self, size: Node) -> bool:
+        is_inner = any(_is_along(size, dim) for dim in self.inner)
+        return (is_inner or is_few(size)) and not self.is_lanes(size)
 
     def nest(self, indices: Rows) -> tuple[Index, ...]:
         """The loop order, outermost first."""
@@ -166,7 +171,7 @@ class Cutter:
             return len(rows), not any(self.memory.is_lanes(index.size) for index in rows)
 
         # A few coordinates share most of their work, and their memory.
-        few = {i for i in domain if is_few(i.size) and not self.memory.is_lanes(i.size)}
+        few = {i for i in domain if self.memory.is_short(i.size)}
         has_lanes = any(self.memory.is_lanes(index.size) for index in domain)
         return max(candidates, key=merit, default=domain - few if few and has_lanes else None)
 

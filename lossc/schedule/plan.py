@@ -21,7 +21,8 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     memory, sizes = Memory(), {}
     if variant.layout.lanes and (dims := shapes.get(variant.layout.lanes[0])):
         split = tuple(dims[i] for i in variant.layout.split)
-        memory = Memory(dims, dims[variant.layout.lanes[1]], split)
+        inner = tuple(dims[i] for i in variant.layout.inner)
+        memory = Memory(dims, dims[variant.layout.lanes[1]], split, inner)
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]

@@ -36,7 +36,10 @@ def layouts(signature: Signature) -> list[Layout]:
     sizes = [dim.size for dim in lead.dims or ()]
     long = [i for i in places if not isinstance(size := sizes[i], int) or size >= SHORTEST_RUN]
     lanes = (long or [places[-1]])[::-1]
-    return [Layout((lead.name, i), split) for split in [(), *folded] for i in lanes]
+    found = [Layout((lead.name, i), split) for split in [(), *folded] for i in lanes]
+    if lead.dims and len(places) > 1 and not (folded or lead.dims[-1].is_group):
+        found.append(Layout((lead.name, places[-2]), inner=(places[-1],)))
+    return found
 
 
 def variant(
