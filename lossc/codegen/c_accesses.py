@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, TilePrinter
+from lossc.codegen.printer import neutral
 from lossc.schedule import loops as ir
 
 
@@ -175,18 +176,16 @@ class AccessPrinter(TilePrinter):
                 self.line(f"lc_flush_{storage}({self._stream(access)}, spare, LC_TILE);")
         elif buffer.role != "partial":
             self.line(f"lc_put_{storage}({self.start(access)}, {self.scalar(value)});")
-        elif is_plain and is_in_lanes and (buffer.op, buffer.kind) == ("sum", "float"):
+        elif is_plain and access.is_varying and buffer.kind == "float":
+            self.line(f"LC_ALL(lc_{buffer.op}_lanes({self._stream(access)}, u, {vector}));")
+        elif is_plain and is_in_lanes and buffer.kind == "float":
+            join = "add" if buffer.op == "sum" else buffer.op
             with self.braces(""):
                 self.declare("lc_vec", "terms", True, vector)
-                if access.is_varying:
-                    self.line(f"LC_ALL(lc_add_lanes({self._stream(access)}, u, terms[u]));")
-                else:
-                    self.line(
-                        "if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = lc_live(terms[u], LC_LIVE, 0));"
-                    )
-                    self.line(
-                        f"lc_fold_sum_float({self.start(access)}, lc_across_add(LC_JOINED(lc_add, terms))[0]);"
-                    )
+                dead = f"lc_live(terms[u], LC_LIVE, {neutral(buffer.op, 'float')})"
+                self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
+                total = f"lc_across_{join}(LC_JOINED(lc_{join}, terms))[0]"
+                self.line(f"lc_fold_{buffer.op}_float({self.start(access)}, {total});")
         else:
             with self.braces(""):
                 self._spill(access, value)
