@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, TilePrinter
 from lossc.codegen.printer import neutral
+from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
 
 
@@ -15,6 +16,25 @@ class AccessPrinter(TilePrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         self.runs: dict[ir.Access, str] = {}  # where the present block lies in each array
+        self.large: dict[ir.Access, str] = {}  # results, and whether they outgrow the cache
+
+    def find_large_results(self) -> None:
+        for write in ir.walk(self.kernel.body):
+            if not isinstance(write, ir.Write) or write.access in self.large:
+                continue
+            buffer = write.access.buffer
+            lanes = [p.counter.size for p in write.access.places if p.counter and p.is_lanes]
+            if lanes and (buffer.role, buffer.dtype) == ("argument", self.block.schedule.real):
+                run = self.block.extent(lanes[0])
+                run = (
+                    f"lc_run_length(&{self.block.pieces(lanes[0])}, {run})"
+                    if is_group(lanes[0])
+                    else run
+                )
+                flag = self.large[write.access] = f"is_large{len(self.large)}"
+                self.line(
+                    f"const int {flag} = lc_outgrows_cache({self.block.cells(buffer)}, {run});"
+                )
 
     def pieced_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
         """The accesses in which the loop walks a group, each with that dimension."""
@@ -172,7 +192,10 @@ class AccessPrinter(TilePrinter):
                 self.line(
                     f"void *const tile = lc_target_{storage}({self._stream(access)}, spare, LC_TILE);"
                 )
-                self.line(f"LC_ALL({put}(tile, u, {vector}));")
+                if flag := self.large.get(access):
+                    stream = f"LC_ALL(lc_stream((char *)tile + u * LC_BYTES, {vector}));"
+                    self.line(f"if (tile != spare && lc_can_stream({flag}, tile)) {stream}")
+                self.line("else " * bool(flag) + f"LC_ALL({put}(tile, u, {vector}));")
                 self.line(f"lc_flush_{storage}({self._stream(access)}, spare, LC_TILE);")
         elif buffer.role != "partial":
             self.line(f"lc_put_{storage}({self.start(access)}, {self.scalar(value)});")

@@ -36,7 +36,9 @@ class CPrinter(AccessPrinter):
 
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
+        self.find_large_results()
         body, locals_ = super().text(), []
+        body += "".join(f"\n  if ({flag}) lc_finish_streaming();" for flag in self.large.values())
         fields = {name: word.kind for name, word in self.block.words.values()}
         fields |= {self.block.pointers[buffer]: "" for buffer in self.block.schedule.arguments}
         for name, kind in fields.items():
@@ -164,7 +166,13 @@ class CPrinter(AccessPrinter):
                 ahead = f"LC_AHEAD * {along}"
             elif loop.counter is not row:
                 ahead = "0" if isinstance(moves[access], ir.Write) else across
-            self.line(f"lc_prefetch({self.start(access)}, {ahead}, {size});")
+            fetch, flag = (
+                f"lc_prefetch({self.start(access)}, {ahead}, {size});",
+                self.large.get(access),
+            )
+            self.line(
+                f"if (!lc_can_stream({flag}, {self.start(access)})) {fetch}" if flag else fetch
+            )
 
     def _total(self, var: ir.Var, stage: str) -> str:
         return f"{var.name}_{stage}" + "[u]" * var.is_varying
