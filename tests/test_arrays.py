@@ -276,11 +276,12 @@ def test_an_elementwise_loss_over_a_few_classes(shape, backend):
     backend.agrees(f, x, y, y[0], wrt=("x", "w"))
 
 
-def test_a_large_result_with_far_columns_is_the_same_as_its_parts():
-    random = np.random.default_rng(0)
-    x, y = random.standard_normal((2, 9, 2**18 + 80), "f"), random.integers(9, size=(2, 2**18 + 80))
+@pytest.mark.parametrize("shape", [(2, 9, 2**18 + 80), (2, 2**12, 2**10), (2, 2**8, 2**14 + 3)])
+def test_a_result_that_goes_around_the_cache_is_the_same_as_its_parts(shape):
+    random, axis = np.random.default_rng(0), 1 if shape[1] < 10 else 2
+    x, y = random.standard_normal(shape, "f"), random.integers(9, size=(2, shape[3 - axis]))
     whole, *parts = (
-        losses.cross_entropy.value_and_grad(x[i], y[i], axis=1, reduction="sum")[1]
+        losses.cross_entropy.value_and_grad(x[i], y[i], axis=axis, reduction="sum")[1]
         for i in (slice(2), slice(1), slice(1, 2))
     )
     np.testing.assert_array_equal(whole, np.concatenate(parts))

@@ -167,7 +167,7 @@ class AccessPrinter(TilePrinter):
                 element = self.element(access)
                 is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
                 self.line(
-                    f"LC_ROLLED for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
+                    f"LC_BY_FOURS for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
                 )
         self.tiles[var] = f"{get}({tile}, u)"
 

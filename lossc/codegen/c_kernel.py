@@ -126,7 +126,7 @@ class CPrinter(AccessPrinter):
                         yield let, label
 
     def passes(self, loop: ir.Loop) -> list[ir.Loop]:
-        if loop.counter.is_lanes and not self.kernel.inner_loops:
+        if loop.counter.is_lanes and loop.counter in self.kernel.outer:
             return [loop]
         return [other for other in self.kernel.inner_loops if other.counter is loop.counter]
 

@@ -122,6 +122,7 @@ class PanelPrinter(CPrinter):
 
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         """Fetches the next block's inputs, and this block's results."""
+        super().prefetch(loop, pieced)
         own = [access for access, counter in self.along.items() if counter is loop.counter]
         for access in self.fetched_by(loop, reversed(own)):
             across, along = self._strides(access)
