@@ -58,6 +58,8 @@ class CPrinter(AccessPrinter):
         pieced = dict.fromkeys((move.access.buffer, dim) for move, dim in self.pieced_moves(loop))
         for fold in folds:
             self._start_fold(fold)
+        for total in sums if not counter.is_lanes else ():
+            self.assign(total, "lc_splat(0)")
         for scan in scans:
             self._start_scan(scan, counter)
         run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
@@ -86,7 +88,14 @@ class CPrinter(AccessPrinter):
                 self.steps(loop, steps, pieced)
             for total in sums:
                 whole, part = self._total(total, "all"), self._total(total, "part")
-                self.each(total.is_varying, f"{whole} = lc_wide_add({whole}, {part})")
+                add = f"{whole} = lc_wide_add({whole}, {part})"
+                if counter.is_lanes:
+                    self.each(total.is_varying, add)
+                    continue
+                with self.braces(f"if ({first} == {low} && {end} == {high})"):
+                    self.each(total.is_varying, f"{self.name(total)} = {part}")
+                with self.braces("else"):
+                    self.each(total.is_varying, f"{self.name(total)} = lc_wide_narrow({add})")
         for fold in folds:
             self._finish_fold(fold, counter)
         for scan in scans:
@@ -210,7 +219,8 @@ class CPrinter(AccessPrinter):
     def _finish_fold(self, fold: ir.Fold, counter: ir.Counter) -> None:
         var, total = fold.var, self._total(fold.var, "all")
         if _is_float_sum(fold):
-            self.assign(var, f"lc_wide_{'across' if counter.is_lanes else 'narrow'}({total})")
+            if counter.is_lanes:
+                self.assign(var, f"lc_wide_across({total})")
         elif counter.is_lanes:
             self.assign(var, f"lc_{'v' * (var.kind == 'int')}across_{fold.op}({total})")
         else:

@@ -49,8 +49,9 @@ class Form:
         if self.outputs is None:  # the usual calls, whose time may all be here
             if not self.gradients:
                 return present(results[0])
-            if self.is_one_gradient:
-                return present(results[0]), present(results[1])
+            if self.gradients == 1:
+                gradient = present(results[1])
+                return present(results[0]), gradient if self.is_one_gradient else (gradient,)
         value, *rest = map(present, results)
         parts = [value]
         if self.gradients:
