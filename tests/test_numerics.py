@@ -119,6 +119,36 @@ def test_a_wide_mixture_is_more_accurate_than_in_pytorch(beta, noise, backend):
         assert np.linalg.norm(own - right) < np.linalg.norm(peer - right)
 
 
+def test_a_share_of_a_mixture_of_nothing_is_nan(backend):
+    f = lossc.compile(
+        "op f(x: float[N], y: float[N]):\n return x[n] - logaddexp(x[n] + log(0.5), y[n])"
+    ).f
+    found = backend(f, *np.array([[-inf, 0], [-inf, -inf]], "f"))
+    np.testing.assert_allclose(found, [nan, math.log(2)], 1e-6)
+
+
+def test_weights_of_a_mixture_far_apart():
+    f = lossc.compile("""
+        loss f(x: float[N], y: float[N]):
+            return (1e-200 * exp(x[n]) + 1e200 * exp(y[n])) * logaddexp(x[n], y[n])
+    """).f
+    np.testing.assert_allclose(f.value_and_grad([0.0], [0.0])[1], [5e199])
+
+
+@pytest.mark.parametrize(
+    ("product", "scale", "wanted"),
+    [("(a[n] * y[n, c]) * p[n, c]", 1e-25, 1), ("a[n] * (a[n] * p[n, c])", 1e20, 1e40)],
+)
+def test_scales_of_a_softmax_keep_an_order_that_stays_in_range(product, scale, wanted):
+    f = lossc.compile(f"""
+        op f(x: float[N, C], y: float[N, C], a: float[N]):
+            p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+            return {product}
+    """).f
+    found = f(np.array([[0, -50]], "f"), np.array([[1, 1e25]], "f"), np.array([scale], "f"))
+    np.testing.assert_allclose(found[0, 1], wanted * math.exp(-50), 1e-6)
+
+
 def test_a_running_log_mean_exp_does_not_overflow():
     text = "op f(x: float[C]):\n y[c in C] = log(mean(exp(x[k]) for k if k <= c))\n return y[c]"
     np.testing.assert_allclose(

@@ -151,7 +151,7 @@ _TABLE = [
     # a - b, but 0 between equal infinities.
     Primitive("gap", 2, lambda a, b: np.where(a == b, 0.0, a - b), lambda m, a, b: (1, -1),
               is_public=False),
-    # A maximum that may skip NaN, beside a term that passes it on.
+    # A maximum that may skip NaN in its first operand, beside a term that passes that on.
     Primitive("larger", 2, np.maximum, is_public=False),
     # Reads the sign bit alone, so that x and -x need no comparison each.
     Primitive("pick_by_sign", 3, lambda x, a, b: np.where(np.signbit(x), b, a), is_public=False),

@@ -88,15 +88,15 @@ class _Expander:
         old = {node: node for node in new if node in self.finished}
         return rewrite([root], self.visit, old)[root]
 
-    def _gap(self, a: Node, b: Node) -> Node:
+    def _gap(self, a: Node, b: Node, minus: str = "gap") -> Node:
         """Weights and normalisers come last: added first, they round a whole row the same way."""
         (log_a, x), (log_b, y) = _weighted(a), _weighted(b)
-        gap, offset = apply("gap", x, y), apply("gap", log_b, log_a)
+        gap, offset = apply(minus, x, y), apply("gap", log_b, log_a)
         if x in self.log_shares and y in self.log_shares:
             below, rests = zip(self.log_shares[x], self.log_shares[y], strict=True)
             logs = apply("sub", *(apply("log1p", rest) for rest in rests))
-            gap = apply("sub", apply("gap", *below), logs)
-        return gap if equals(offset, 0) else apply("gap", gap, offset)
+            gap = apply("sub", apply(minus, *below), logs)
+        return gap if equals(offset, 0) else apply(minus, gap, offset)
 
     def _above(self, mixture: Node, term: Node) -> Node | None:
         """mixture - term, where that is one of its own terms, which then cancels exactly."""
@@ -104,7 +104,7 @@ class _Expander:
         log_weight, x = _weighted(term)
         for way, ordered in (("sub", terms), ("add", terms[::-1])):
             if terms and ordered[0][1] is x:
-                other = apply(way, ordered[1][0], self._gap(terms[0][1], terms[1][1]))
+                other = apply(way, ordered[1][0], self._gap(terms[0][1], terms[1][1], "sub"))
                 larger = apply("sub", apply("larger", ordered[0][0], other), log_weight)
                 return apply("add", larger, excess)
         return None
@@ -149,15 +149,9 @@ def _is_below_peak(node: Node) -> bool:
 def _regrouped(scale: Node, other: Node) -> Node | None:
     """Takes a row's scale into its softmax's normaliser, which is at most 1 and so safe to move."""
     match other:
-        case Apply(op="times" | "mul", args=(Apply(op="exp_nonpositive") as term, share)):
-            if not share.free < term.free:
-                return None
-            if scale.free <= share.free:
+        case Apply(op="times", args=(Apply(op="exp_nonpositive") as term, share)):
+            if scale.free <= share.free < term.free:
                 return apply("mul", term, apply("mul", scale, share))
-            match scale:
-                case Apply(op="mul", args=(factor, rest)) if factor.free <= share.free:
-                    scaled = apply("mul", term, apply("mul", factor, share))
-                    return _regrouped(rest, scaled) or apply("mul", rest, scaled)
     return None
 
 

@@ -48,7 +48,8 @@ class _Exponential:
     def equals(self, other: _Exponential) -> bool:
         if self.counts != other.counts or not 0 < self.scale * other.scale < math.inf:
             return False
-        return abs(math.log(self.scale / other.scale) + self.shift - other.shift) < 2**-50
+        logs = [math.log(abs(each.scale)) + each.shift for each in (self, other)]
+        return abs(logs[0] - logs[1]) < 2**-50
 
 
 def _terms(node: Node, sign: int = 1, depth: int = _DEEPEST) -> Iterator[tuple[int, Node]]:
