@@ -8,6 +8,7 @@ from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
 from lossc.ir.nodes import Apply, Node, Product, Reduce, Scan, Symbol, is_group, postorder
 from lossc.ir.printer import show
+from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
@@ -116,6 +117,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     folded = [index for n in nodes if isinstance(n, Reduce) and n.free for index in n.over]
     folded += [node.index for node in nodes if isinstance(node, Scan)]
+    has_products = _has_products(entry)
     return Signature(
         block.name.name,
         block.is_loss,
@@ -131,8 +133,22 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         ),
         tuple(sorted(show(size) for size in checked.ordered_groups if is_group(size))),
         tuple(sorted({show(index.size) for index in folded})),
-        _has_products(entry),
+        has_products,
+        () if has_products else _alike_dims(checked),
     )
+
+
+def _alike_dims(checked: CheckedBlock) -> tuple[tuple[str, str], ...]:
+    tensors = [meaning for meaning in checked.inputs.values() if isinstance(meaning, Definition)]
+    shapes = [tuple(i.size for i in tensor.indices) for tensor in [*tensors, *checked.results]]
+    values = [checked.instance.weight, Value(checked.instance.where)]
+    values += [result.value for result in checked.results]
+    roots = [node for value in values for node in (value.node, *value.faults.values())]
+    for required in checked.required:
+        if not is_static(required):
+            shapes.append(tuple(index.size for index in required.indices))
+            roots += required.faults.values()
+    return find_alike(shapes, roots)
 
 
 def _options_in(nodes: list[Node], op: str, place: int) -> set[str]:

@@ -11,7 +11,7 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
-from lossc.runtime.layout import Placed, choose_layout
+from lossc.runtime.layout import Placed, choose_layout, merge_alike
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.variant import Request, Shard, Variant
@@ -93,7 +93,8 @@ class Binding:
                 dtypes[name] = real
         baked = [(p.name, self.values[p.name]) for p in self.signature.options]
         reduction = "sum" if request.reduction == "batchmean" else request.reduction
-        layout = choose_layout(self.signature, self.lead, self.placed[self.lead])
+        merged = {} if self.shard else merge_alike(self.signature, self.placed.values())
+        layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged)
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",

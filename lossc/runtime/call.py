@@ -19,7 +19,7 @@ from lossc.runtime.arrays import Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Provider, picker
-from lossc.runtime.layout import Placed, find_pieces
+from lossc.runtime.layout import Placed, find_pieces, merge_alike
 from lossc.runtime.overlap import check_out
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Request, Variant
@@ -56,7 +56,8 @@ class Call(Binding):
                 group: find_pieces(group, known(shape), arrays, group in signature.ordered_groups)
                 for group, shape in self.sizes.groups.items()
             }
-            self.bound = Bound(built.kernels[0], self.values, self.placed, self.pieces, self.device)
+            values = self.values | merge_alike(signature, self.placed.values())
+            self.bound = Bound(built.kernels[0], values, self.placed, self.pieces, self.device)
 
     def _choose(
         self, provider: Provider, wanted: Variant, has_matmul: bool, has_out: bool

@@ -1,8 +1,9 @@
-"""Reads the strides of a call: how its groups merge, and which schedule suits it."""
+"""Reads the strides of a call: how its dimensions merge, and which schedule suits it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from lossc.runtime.arrays import View
@@ -88,20 +89,40 @@ _LARGE_CALL = 2**16
 SHORTEST_RUN = 8
 
 
-def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
+def merge_alike(signature: Signature, arrays: Collection[Placed]) -> dict[str, int]:
+    """New sizes, by which inner dimensions take in the outer ones that continue them in memory."""
+    merged: dict[str, int] = {}
+    for outer, inner in signature.alike:
+        found = [
+            (array.view, array.axes[number][0], array.axes[number + 1][0])
+            for array in arrays
+            for number, dim in enumerate(array.dims)
+            if dim.text == outer
+        ]
+        if found and all(v.strides[a] == v.strides[b] * v.shape[b] for v, a, b in found):
+            view, a, b = found[0]
+            size = merged.get(outer, view.shape[a]) * view.shape[b]
+            if size > _GPU.short_row:  # a shorter row gains more from its sizes being fixed
+                merged |= {outer: 1, inner: size}
+    return merged
+
+
+def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[str, int]) -> Layout:
+    """It is also right if the results' strides then keep the `merged` dimensions apart."""
     if not lead.dims:
         return Layout()
     limits = _CPU if lead.view.device is None else _GPU
     sizes, runs, steps = [], [], []
     for number, dim in enumerate(lead.dims):
         shape = tuple(lead.view.shape[axis] for axis in lead.axes[number])
+        shape = (merged[dim.text],) if dim.text in merged else shape
         strides, run, axis = lead.strides_of(number), shape[:1], 0
         if dim.is_group:
             pieces = find_pieces(dim.text, shape, [lead], dim.text in signature.ordered_groups)
             run, axis = (pieces.runs[0][:1], pieces.runs[0][1]) if pieces.runs else ((), 0)
         sizes.append(math.prod(shape))
         runs.append(run[0] if run else 1)
-        steps.append(abs(strides[axis]) or math.inf if run else math.inf)
+        steps.append(abs(strides[axis]) or math.inf if run and run[0] != 1 else math.inf)
     is_folded = [dim.text in signature.folded_dims for dim in lead.dims]
     numbers = range(len(sizes))
     long_enough = [i for i in numbers if runs[i] >= (limits.row if is_folded[i] else SHORTEST_RUN)]
@@ -124,5 +145,6 @@ def choose_layout(signature: Signature, name: str, lead: Placed) -> Layout:
     is_steady = [is_folded[i] or i in inner or isinstance(lead.dims[i].size, int) for i in numbers]
     short = [i for i in numbers if is_steady[i] and i != lanes and sizes[i] <= limits.short_row]
     is_fixed = math.prod(sizes) >= _LARGE_CALL and not signature.has_products
-    fixed = tuple((i, sizes[i]) for i in short if is_fixed and not lead.dims[i].is_group)
+    plain = [i for i in short if not (lead.dims[i].is_group or lead.dims[i].text in merged)]
+    fixed = tuple((i, sizes[i]) for i in plain if is_fixed)
     return Layout((name, lanes), split, fixed, inner)

@@ -81,6 +81,7 @@ class Signature:
     ordered_groups: tuple[str, ...]  # those whose row-major order matters to the result
     folded_dims: tuple[str, ...]  # those that a row of the computation runs along
     has_products: bool
+    alike: tuple[tuple[str, str], ...] = ()  # (outer, inner) neighbours that may run as one
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]
