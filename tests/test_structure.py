@@ -7,6 +7,8 @@ import pytest
 
 import lossc
 from lossc import compiler, losses
+from lossc.runtime.arrays import dense_view
+from lossc.runtime.binding import Binding
 from lossc.runtime.variant import Layout, Pullback, Request
 from lossc.schedule import loops as ir
 from lossc.tools import explain, variants
@@ -169,3 +171,19 @@ def test_imports_run_one_way(room):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("lossc"):
                 assert all(f"{node.module}.{n.name}.".startswith(allowed) for n in node.names), path
+
+
+NESTED = (
+    "loss f(x: float[B, T, D], m: float[T]):\n    return sum(m[t] * x[b, t, d] ** 2 for t, d) ** 2"
+)
+
+
+@pytest.mark.parametrize(
+    ("shape", "lanes"),
+    [((200, 300, 80), 2), ((200, 3, 40), 2), ((200, 64, 10), 1), ((200, 8, 8), 0)],
+)
+def test_lanes_are_gathered_from_afar_only_if_every_near_dimension_is_short(shape, lanes):
+    f = lossc.compile(NESTED).f
+    views = {"x": dense_view("float32", shape, range(3), None)}
+    views["m"] = dense_view("float32", shape[1:2], [0], None)
+    assert Binding(f.signature, Request("mean"), views, {}).variant().layout.lanes == ("x", lanes)

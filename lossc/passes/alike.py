@@ -70,7 +70,7 @@ class _Pair:
 
     def _is_together(self, dims: Dims) -> bool:
         own = list(filter(self._mentions, dims))
-        return not own or (own == self.sizes and tuple(own) in itertools.pairwise(dims))
+        return not own or (own == self.sizes and dims.index(own[1]) == dims.index(own[0]) + 1)
 
     def _partners(self, indices: Iterable[Node]) -> set[Node]:
         numbers = {i.number for i in indices if isinstance(i, Index) and self._is_own(i)}

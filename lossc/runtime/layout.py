@@ -59,7 +59,8 @@ def find_pieces(
 @dataclass(frozen=True)
 class _Thresholds:
     row: int  # the shortest row that is worth lanes of its own
-    plain_row: int  # the same, in a spec that folds nothing
+    plain_row: int  # the same, where lanes across the rows would gain less
+    near_row: int  # the same, where the other choice is to gather lanes from afar
     few_rows: int  # fewer cannot keep the device busy, if they are also long
     long_row: int
     huge_row: int  # too long for one task, however many there are
@@ -70,6 +71,7 @@ class _Thresholds:
 _CPU = _Thresholds(
     row=112,
     plain_row=48,
+    near_row=32,
     few_rows=16,
     long_row=2**16,
     huge_row=2**20 + 1,
@@ -79,6 +81,7 @@ _CPU = _Thresholds(
 _GPU = _Thresholds(
     row=33,
     plain_row=33,
+    near_row=33,
     few_rows=64,
     long_row=2**19,
     huge_row=2**24,
@@ -107,6 +110,22 @@ def merge_alike(signature: Signature, arrays: Collection[Placed]) -> dict[str, i
     return merged
 
 
+def _choose_lanes(
+    limits: _Thresholds, runs: list[int], steps: list[float], is_folded: list[bool]
+) -> int:
+    by_step = sorted(range(len(runs)), key=lambda i: steps[i])
+    long_enough = [i for i in by_step if runs[i] >= (limits.row if is_folded[i] else SHORTEST_RUN)]
+    # With no dimension long enough speed is no concern, so every such call shares one kernel.
+    lanes = long_enough[0] if long_enough else len(runs) - 1
+    if not long_enough or lanes == by_step[0] or steps[lanes] == math.inf:
+        return lanes
+    fastest, second = by_step[:2]
+    if is_folded[second] and runs[fastest] >= limits.plain_row:  # they may be one nest of folds
+        return fastest
+    nearer = max(fastest, second, key=lambda i: runs[i])
+    return nearer if runs[nearer] >= limits.near_row else lanes
+
+
 def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[str, int]) -> Layout:
     """It is also right if the results' strides then keep the `merged` dimensions apart."""
     if not lead.dims:
@@ -125,9 +144,7 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
         steps.append(abs(strides[axis]) or math.inf if run and run[0] != 1 else math.inf)
     is_folded = [dim.text in signature.folded_dims for dim in lead.dims]
     numbers = range(len(sizes))
-    long_enough = [i for i in numbers if runs[i] >= (limits.row if is_folded[i] else SHORTEST_RUN)]
-    # With no dimension long enough speed is no concern, so every such call shares one kernel.
-    lanes = min(long_enough, key=lambda i: steps[i], default=numbers[-1])
+    lanes = _choose_lanes(limits, runs, steps, is_folded)
     inner: tuple[int, ...] = ()
     if len(sizes) > 1 and not any(is_folded):
         fastest, second, *_ = sorted(numbers, key=lambda i: steps[i])
