@@ -26,11 +26,8 @@ class AccessPrinter(TilePrinter):
             lanes = [p.counter.size for p in write.access.places if p.counter and p.is_lanes]
             if lanes and (buffer.role, buffer.dtype) == ("argument", self.block.schedule.real):
                 run = self.block.extent(lanes[0])
-                run = (
-                    f"lc_run_length(&{self.block.pieces(lanes[0])}, {run})"
-                    if is_group(lanes[0])
-                    else run
-                )
+                if is_group(lanes[0]):
+                    run = f"lc_run_length(&{self.block.pieces(lanes[0])}, {run})"
                 flag = self.large[write.access] = f"is_large{len(self.large)}"
                 self.line(
                     f"const int {flag} = lc_outgrows_cache({self.block.cells(buffer)}, {run});"
@@ -55,8 +52,8 @@ class AccessPrinter(TilePrinter):
     @contextlib.contextmanager
     def in_runs(self, loop: ir.Loop) -> Iterator[None]:
         """Around a block's steps, brings uneven arrays into buffers and out of them."""
-        name, moves = loop.counter.name, self.pieced_moves(loop) * self.can_span_runs(loop)
-        drains = []
+        moves = self.pieced_moves(loop) if self.can_span_runs(loop) else []
+        name, drains = loop.counter.name, []
         for number, (access, dim) in enumerate({m.access: dim for m, dim in moves}.items()):
             run, size = f"{name}_run{number}", item_bytes(access.buffer)
             strides = self.block.strides(access.buffer, dim)

@@ -87,15 +87,7 @@ class CPrinter(AccessPrinter):
             with self.in_runs(loop):
                 self.steps(loop, steps, pieced)
             for total in sums:
-                whole, part = self._total(total, "all"), self._total(total, "part")
-                add = f"{whole} = lc_wide_add({whole}, {part})"
-                if counter.is_lanes:
-                    self.each(total.is_varying, add)
-                    continue
-                with self.braces(f"if ({first} == {low} && {end} == {high})"):
-                    self.each(total.is_varying, f"{self.name(total)} = {part}")
-                with self.braces("else"):
-                    self.each(total.is_varying, f"{self.name(total)} = lc_wide_narrow({add})")
+                self._add_block(total, counter, f"{first} == {low} && {end} == {high}")
         for fold in folds:
             self._finish_fold(fold, counter)
         for scan in scans:
@@ -175,13 +167,10 @@ class CPrinter(AccessPrinter):
                 ahead = f"LC_AHEAD * {along}"
             elif loop.counter is not row:
                 ahead = "0" if isinstance(moves[access], ir.Write) else across
-            fetch, flag = (
-                f"lc_prefetch({self.start(access)}, {ahead}, {size});",
-                self.large.get(access),
-            )
-            self.line(
-                f"if (!lc_can_stream({flag}, {self.start(access)})) {fetch}" if flag else fetch
-            )
+            fetch = f"lc_prefetch({self.start(access)}, {ahead}, {size});"
+            if flag := self.large.get(access):
+                fetch = f"if (!lc_can_stream({flag}, {self.start(access)})) {fetch}"
+            self.line(fetch)
 
     def _total(self, var: ir.Var, stage: str) -> str:
         return f"{var.name}_{stage}" + "[u]" * var.is_varying
@@ -215,6 +204,18 @@ class CPrinter(AccessPrinter):
             dead = f"lc_{v}live(terms[u], LC_LIVE, {neutral(fold.op, var.kind)})"
             self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
             self.line(f"{total} = {join}(LC_JOINED({join}, terms), {total});")
+
+    def _add_block(self, total: ir.Var, counter: ir.Counter, is_only_block: str) -> None:
+        """Adds a block's sum to the wide one, which a short row can do without."""
+        whole, part = self._total(total, "all"), self._total(total, "part")
+        add = f"{whole} = lc_wide_add({whole}, {part})"
+        if counter.is_lanes:
+            self.each(total.is_varying, add)
+            return
+        with self.braces(f"if ({is_only_block})"):
+            self.each(total.is_varying, f"{self.name(total)} = {part}")
+        with self.braces("else"):
+            self.each(total.is_varying, f"{self.name(total)} = lc_wide_narrow({add})")
 
     def _finish_fold(self, fold: ir.Fold, counter: ir.Counter) -> None:
         var, total = fold.var, self._total(fold.var, "all")

@@ -100,10 +100,12 @@ class _Expander:
 
     def _above(self, mixture: Node, term: Node) -> Node | None:
         """mixture - term, where that is one of its own terms, which then cancels exactly."""
-        terms, excess = self.mixtures.get(mixture, ([], term))
+        if mixture not in self.mixtures:
+            return None
+        terms, excess = self.mixtures[mixture]
         log_weight, x = _weighted(term)
         for way, ordered in (("sub", terms), ("add", terms[::-1])):
-            if terms and ordered[0][1] is x:
+            if ordered[0][1] is x:
                 other = apply(way, ordered[1][0], self._gap(terms[0][1], terms[1][1], "sub"))
                 larger = apply("sub", apply("larger", ordered[0][0], other), log_weight)
                 return apply("add", larger, excess)
