@@ -169,6 +169,13 @@ def test_torch_compile_with_dynamic_shapes_and_a_changing_option(device):
     assert counter.frame_count == 1
 
 
+def test_one_compiled_step_takes_several_losses(device):
+    step = torch.compile(lambda f, x, y: f(x, y), fullgraph=True, backend="aot_eager")
+    x, y = torch.randn(2, 6, 5)
+    for name in ("mse_loss", "l1_loss", "huber_loss"):
+        close(step(getattr(losses, name), x, y), getattr(F, name)(x, y))
+
+
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
 def test_inductor_with_outputs_and_a_loss_that_is_loaded_on_first_use(device):
     vars(losses).pop("soft_cross_entropy", None)

@@ -24,7 +24,7 @@ _SETTINGS = frozenset([bool, int, float, str, tuple, type(None)])
 _ARRAY_KEYS: dict[type, Callable[[Any], Hashable]] = {}  # for the array types met so far
 _KEYS = itertools.count()
 # For frameworks whose compiled graphs can hold a number, but no object.
-LOSSES: weakref.WeakValueDictionary[int, Loss] = weakref.WeakValueDictionary()
+LOSSES: weakref.WeakValueDictionary[str, Loss] = weakref.WeakValueDictionary()
 
 
 class Loss:
@@ -44,7 +44,7 @@ class Loss:
         self._forms: dict[Hashable, tuple[Form, list[tuple[str, int]]]] = {}
         self._calls: dict[Hashable, Call] = {}
         self.usual_upstream = 1.0  # the last backward pass's cotangent, which the next likely has
-        self.key = next(_KEYS)
+        self.key = str(next(_KEYS))  # torch.compile would make a changing integer symbolic
         LOSSES[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:

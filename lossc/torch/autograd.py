@@ -23,7 +23,7 @@ Adjust = Callable[[Any, Tensors, list[torch.Tensor], torch.Tensor], bool]
 _LARGE_ON_DEVICE = 2**22  # for fewer elements, more launches cost more than a second read
 _SEED = seed_name(1, VALUE)
 # The last upstream gradient of each loss on each device. A CUDA graph may hold one, so they stay.
-_usual_upstreams: dict[tuple[int, torch.device], torch.Tensor] = {}
+_usual_upstreams: dict[tuple[str, torch.device], torch.Tensor] = {}
 _requires_grad = operator.attrgetter("requires_grad")
 _is_transforming = torch._C._are_functorch_transforms_active
 

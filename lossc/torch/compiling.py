@@ -23,7 +23,7 @@ _OPTION = "$option:"  # a tensor that holds a float option which changes from st
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _encode(key: int, request: Any, tensors: Any, options: Any, integers: Any) -> str:
+def _encode(key: str, request: Any, tensors: Any, options: Any, integers: Any) -> str:
     # The digest keeps PyTorch's disk cache from taking another process's loss for this one.
     identity = digest(ascii(LOSSES[key].signature).encode())
     return repr(
@@ -36,7 +36,7 @@ def _plain(request: Request) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(1024)
-def _decode(text: str) -> tuple[int, Request, tuple[str, ...], dict[str, Any], tuple[str, ...]]:
+def _decode(text: str) -> tuple[str, Request, tuple[str, ...], dict[str, Any], tuple[str, ...]]:
     key, (reduction, results, pullbacks), tensors, options, integers, _ = ast.literal_eval(text)
     request = Request(reduction, results, tuple(Pullback(*pullback) for pullback in pullbacks))
     read = {"inf": torch.inf, "-inf": -torch.inf, "nan": torch.nan}
