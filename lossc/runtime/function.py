@@ -23,7 +23,7 @@ _CALLS_KEPT = 256
 _SETTINGS = frozenset([bool, int, float, str, tuple, type(None)])
 _ARRAY_KEYS: dict[type, Callable[[Any], Hashable]] = {}  # for the array types met so far
 _KEYS = itertools.count()
-# For frameworks whose compiled graphs can hold a number, but no object.
+# For frameworks whose compiled graphs can hold text, but no object.
 LOSSES: weakref.WeakValueDictionary[str, Loss] = weakref.WeakValueDictionary()
 
 

@@ -134,14 +134,15 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
     sizes, runs, steps = [], [], []
     for number, dim in enumerate(lead.dims):
         shape = tuple(lead.view.shape[axis] for axis in lead.axes[number])
-        shape = (merged[dim.text],) if dim.text in merged else shape
+        if dim.text in merged:
+            shape = (merged[dim.text],)
         strides, run, axis = lead.strides_of(number), shape[:1], 0
         if dim.is_group:
             pieces = find_pieces(dim.text, shape, [lead], dim.text in signature.ordered_groups)
             run, axis = (pieces.runs[0][:1], pieces.runs[0][1]) if pieces.runs else ((), 0)
         sizes.append(math.prod(shape))
         runs.append(run[0] if run else 1)
-        steps.append(abs(strides[axis]) or math.inf if run and run[0] != 1 else math.inf)
+        steps.append(abs(strides[axis]) if runs[-1] != 1 and strides[axis] else math.inf)
     is_folded = [dim.text in signature.folded_dims for dim in lead.dims]
     numbers = range(len(sizes))
     lanes = _choose_lanes(limits, runs, steps, is_folded)
