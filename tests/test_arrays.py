@@ -301,6 +301,18 @@ def test_a_like_call_with_other_types_is_not_mistaken_for_the_last():
         assert losses.cumsum(array).tolist() == np.cumsum(array).tolist()
 
 
+def test_a_repeated_call_takes_its_own_arrays_in_any_order_and_names_a_fault():
+    a, b = np.array([1.0, 2.0]), np.array([4.0, 8.0])
+    gradients = [
+        losses.mse_loss.value_and_grad(target=t, wrt="target", input=x)[1]
+        for t, x in [(a, b), (b, a), (a, a)]
+    ]
+    assert np.array(gradients).tolist() == [[-3, -6], [3, 6], [0, 0]]
+    assert CE(target=np.array([0]), logits=np.zeros((1, 2))) == pytest.approx(np.log(2))
+    with pytest.raises(lossc.InputError, match=r"target\[0\] is 2"):
+        CE(target=np.array([2]), logits=np.zeros((1, 2)))
+
+
 PAIRS = lossc.compile("""
 loss near(x: float[*N, D]):
     distance[i, j] = sum((x[i, d] - x[j, d]) ** 2 for d)

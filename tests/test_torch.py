@@ -149,6 +149,13 @@ def test_torch_func(device):
         close(transform(losses.cross_entropy), transform(F.cross_entropy))
 
 
+def test_a_tensor_that_outlived_its_transform(device):
+    (x, y), kept = batch(), []
+    torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(x)
+    weight = torch.ones(x.shape[1], requires_grad=True)
+    close(losses.cross_entropy(kept[0], y, weight), F.cross_entropy(2 * x, y))
+
+
 def test_torch_compile_with_dynamic_shapes_and_a_changing_option(device):
     from torch._dynamo.testing import CompileCounterWithBackend
 

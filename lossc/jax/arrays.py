@@ -105,7 +105,10 @@ class Jax(Library):
     def evaluator(
         self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
     ) -> Evaluator:
-        return lambda arrays: self.evaluate(loss, request, arrays, options, {})
+        names = tuple(arrays)
+        return lambda values: self.evaluate(
+            loss, request, dict(zip(names, values, strict=True)), options, {}
+        )
 
     def execute(
         self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any

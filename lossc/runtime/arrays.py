@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from lossc.runtime.kernel import Bound
     from lossc.runtime.variant import Request
 
-Evaluator = Callable[[dict[str, Any]], list[Any]]
+Arrays = tuple[Any, ...]
+Evaluator = Callable[[Arrays], Sequence[Any]]
 # fmt: off
 ITEM_BYTES = {
     "bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,
@@ -32,8 +33,10 @@ ADAPTERS = {
 }
 # fmt: on
 
-_word_at = ctypes.c_size_t.from_address
-_OBJECT_BYTES = object.__basicsize__
+# An array's address is the first field of NumPy's C struct, where this finds it from the array's id.
+# `array.ctypes.data` takes ten times as long.
+_FIRST_FIELDS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+_WORD_SHIFT = ctypes.sizeof(ctypes.c_size_t).bit_length() - 1
 
 
 class View(NamedTuple):
@@ -64,28 +67,26 @@ class Library:
         arrays: dict[str, Any],
         options: dict[str, Any],
         out: dict[str, Any],
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         """The request's results. An adapter joins its library's autograd here."""
         return loss.prepare(self, request, arrays, options, out).run(self, arrays, out)
 
     def evaluator(
         self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
     ) -> Evaluator:
-        """`evaluate` for all arrays with the keys of these, with what can be worked out beforehand."""
-        run = loss.prepare(self, request, arrays, options, {}).run
-        return lambda arrays: run(self, arrays, {})
+        """`evaluate` for all arrays with the keys and the order of these."""
+        return loss.prepare(self, request, arrays, options, {}).evaluator(self, tuple(arrays))
 
     def execute(
         self, bound: Bound, operands: dict[str, Any], out: dict[str, Any], like: Any
     ) -> tuple[dict[str, Any], list[int] | None]:
         """Runs a kernel. Gives at least its results by name, and the witnesses of any faults."""
         arrays = operands | out
-        if bound.allocators is None:
-            bound.allocators = {name: self.allocator(view) for name, view in bound.results.items()}
-        for name, allocate in bound.allocators.items():
+        for name, view in bound.results.items():
             if name not in out:
-                arrays[name] = allocate(like)
-        return arrays, bound.launch(self.addresses(bound.in_order(arrays)), self, like)
+                arrays[name] = self.empty(view, like)
+        addresses = self.addresses([arrays[name] for name in bound.plan.arguments])
+        return arrays, bound.launch(addresses, self, like)
 
     def algebra(self) -> Algebra:
         from lossc.runtime.algebra import Algebra
@@ -110,12 +111,11 @@ class Library:
         return self.view(array).dtype
 
     def address(self, array: Any) -> int:
-        # The first field of NumPy's C struct. `array.ctypes.data` takes six times as long.
-        return _word_at(id(array) + _OBJECT_BYTES).value
+        return _FIRST_FIELDS[id(array) >> _WORD_SHIFT]  # type: ignore[no-any-return]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
         if self is NUMPY:  # spares a call for each
-            return [_word_at(id(array) + _OBJECT_BYTES).value for array in arrays]
+            return [_FIRST_FIELDS[id(array) >> _WORD_SHIFT] for array in arrays]
         return list(map(self.address, arrays))
 
     def empty(self, view: View, like: Any) -> Any:
@@ -131,8 +131,8 @@ class Library:
         shape, axes, size = packing(view)
         if self is not NUMPY or axes or size >= recycle.SMALLEST_BYTES:
             return functools.partial(self.empty, view)
-        dtype = np.dtype(view.dtype)
-        return lambda like: np.empty(shape, dtype)
+        dtype, empty = np.dtype(view.dtype), np.empty
+        return lambda like: empty(shape, dtype)
 
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)

@@ -15,7 +15,7 @@ import numpy as np
 
 from lossc.errors import InputError
 from lossc.runtime import variant as names
-from lossc.runtime.arrays import Library, View, dense_view, memory_order
+from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Provider, picker
@@ -45,7 +45,7 @@ class Call(Binding):
         self.built = built = self._choose(provider, wanted, library.has_matmul, bool(out))
         self._adapt_inputs()
         self._place_results(wanted, out)
-        self.pipeline, self._wanted = None, picker(request.results)
+        self.pipeline = None
         if built.stages:
             from lossc.runtime.pipeline import Pipeline
 
@@ -174,14 +174,41 @@ class Call(Binding):
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
         else:
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
-            if witnesses and (
-                fault := first_fault(
-                    self.bound.plan, witnesses, self, self.values, self.pieces, library, arrays
-                )
-            ):
-                raise fault
+            if witnesses:
+                self._raise_fault(library, witnesses, arrays)
         for name, view in self.finishing.items():
             results[name] = library.convert(library.sum_to(results[name], view.shape), view.dtype)
             if name in out:
                 out[name][...], results[name] = results[name], out[name]
-        return [*self._wanted(results)]
+        return [results[name] for name in self.request.results]
+
+    def evaluator(
+        self, library: Library, inputs: tuple[str, ...], rounds: bool = True
+    ) -> Evaluator:
+        """`run` for arrays in this order. A small call would spend its time on finding them by name."""
+        if self.pipeline or self.constants or self.conversions or self.finishing:
+            return lambda arrays: self.run(
+                library, dict(zip(inputs, arrays, strict=True)), {}, rounds
+            )
+        bound, lead, addresses = self.bound, inputs.index(self.lead), library.addresses
+        every = (*inputs, *bound.results)
+        arguments, results = (
+            picker(bound.plan.arguments, every),
+            picker(self.request.results, every),
+        )
+        allocators = list(map(library.allocator, bound.results.values()))
+
+        def evaluate(arrays: Arrays) -> Arrays:
+            like = arrays[lead]
+            for allocate in allocators:
+                arrays += (allocate(like),)
+            if witnesses := bound.launch(addresses(arguments(arrays)), library, like):
+                self._raise_fault(library, witnesses, dict(zip(every, arrays, strict=True)))
+            return results(arrays)
+
+        return evaluate
+
+    def _raise_fault(self, library: Library, witnesses: list[int], arrays: dict[str, Any]) -> None:
+        plan = self.bound.plan
+        if fault := first_fault(plan, witnesses, self, self.values, self.pieces, library, arrays):
+            raise fault

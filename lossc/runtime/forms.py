@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arguments import gather, match, missing, names_of, take_options, take_settings
-from lossc.runtime.arrays import Evaluator, Library
+from lossc.runtime.arrays import Library
 from lossc.runtime.signature import REDUCTIONS, Signature
 from lossc.runtime.variant import VALUE, Pullback, Request, value_and_gradients
-
-if TYPE_CHECKING:
-    from lossc.runtime.function import Loss
 
 Mode = Literal["value", "gradient", "hessian"]
 SEED = names.seed_name(1, VALUE)
@@ -32,18 +30,8 @@ class Form:
         self.library, self.request, self.options = library, request, options
         self.outputs, self.is_one_gradient = outputs, is_one_gradient
         self.gradients = len(request.pullbacks[0].wrt) if request.pullbacks else 0
-        self.evaluate: Evaluator | None = None
 
-    def run(self, loss: Loss, arrays: dict[str, Any], out: dict[str, Any]) -> Any:
-        if out:
-            return self.arrange(
-                self.library.evaluate(loss, self.request, arrays, self.options, out)
-            )
-        if self.evaluate is None:
-            self.evaluate = self.library.evaluator(loss, self.request, arrays, self.options)
-        return self.arrange(self.evaluate(arrays))
-
-    def arrange(self, results: list[Any]) -> Any:
+    def arrange(self, results: Sequence[Any]) -> Any:
         """The results as the caller gets them."""
         present = self.library.present
         if self.outputs is None:  # the usual calls, whose time may all be here

@@ -11,10 +11,10 @@ from typing import Any
 
 from lossc.errors import InputError
 from lossc.runtime.arguments import match, take_options
-from lossc.runtime.arrays import Library
+from lossc.runtime.arrays import Evaluator, Library
 from lossc.runtime.call import Call
 from lossc.runtime.forms import SEED, Form, Mode, read_call, take_outputs, take_reduction
-from lossc.runtime.kernel import Provider
+from lossc.runtime.kernel import Picker, Provider, picker
 from lossc.runtime.shapes import Shape, Sizes
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import Request, value_and_gradients
@@ -41,7 +41,7 @@ class Loss:
         self.signature, self.provider = signature, provider
         self.__name__ = signature.name
         self.__signature__ = python_signature(signature)
-        self._forms: dict[Hashable, tuple[Form, list[tuple[str, int]]]] = {}
+        self._forms: dict[Hashable, tuple[Callable[..., Any], Evaluator, Picker]] = {}
         self._calls: dict[Hashable, Call] = {}
         self.usual_upstream = 1.0  # the last backward pass's cotangent, which the next likely has
         self.key = str(next(_KEYS))  # torch.compile would make a changing integer symbolic
@@ -110,46 +110,34 @@ class Loss:
     def _invoke(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         torch = sys.modules.get("torch")
         if torch is not None and torch.compiler.is_compiling():
-            form, arrays, out = read_call(self.signature, mode, args, kwargs, True)
-            return form.arrange(
-                form.library.evaluate(self, form.request, arrays, form.options, out)
-            )
+            return self._run_once(*read_call(self.signature, mode, args, kwargs, True))
         # Reading the arguments takes longer than a small kernel, so a call like an earlier one skips it.
         values = (*args, *kwargs.values())
         try:
-            form, places = self._forms[_key(mode, kwargs, values)]
+            arrange, evaluate, pick = self._forms[_key(mode, kwargs, values)]
         except (KeyError, TypeError):
             pass
         else:
-            arrays = {}
-            for name, place in places:
-                arrays[name] = values[place]
-            return form.run(self, arrays, {})
-        given = [*list(self.signature.by_name)[: len(args)], *kwargs]
+            return arrange(evaluate(pick(values)))
+        keywords = list(kwargs)
+        given = [*self.signature.by_name][: len(args)]
+        given += [SEED if name == "cotangent" else name for name in keywords]
         form, arrays, out = read_call(self.signature, mode, args, kwargs, False)
-        self._remember(form, mode, given, len(args), values, arrays)
-        return form.run(self, arrays, out)
-
-    def _remember(
-        self,
-        form: Form,
-        mode: Mode,
-        given: list[str],
-        by_position: int,
-        values: tuple[Any, ...],
-        arrays: dict[str, Any],
-    ) -> None:
-        """Keeps a form that follows from the arguments' keys alone."""
-        names = [SEED if name == "cotangent" else name for name in given]
-        if all(
+        follows_from_keys = all(
             arrays[name] is value if name in arrays else type(value) in _SETTINGS and name != "out"
-            for name, value in zip(names, values, strict=True)
-        ):
-            _ARRAY_KEYS.update({type(x): form.library.key for x in arrays.values()})
-            if len(self._forms) >= _CALLS_KEPT:
-                self._forms = {}
-            key = _key(mode, given[by_position:], values)
-            self._forms[key] = form, [(name, names.index(name)) for name in arrays]
+            for name, value in zip(given, values, strict=True)
+        )
+        if not follows_from_keys:
+            return self._run_once(form, arrays, out)
+        evaluate = form.library.evaluator(self, form.request, arrays, form.options)
+        _ARRAY_KEYS.update({type(x): form.library.key for x in arrays.values()})
+        if len(self._forms) >= _CALLS_KEPT:
+            self._forms = {}
+        self._forms[_key(mode, keywords, values)] = form.arrange, evaluate, picker(arrays, given)
+        return form.arrange(evaluate(tuple(arrays.values())))
+
+    def _run_once(self, form: Form, arrays: dict[str, Any], out: dict[str, Any]) -> Any:
+        return form.arrange(form.library.evaluate(self, form.request, arrays, form.options, out))
 
 
 def _key(mode: Mode, keywords: Iterable[str], values: tuple[Any, ...]) -> Hashable:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Protocol
 
-from lossc.runtime.arrays import Library, View
+from lossc.runtime.arrays import Arrays, Library, View
 from lossc.runtime.formula import evaluate, extent
 from lossc.runtime.layout import Pieces, Placed
 from lossc.runtime.plan import MAX_PIECES, Plan, Word
@@ -19,6 +19,7 @@ from lossc.runtime.variant import Variant
 
 # Takes the arguments' addresses, their library and one of them. Gives the faults' witnesses, if any.
 Launch = Callable[[list[int], Library, Any], list[int] | None]
+Picker = Callable[[Arrays], Arrays]
 
 
 class Kernel(ABC):
@@ -45,9 +46,10 @@ class Provider(Protocol):
         """This variant, or a more general one."""
 
 
-def picker(names: tuple[str, ...]) -> Callable[[Mapping[str, Any]], Sequence[Any]]:
-    """Takes these from a mapping, faster than a comprehension does."""
-    return itemgetter(*names) if len(names) > 1 else lambda arrays: [arrays[n] for n in names]
+def picker(wanted: Iterable[object], among: Sequence[object]) -> Picker:
+    """Takes these from a tuple in the order of `among`, faster than a comprehension does."""
+    first, *rest = map(among.index, wanted)
+    return itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
 
 
 class Bound:
@@ -64,8 +66,6 @@ class Bound:
         self.kernel, self.plan, self.device = kernel, kernel.plan, device
         self.results: dict[str, View] = {name: placed[name].view for name in self.plan.results}
         self.words = b"".join(_pack(word, values, placed, pieces) for word in self.plan.words)
-        self.in_order = picker(self.plan.arguments)
-        self.allocators: dict[str, Callable[[Any], Any]] | None = None  # made by the first run
         self.launch = kernel.bind(self.words, values, device)
 
 

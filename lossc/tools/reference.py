@@ -15,7 +15,7 @@ from lossc.ir.interpreter import Array, Interpreter
 from lossc.ir.nodes import Apply, Node, postorder
 from lossc.ir.program import Program
 from lossc.ir.special import INT_MAX
-from lossc.runtime.arrays import NUMPY
+from lossc.runtime.arrays import NUMPY, Evaluator
 from lossc.runtime.binding import Binding
 from lossc.runtime.function import Loss
 from lossc.runtime.signature import Spec
@@ -83,6 +83,9 @@ class Interpretation:
             is_gradient = name.startswith("$grad") and source in arrays
             results.append(NUMPY.sum_to(result, arrays[source].shape) if is_gradient else result)
         return results
+
+    def evaluator(self, library: Any, inputs: tuple[str, ...]) -> Evaluator:
+        return lambda arrays: self.run(library, dict(zip(inputs, arrays, strict=True)), {})
 
     def finite_differences(self, name: str, most: int = 64) -> tuple[Array, Array]:
         """The gradient of the value as it was written, and how far off each element may be.

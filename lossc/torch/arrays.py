@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Torch(Library):
         arrays: dict[str, Any],
         options: dict[str, Any],
         out: dict[str, Any],
-    ) -> list[Any]:
+    ) -> Sequence[Any]:
         if not autograd.is_recording([*arrays.values(), *out.values()]):
             results = super().evaluate(loss, request, arrays, options, out)
             if out:
@@ -74,7 +74,7 @@ class Torch(Library):
                 "'out' cannot join autograd, but a tensor requires grad: "
                 "detach it, or call under torch.no_grad()"
             )
-        return self.evaluator(loss, request, arrays, options)(arrays)
+        return self.evaluator(loss, request, arrays, options)(tuple(arrays.values()))
 
     def evaluator(
         self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
@@ -113,6 +113,9 @@ class Torch(Library):
 
     def address(self, array: Any) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, arrays))
 
     def empty(self, view: View, like: Any) -> Any:
         dtype, strides, size = _allocation(view)

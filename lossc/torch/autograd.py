@@ -6,18 +6,20 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
-from lossc.runtime.arrays import Library
+from lossc.runtime.arrays import Evaluator, Library
+from lossc.runtime.kernel import picker
 from lossc.runtime.variant import SHARD, VALUE, Request, seed_name, value_and_gradients
 
 if TYPE_CHECKING:
     from lossc.runtime.call import Call
     from lossc.runtime.function import Loss
 
+_T = TypeVar("_T")
 Tensors = tuple[torch.Tensor, ...]
 Adjust = Callable[[Any, Tensors, list[torch.Tensor], torch.Tensor], bool]
 _LARGE_ON_DEVICE = 2**22  # for fewer elements, more launches cost more than a second read
@@ -25,6 +27,7 @@ _SEED = seed_name(1, VALUE)
 # The last upstream gradient of each loss on each device. A CUDA graph may hold one, so they stay.
 _usual_upstreams: dict[tuple[str, torch.device], torch.Tensor] = {}
 _requires_grad = operator.attrgetter("requires_grad")
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _is_transforming = torch._C._are_functorch_transforms_active
 
 
@@ -42,7 +45,10 @@ class Task:
         self.library, self.loss, self.request, self.options = library, loss, request, options
         self.names, self.fusion = tuple(arrays), self._fusion(list(arrays.values()))
         self.keys = list(map(library.key, arrays.values()))
-        self.calls: dict[tuple[bool, ...], Call] = {}
+        self.fused: dict[tuple[tuple[bool, ...], bool], _Fused] = {}
+        self._run: Evaluator | None = None
+        # Outside a transform, `Function.apply` only unwraps tensors before this, and takes long over it.
+        self._apply: Any = self.fusion and super(torch.autograd.Function, self.fusion).apply  # type: ignore[misc]
 
     def _fusion(self, tensors: list[torch.Tensor]) -> Any:
         """How a scalar loss's gradient is computed with its value, if that pays."""
@@ -55,30 +61,40 @@ class Task:
             return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
         return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
 
-    def evaluate(self, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-        tensors = arrays.values()
-        if not is_recording(tensors):
-            return self.run(arrays)
+    def evaluate(self, tensors: Tensors) -> Sequence[torch.Tensor]:
         if _is_transforming():
-            return list(_Transformable.apply(self, *tensors))  # type: ignore[no-untyped-call]
+            return _Transformable.apply(self, *tensors)  # type: ignore[no-untyped-call,no-any-return]
+        if not is_recording(tensors):
+            return self.run(tensors)
         if self.fusion:
-            return [self.fusion.apply(self, *tensors)]
-        return list(_Plain.apply(self, *tensors))  # type: ignore[no-untyped-call]
+            return (self._apply(self, *map(_unwrap_if_dead, tensors)),)
+        return _Plain.apply(self, *tensors)  # type: ignore[no-untyped-call,no-any-return]
+
+    def named(self, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return dict(zip(self.names, tensors, strict=True))
 
     def prepare(self, request: Request, arrays: dict[str, torch.Tensor]) -> Call:
         return self.loss.prepare(self.library, request, arrays, self.options, {})
 
-    def run(self, arrays: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-        if () not in self.calls:
-            self.calls[()] = self.prepare(self.request, arrays)
-        return self.calls[()].run(self.library, arrays, {})
+    def run(self, tensors: Tensors) -> Sequence[torch.Tensor]:
+        if self._run is None:
+            call = self.prepare(self.request, self.named(tensors))
+            self._run = call.evaluator(self.library, self.names)
+        return self._run(tensors)
 
-    def with_gradients(self, arrays: dict[str, torch.Tensor], needs: tuple[bool, ...]) -> Call:
-        key = (*needs, _SEED in arrays)
-        if key not in self.calls:
-            request = value_and_gradients(self.request.reduction, (), _needed(self.names, needs))
-            self.calls[key] = self.prepare(request, arrays)
-        return self.calls[key]
+
+class _Fused:
+    """A task's value with the gradients that a graph needs."""
+
+    def __init__(
+        self, task: Task, needs: Sequence[bool], tensors: Tensors, seed: Tensors, rounds: bool
+    ) -> None:
+        arrays = task.named(tensors) | dict(zip([_SEED], seed, strict=False))
+        wrt = _needed(task.names, needs)
+        self.call = task.prepare(value_and_gradients(task.request.reduction, (), wrt), arrays)
+        self.evaluate = self.call.evaluator(task.library, tuple(arrays), rounds)
+        # From None and the gradients, what backward returns for the task and each tensor.
+        self.spread = picker([None, *spread(needs, wrt)], [None, *wrt])
 
 
 def is_recording(tensors: Iterable[torch.Tensor]) -> bool:
@@ -104,7 +120,7 @@ def _needed(names: Sequence[str], needs: Sequence[bool]) -> tuple[str, ...]:
     return tuple(name for name, is_needed in zip(names, needs, strict=True) if is_needed)
 
 
-def spread(needs: Sequence[bool], gradients: Iterable[torch.Tensor]) -> list[torch.Tensor | None]:
+def spread(needs: Sequence[bool], gradients: Iterable[_T]) -> list[_T | None]:
     found = iter(gradients)
     return [next(found) if is_needed else None for is_needed in needs]
 
@@ -126,7 +142,7 @@ def _recompute(
     request, seeds = pull_back(task.request, task.names, needs, upstream)
     if not seeds:
         return (None,) * (len(needs) + 1)
-    arrays = dict(zip(task.names, saved, strict=True)) | seeds
+    arrays = task.named(saved) | seeds
     return None, *spread(needs, task.library.evaluate(task.loss, request, arrays, task.options, {}))
 
 
@@ -134,21 +150,21 @@ class _Plain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> Tensors:
         _save(ctx, task, tensors)
-        return tuple(task.run(dict(zip(task.names, tensors, strict=True))))
+        return tuple(task.run(tensors))
 
     backward = staticmethod(_backward)
 
 
 def _fuse(
-    ctx: Any, task: Task, tensors: Tensors, seed: torch.Tensor | None, rounds: bool = True
+    ctx: Any, task: Task, tensors: Tensors, seed: Tensors, rounds: bool = True
 ) -> torch.Tensor:
-    """Gives the value, and leaves the gradients for the upstream gradient `seed` in `ctx`."""
+    """Gives the value, and leaves in `ctx` the gradients for the upstream one in `seed`, or for 1."""
     _save(ctx, task, tensors)
-    arrays = dict(zip(task.names, tensors, strict=True))
-    if seed is not None:
-        arrays[_SEED] = seed
-    ctx.call = call = task.with_gradients(arrays, ctx.needs_input_grad[1:])
-    value, *ctx.gradients = call.run(task.library, arrays, {}, rounds)
+    key = ctx.needs_input_grad, not seed
+    if (fused := task.fused.get(key)) is None:
+        fused = task.fused[key] = _Fused(task, key[0][1:], tensors, seed, rounds)
+    ctx.fused = fused
+    value, *ctx.gradients = fused.evaluate(tensors + seed)
     return value  # type: ignore[no-any-return]
 
 
@@ -160,7 +176,7 @@ def _hand_over(
     gradients, ctx.gradients = ctx.gradients, None
     is_usable = gradients and not (torch.is_grad_enabled() or _is_transforming())
     if is_usable and upstream is not None and adjust(ctx, saved, gradients, upstream):
-        return None, *spread(ctx.needs_input_grad[1:], gradients)
+        return ctx.fused.spread((None, *gradients))  # type: ignore[no-any-return]
     del gradients
     return _recompute(ctx, saved, [upstream])
 
@@ -178,7 +194,7 @@ class _GuessedOnHost(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.guess = guess = task.loss.usual_upstream
-        seed = None if guess == 1 else torch.tensor(guess, dtype=torch.float64, device="cpu")
+        seed = () if guess == 1 else (torch.tensor(guess, dtype=torch.float64, device="cpu"),)
         return _fuse(ctx, task, tensors, seed)
 
     backward = staticmethod(functools.partial(_hand_over, _compare))
@@ -187,9 +203,9 @@ class _GuessedOnHost(torch.autograd.Function):
 def _repeat(
     ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor
 ) -> bool:
-    task, call, is_wrong = ctx.task, ctx.call, upstream != ctx.guess
+    task, call, is_wrong = ctx.task, ctx.fused.call, upstream != ctx.guess
     ctx.usual.copy_(ctx.guess.copy_(upstream))
-    arrays = dict(zip(task.names, saved, strict=True)) | {_SEED: ctx.guess}
+    arrays = task.named(saved) | {_SEED: ctx.guess}
     # A hook may have given the saved tensors other strides or types.
     if not (call.can_repeat and list(map(task.library.key, saved)) == task.keys):
         return False
@@ -207,7 +223,7 @@ class _GuessedOnDevice(torch.autograd.Function):
         if key not in _usual_upstreams:
             _usual_upstreams[key] = torch.ones((), dtype=torch.float64, device=key[1])
         ctx.usual, ctx.guess = _usual_upstreams[key], _usual_upstreams[key].clone()
-        return _fuse(ctx, task, tensors, ctx.guess)
+        return _fuse(ctx, task, tensors, (ctx.guess,))
 
     backward = staticmethod(functools.partial(_hand_over, _repeat))
 
@@ -225,7 +241,7 @@ class _Scaled(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
-        return _fuse(ctx, task, tensors, None, rounds=False)
+        return _fuse(ctx, task, tensors, (), rounds=False)
 
     backward = staticmethod(functools.partial(_hand_over, _scale))
 
@@ -235,7 +251,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(task: Task, *tensors: torch.Tensor) -> Tensors:
-        arrays = dict(zip(task.names, tensors, strict=True))  # unwrapped, so of other shapes
+        arrays = task.named(tensors)  # unwrapped, so of other shapes
         return tuple(task.prepare(task.request, arrays).run(task.library, arrays, {}))
 
     @staticmethod
@@ -246,11 +262,10 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: tuple[Any, ...], task: Task, *tensors: torch.Tensor) -> Any:
-        def one(i: int) -> list[torch.Tensor]:
+        def one(i: int) -> Sequence[torch.Tensor]:
             pairs = zip(tensors, dims[1:], strict=True)
             own = (tensor if dim is None else tensor.select(dim, i) for tensor, dim in pairs)
-            arrays = dict(zip(task.names, own, strict=True))
-            return task.library.evaluate(task.loss, task.request, arrays, task.options, {})
+            return task.library.evaluate(task.loss, task.request, task.named(own), task.options, {})
 
         results = tuple(map(torch.stack, zip(*map(one, range(info.batch_size)), strict=True)))
         return results, (0,) * len(results)
