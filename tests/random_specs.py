@@ -1,6 +1,10 @@
 """Generates valid specs, and arrays of random shapes and strides for them."""
 
+import dataclasses
+
 import numpy as np
+
+from lossc.runtime.variant import Layout
 
 HEADER = """\
 loss f(
@@ -38,21 +42,26 @@ RANGES = {"n": "n in N", "c": "c in C"}
 
 
 class Generator:
+    given, conditions = READS, CONDITIONS
+
     def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
-        self.reads = {indices: list(reads) for indices, reads in READS.items()}
+        self.seed, self.random = seed, np.random.default_rng(seed)
+        self.reads = {indices: list(reads) for indices, reads in self.given.items()}
         self.lines, self.names = [], []
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
 
+    def within(self, table, indices):
+        return self.pick([k for k in table if set(k) <= set(indices)])
+
     def condition(self, indices):
-        return self.pick(CONDITIONS[self.pick([k for k in CONDITIONS if set(k) <= set(indices)])])
+        return self.pick(self.conditions[self.within(self.conditions, indices)])
 
     def expression(self, indices, depth):
         draw = self.random.random()
         if depth == 0:
-            own = indices if draw < 0.7 else self.pick([k for k in READS if set(k) <= set(indices)])
+            own = indices if draw < 0.7 else self.within(self.given, indices)
             return self.pick(self.reads[own])
         parts = [self.expression(indices, self.random.integers(depth)) for _ in range(2)]
         if draw < 0.15:
@@ -152,3 +161,11 @@ class Generator:
             "wrt": ("x", *floats),
             "outputs": (self.names[-1],) if random.random() < 0.4 else (),
         }
+
+    def layout(self, arguments):
+        layout = Layout(("x", self.pick([0, 1, 1])), self.pick([(), (), (0,), (1,), (0, 1)]))
+        if layout.lanes[1] == 0 and self.seed % 3 and (classes := len(arguments["u"])) < 64:
+            layout = dataclasses.replace(layout, sizes=((1, classes),))
+        if layout.lanes[1] == 0 and self.seed % 2:
+            layout = dataclasses.replace(layout, inner=(1,))
+        return layout

@@ -242,7 +242,8 @@ def test_the_hessians_diagonal(name, backend):
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((300, 10), 1), ((10, 300), 0), ((3, 300), 0)],  # transposed; copied; used where it lies
+    # Transposed, also through a buffer; copied; used where it lies.
+    [((300, 10), 1), ((300, 3), 1), ((300, 70), 1), ((10, 300), 0), ((3, 300), 0)],
 )
 def test_panels_of_short_rows_also_in_place(shape, axis, dtype, cpu):
     random = np.random.default_rng(0)
@@ -250,6 +251,21 @@ def test_panels_of_short_rows_also_in_place(shape, axis, dtype, cpu):
     _, wanted = cpu.agrees(losses.cross_entropy, x, y, axis=axis, reduction="sum")
     losses.cross_entropy.value_and_grad(x, y, axis=axis, reduction="sum", out=x)
     np.testing.assert_array_equal(x, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rows_of_two_short_dimensions_also_in_place(dtype, cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, J, D], y: float[N, J, D]):
+            return mean(sqrt(sum((x[n, j, d] - y[n, j, d]) ** 2 for d)) for j)
+    """).f
+    random = np.random.default_rng(0)
+    for joints, coordinates in [(17, 3), (1, 2), (20, 20)]:
+        x, y = random.normal(size=(2, 300, joints, coordinates + 1)).astype(dtype)
+        for own in (x[..., 1:].copy(), x[..., 1:], x[..., 1:].swapaxes(1, 2).copy().swapaxes(1, 2)):
+            _, wanted = cpu.agrees(f, own, y[..., 1:], reduction="sum")
+            f.value_and_grad(own, y[..., 1:], reduction="sum", out=own)
+            np.testing.assert_array_equal(own, wanted)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])

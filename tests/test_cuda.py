@@ -51,7 +51,7 @@ def test_every_library_kernel_compiles(share, tmp_path):
     name, dtype = [("cross_entropy", "bfloat16"), ("cumsum", "float64"), ("dice_loss", "float16")][
         share
     ]
-    for layout in variants.layouts(getattr(losses, name).signature)[:4]:
+    for layout in variants.layouts(getattr(losses, name).signature, "cuda")[:4]:
         texts += sources(name, dtype, layout)
     # No code differs between these two, so they share the slow front end.
     built = nvcc(

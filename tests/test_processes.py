@@ -147,11 +147,13 @@ RAGGED = """if True:
     from lossc import losses
     from lossc.tools.reference import Reference
     random = np.random.default_rng(0)
-    for rows, width in [(0, 3), (1, 1), (3, 33), (37, 5), (2, 129), (70, 1031)]:
+    joints = lossc.compile("loss f(x: float[N, J, D]):\\n return sum(sqrt(sum(x[n, j, d] ** 2 for d)) for j)").f
+    for rows, width in [(0, 3), (1, 1), (3, 33), (37, 5), (256, 3), (2, 129), (70, 1031)]:
         x, y = random.standard_normal((rows, width), "f"), random.integers(width, size=rows)
         for f, args, options in [
             (losses.cross_entropy, (x[::-1], y.astype("i2"), np.abs(x[:1].sum(0))), {"label_smoothing": 0.1}),
             (losses.listmle_loss, (x.astype("f8"),), {}),
+            (joints, (np.stack([x, x + 1], 2),), {}),
             (losses.binary_cross_entropy_with_logits, (x.astype("f2"), x > 0), {}),
             (losses.auc, (1 / (1 + np.exp(x.ravel().astype("f8"))), x.ravel()[::-1] > 0), {}),
         ]:

@@ -7,30 +7,27 @@ import os
 
 import numpy as np
 import pytest
+from random_blocks import BlockGenerator
 from random_specs import Generator
 
 import lossc
 from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime import binding, teams
-from lossc.runtime.variant import Layout
 from lossc.tools.reference import Reference
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("--specs")))
+        count = metafunc.config.getoption("--specs")
+        is_slow = metafunc.function is test_random_spec_over_blocks
+        metafunc.parametrize("seed", range(count // 2 if is_slow else count))
 
 
-def check(seed, backends, monkeypatch):
-    generator = Generator(seed)
+def check(generator, backends, monkeypatch):
     text, arguments = generator.spec(), generator.arguments()
-    print(text, {name: getattr(x, "shape", x) for name, x in arguments.items()})
     # Every schedule must be right for all arrays, so small ones can stand in for large ones.
-    layout = Layout(("x", generator.pick([0, 1, 1])), generator.pick([(), (), (0,), (1,), (0, 1)]))
-    if layout.lanes[1] == 0 and seed % 3 and (classes := len(arguments["u"])) < 64:
-        layout = dataclasses.replace(layout, sizes=((1, classes),))
-    if layout.lanes[1] == 0 and seed % 2:
-        layout = dataclasses.replace(layout, inner=(1,))
+    layout = generator.layout(arguments)
+    print(text, layout, {name: getattr(x, "shape", x) for name, x in arguments.items()})
     monkeypatch.setattr(binding, "choose_layout", lambda *_: layout)
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
     f = lossc.compile(text).f
@@ -53,12 +50,16 @@ def check(seed, backends, monkeypatch):
 
 
 def test_random_spec(seed, cpu, emulated, monkeypatch):
-    check(seed, [cpu, emulated], monkeypatch)
+    check(Generator(seed), [cpu, emulated], monkeypatch)
+
+
+def test_random_spec_over_blocks(seed, cpu, monkeypatch):
+    check(BlockGenerator(seed), [cpu], monkeypatch)
 
 
 @pytest.mark.gpu
 def test_random_spec_on_a_device(seed, gpu, monkeypatch):
-    check(seed, [gpu], monkeypatch)
+    check(Generator(seed), [gpu], monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["tanh", "sigmoid", "logaddexp"])
@@ -72,4 +73,4 @@ def test_a_wrong_derivative_rule_is_caught(name, monkeypatch):
     monkeypatch.setitem(PRIMITIVES, name, dataclasses.replace(right, partials=wrong))
     with pytest.raises(AssertionError, match="finite differences"):
         for seed in range(40):
-            check(seed, [], monkeypatch)
+            check(Generator(seed), [], monkeypatch)

@@ -187,3 +187,18 @@ def test_lanes_are_gathered_from_afar_only_if_every_near_dimension_is_short(shap
     views = {"x": dense_view("float32", shape, range(3), None)}
     views["m"] = dense_view("float32", shape[1:2], [0], None)
     assert Binding(f.signature, Request("mean"), views, {}).variant().layout.lanes == ("x", lanes)
+
+
+def test_folds_within_a_short_row_take_one_pass_over_memory():
+    f = lossc.compile("""
+        loss f(x: float[N, P, D], y: float[N, Q, D]):
+            e[n, p, q] = sum((x[n, p, d] - y[n, q, d]) ** 2 for d)
+            return mean(min(e[n, p, q] for q) for p)
+    """).f
+    views = {name: dense_view("float32", (500, 8, 3), range(3), None) for name in "xy"}
+    layout = Binding(f.signature, Request("mean"), views, {}).variant().layout
+    variant = variants.variant(f.signature, Wish(), layout=layout)
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert sum("x" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1
+    tables = [table for kernel in schedule.kernels for table in kernel.written("table")]
+    assert not any(table.dims for table in tables)

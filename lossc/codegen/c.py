@@ -7,7 +7,7 @@ from typing import Any
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_accesses import row_cell_bytes
 from lossc.codegen.c_kernel import CPrinter
-from lossc.codegen.c_panels import PanelPrinter
+from lossc.codegen.c_panels import PanelPrinter, find_panels
 from lossc.codegen.printer import (
     header_context,
     inner_nests,
@@ -25,7 +25,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
 
 def header_text(schedules: list[ir.Schedule]) -> str:
     library = {name: primitive for name, primitive in PRIMITIVES.items() if primitive.libm}
-    has_panels = any(PanelPrinter.suits(k) for schedule in schedules for k in schedule.kernels)
+    has_panels = any(find_panels(k, schedule) for schedule in schedules for k in schedule.kernels)
     context = header_context(schedules)
     return render("c/header.h.j2", library=library, has_panels=has_panels, **context)
 
@@ -48,7 +48,7 @@ def program_text(block: Block, entry: str, prefix: str) -> str:
 
 def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
     nests = inner_nests(kernel)
-    printer = (PanelPrinter if PanelPrinter.suits(kernel) else CPrinter)(kernel, block)
+    printer = (PanelPrinter if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
         "copies": printer.copies,

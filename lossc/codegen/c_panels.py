@@ -2,132 +2,215 @@
 
 A panel is a thread's copy of a block of rows, in which each column is contiguous. Short rows are
 transposed into it, and columns that lie far apart, in the same cache sets, are copied in long runs.
+A row may span several short dimensions, whose columns are then numbered in row-major order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import dataclass
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_kernel import CPrinter
 from lossc.codegen.c_tiles import LANE_TYPES, VECTOR_TYPES
 from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
+from lossc.schedule.jobs import is_few
 
 
-def _panel_moves(kernel: ir.Kernel) -> list[tuple[ir.Read | ir.Write, ir.Counter]]:
-    """The accesses to whole rows of arguments, each with the counter along the row."""
+@dataclass(frozen=True)
+class Panel:
+    buffer: ir.Buffer
+    rows: tuple[ir.Place | None, ...]  # the subscripts of a row, with None for each along it
+
+    @property
+    def dims(self) -> list[int]:
+        return [dim for dim, place in enumerate(self.rows) if place is None]
+
+
+def _panel_of(access: ir.Access, kernel: ir.Kernel) -> Panel:
+    return Panel(
+        access.buffer, tuple(p if p.counter in kernel.outer else None for p in access.places)
+    )
+
+
+def find_panels(kernel: ir.Kernel, schedule: ir.Schedule) -> dict[Panel, bool]:
+    """The arguments' rows that the kernel walks, and for each whether it is written."""
     if not kernel.is_across_rows or kernel.written("carry"):
-        return []
-    found = []
-    for loop in kernel.inner_loops:
-        for move in loop.body:
-            if isinstance(move, ir.Read | ir.Write) and move.access.buffer.role == "argument":
-                own = [p.counter for p in move.access.places if p.counter not in kernel.outer[:-1]]
-                is_row = len(own) == 2 and {*own} == {kernel.outer[-1], loop.counter}
-                if is_row and move.access.is_direct and not is_group(loop.counter.size):
-                    found.append((move, loop.counter))
+        return {}
+    found = {}
+    for move in ir.walk(kernel.body):
+        if not isinstance(move, ir.Read | ir.Write) or move.access.buffer.role != "argument":
+            continue
+        panel, places = _panel_of(move.access, kernel), move.access.places
+        rows = [place for place in panel.rows if place]
+        sizes = [panel.buffer.dims[dim] for dim in panel.dims]
+        is_block = sum(p.is_lanes for p in rows) == 1 and not any(p.offset for p in rows)
+        is_short = all(size in schedule.short or is_few(size) for size in sizes)
+        is_walked = len(sizes) == 1 and places[panel.dims[0]].counter is not None
+        is_plain = not (move.access.is_gather or any(map(is_group, sizes)))
+        is_inside = not any(place.is_checked for place in rows)
+        if sizes and is_block and is_plain and is_inside and (is_short or is_walked):
+            found[panel] = isinstance(move, ir.Write)
     return found
 
 
 class PanelPrinter(CPrinter):
-    @staticmethod
-    def suits(kernel: ir.Kernel) -> bool:
-        return bool(_panel_moves(kernel))
-
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
-        moves = _panel_moves(kernel)
-        self.along = {move.access: counter for move, counter in moves}
-        self.results = [move.access for move, _ in moves if isinstance(move, ir.Write)]
-        self.panels = {access: f"panel{number}" for number, access in enumerate(self.along)}
+        found = find_panels(kernel, block.schedule)
+        self.results = [panel for panel, is_written in found.items() if is_written]
+        self.panels = {panel: f"panel{number}" for number, panel in enumerate(found)}
         self.scratch_bytes = " + ".join(map(self._bytes, self.panels))
+        self.row = kernel.outer[-1]
+        self.unfetched = set(self.panels)
 
-    def _bytes(self, access: ir.Access) -> str:
-        columns = self.block.extent(self.along[access].size)
-        return f"{columns} * LC_PITCH({LANE_TYPES[access.buffer.kind]})"
+    def _sizes(self, panel: Panel) -> list[str]:
+        return [self.block.extent(panel.buffer.dims[dim]) for dim in panel.dims]
+
+    def _columns(self, panel: Panel) -> str:
+        return " * ".join(self._sizes(panel))
+
+    def _bytes(self, panel: Panel) -> str:
+        return f"({self._columns(panel)} + LC_SIDE) * LC_PITCH({LANE_TYPES[panel.buffer.kind]})"
+
+    def _across(self, panel: Panel) -> str:
+        dim = next(dim for dim, place in enumerate(panel.rows) if place and place.is_lanes)
+        return self.block.stride(panel.buffer, dim)
+
+    def _along(self, panel: Panel) -> list[str]:
+        return [self.block.stride(panel.buffer, dim) for dim in panel.dims]
 
     def text(self) -> str:
         start = f"p->{self.kernel.name}_scratch + thread * ({self.scratch_bytes})"
-        for access, panel in self.panels.items():
-            self.line(f"char *const {panel}_memory = {start};")
-            start = f"{panel}_memory + {self._bytes(access)}"
+        for panel, name in self.panels.items():
+            self.line(f"char *const {name}_memory = {start};")
+            start = f"{name}_memory + {self._bytes(panel)}"
+        columns = " + ".join(map(self._columns, self.panels))
+        self.line(f"const int64_t panel_rows = lc_panel_rows({columns});")
         return super().text() + "\n  lc_finish_streaming();" * bool(self.results)
 
     def block_length(self, loop: ir.Loop) -> str:
-        return "LC_PANEL" if loop.counter.is_lanes else super().block_length(loop)
+        return "panel_rows" if loop.counter.is_lanes else super().block_length(loop)
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
-        for access, panel in self.panels.items() if loop.counter.is_lanes else ():
-            self.line(f"lc_panel {panel};")
-            fills = int(access not in self.results)
-            self._move(access, f"{panel} = lc_open", f"{panel}_memory", f", {fills}")
+        for panel, name in self.panels.items() if loop.counter.is_lanes else ():
+            self.line(
+                f"lc_panel {name} = {{{name}_memory, LC_PITCH({LANE_TYPES[panel.buffer.kind]})}};"
+            )
+            if len(panel.dims) == 1:
+                self._move(panel, f"{name} = lc_open", f", {int(panel not in self.results)}")
+            elif panel not in self.results:
+                self._move(panel, "lc_fill", "")
         super().steps(loop, head, pieced)
-        for access in self.results if loop.counter.is_lanes else ():
-            panel = f"{self.panels[access]}.start"
-            self._move(access, "lc_drain", panel, f", {self._is_streamed(access)}")
+        for panel in self.results if loop.counter.is_lanes else ():
+            self._move(panel, "lc_drain", f", {self._is_streamed(panel)}")
 
-    def _strides(self, access: ir.Access) -> tuple[str, str]:
-        """Between rows, and along one."""
-        dims = {place.counter: dim for dim, place in enumerate(access.places)}
-        row, column = self.kernel.outer[-1], self.along[access]
-        return self.block.stride(access.buffer, dims[row]), self.block.stride(
-            access.buffer, dims[column]
+    def _is_streamed(self, panel: Panel) -> str:
+        rows = self.block.extent(self.row.size)
+        return f"lc_is_worth_streaming({self._across(panel)}, {rows}, {self._columns(panel)})"
+
+    def _row_start(self, panel: Panel) -> str:
+        places = tuple(place or ir.Place(None) for place in panel.rows)
+        access = ir.Access(panel.buffer, places)
+        return self.address(
+            access,
+            lambda dim, place: self._offset(access, dim, place, "0") if place.counter else "0",
         )
 
-    def _is_streamed(self, access: ir.Access) -> str:
-        rows, columns = (
-            self.block.extent(c.size) for c in (self.kernel.outer[-1], self.along[access])
-        )
-        return f"lc_is_worth_streaming({self._strides(access)[0]}, {rows}, {columns})"
-
-    def _move(self, access: ir.Access, function: str, panel: str, more: str) -> None:
-        row, column, buffer = self.kernel.outer[-1].name, self.along[access], access.buffer
+    def _move(self, panel: Panel, function: str, more: str) -> None:
+        """Copies between a block of rows and its panel, as many columns at once as are evenly spaced."""
+        row, name = self.row.name, self.panels[panel]
+        sizes, along = self._sizes(panel), self._along(panel)
+        function += f"_{panel.buffer.kind}_{panel.buffer.dtype}"
+        strides = f"{self._across(panel)}, {along[-1]}, {row}_end - {row}"
         with self.braces(""):
-            self.line(f"const int64_t {row} = {row}_first, {column.name} = 0;")
-            array = f"{self.start(access)}, {', '.join(self._strides(access))}"
-            shape = f"{row}_end - {row}, {self.block.extent(column.size)}"
-            self.line(f"{function}_{buffer.kind}_{buffer.dtype}({panel}, {array}, {shape}{more});")
+            self.line(f"const int64_t {row} = {row}_first;")
+            if len(sizes) == 1:
+                self.line(
+                    f"{function}({name}.start, {self._row_start(panel)}, {strides}, {sizes[0]}{more});"
+                )
+                return
+            lists = ", ".join(f"{{{', '.join(reversed(each))}}}" for each in (sizes, along))
+            self.line(
+                f"const struct {{ int64_t sizes[{len(sizes)}], strides[{len(sizes)}]; }} dims = {{{lists}}};"
+            )
+            dims = f"{len(sizes)}, dims.sizes, dims.strides"
+            head = f"int64_t first = 0, run = lc_even_columns({dims})"
+            with self.braces(f"for ({head}; first < {self._columns(panel)}; first += run)"):
+                array = f"{self._row_start(panel)} + lc_column_offset({dims}, first)"
+                self.line(
+                    f"{function}({name}.start + first * {name}.pitch, {array}, {strides}, run{more});"
+                )
 
-    def _cell(self, access: ir.Access, column: str, lane: str = "") -> str:
-        row, panel = self.kernel.outer[-1].name, self.panels[access]
-        place = f"({row} - {row}_first{lane}) * sizeof({LANE_TYPES[access.buffer.kind]})"
-        return f"{panel}.start + {column} * {panel}.pitch + {place}"
+    def _column(self, access: ir.Access, panel: Panel, lane: str) -> str:
+        first, *rest = (self.subscript(access.places[dim], lane) for dim in panel.dims)
+        for size, subscript in zip(self._sizes(panel)[1:], rest, strict=True):
+            first = f"({first} * {size} + {subscript})"
+        return first
+
+    def _cell(self, access: ir.Access, lane: str = "0") -> str | None:
+        """Where the access finds its element, if that is in a panel."""
+        if (panel := _panel_of(access, self.kernel)) not in self.panels:
+            return None
+        row, name = self.row.name, self.panels[panel]
+        place = f"({row} - {row}_first + {lane}) * sizeof({LANE_TYPES[access.buffer.kind]})"
+        return f"{name}.start + {self._column(access, panel, lane)} * {name}.pitch + {place}"
 
     def read(self, var: ir.Var, access: ir.Access) -> None:
-        if access not in self.panels:
+        if access.is_gather or not (cell := self._cell(access)):
             super().read(var, access)
             return
-        cell = self._cell(access, self.along[access].name)
+        if is_inside := self._is_inside(access, "0"):
+            cell = f"{is_inside} ? {cell} : lc_no_column"
         self.tiles[var] = f"lc_get_{VECTOR_TYPES[var.kind][3:]}({cell}, u)"
 
     def element(self, access: ir.Access) -> str:
         """A gather within the row finds it in the panel."""
-        for panel, counter in self.along.items():
-            if panel.buffer is access.buffer:
-                pairs = [(a, b) for a, b in zip(panel.places, access.places, strict=True) if a != b]
-                if len(pairs) == 1 and pairs[0][0].counter is counter and not pairs[0][1].counter:
-                    cell = self._cell(panel, self.subscript(pairs[0][1], "l"), " + l")
-                    return f"LC_LANE({LANE_TYPES[access.buffer.kind]}, {cell})"
-        return super().element(access)
+        cell = self._cell(access, "l")
+        return (
+            f"LC_LANE({LANE_TYPES[access.buffer.kind]}, {cell})"
+            if cell
+            else super().element(access)
+        )
 
     def write(self, access: ir.Access, value: ir.Var) -> None:
-        if access not in self.panels:
+        if not (cell := self._cell(access)):
             super().write(access, value)
             return
-        cell = self._cell(access, self.along[access].name)
         self.line(
             f"LC_ALL(lc_put_{VECTOR_TYPES[value.kind][3:]}({cell}, u, {self.vector(value)}));"
         )
 
+    def _to_fetch(self, loop: ir.Loop) -> list[ir.Access]:
+        """A row's passes share out the panels. Of nested loops, the first that walk one fetch it."""
+        counters = {around.counter for around in self.loops} - {*self.kernel.outer}
+        if counters == {loop.counter}:
+            walks = [
+                ir.Access(p.buffer, tuple(place or ir.Place(loop.counter) for place in p.rows))
+                for p in reversed(self.panels)
+                if [p.buffer.dims[dim] for dim in p.dims] == [loop.counter.size]
+            ]
+            return self.fetched_by(loop, walks)
+        walked = {
+            panel: move.access
+            for move in loop.body
+            if isinstance(move, ir.Read | ir.Write) and move.access.is_direct
+            if (panel := _panel_of(move.access, self.kernel)) in self.unfetched
+            if {move.access.places[dim].counter for dim in panel.dims} == counters
+        }
+        self.unfetched -= walked.keys()
+        return list(walked.values())
+
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         """Fetches the next block's inputs, and this block's results."""
         super().prefetch(loop, pieced)
-        own = [access for access, counter in self.along.items() if counter is loop.counter]
-        for access in self.fetched_by(loop, reversed(own)):
-            across, along = self._strides(access)
-            ahead = f"lc_tile_share({across}, {along}, {loop.counter.name}, LC_TILE)"
-            is_result = access in self.results
-            ahead += "" if is_result else f" + LC_PANEL * {across}"
+        for access in self._to_fetch(loop):
+            panel = _panel_of(access, self.kernel)
+            across, along = self._across(panel), self._along(panel)[-1]
+            column = self._column(access, panel, "0")
+            ahead = f"lc_tile_share({across}, {along}, {column}, LC_TILE)"
+            is_result = panel in self.results
+            ahead += "" if is_result else f" + panel_rows * {across}"
             fetch = f"lc_prefetch({self.start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
-            self.line(f"if (!{self._is_streamed(access)}) " * is_result + fetch)
+            self.line(f"if (!{self._is_streamed(panel)}) " * is_result + fetch)

@@ -171,7 +171,7 @@ def inner_nests(kernel: ir.Kernel) -> list[tuple[ir.Counter, ...]]:
     nests = []
     for loop in kernel.inner_loops:
         inside = (s for s in ir.walk(loop.body) if isinstance(s, ir.Loop))
-        nests.append((loop.counter, *(inner.counter for inner in inside)))
+        nests.append((loop.counter, *dict.fromkeys(inner.counter for inner in inside)))
     return list(dict.fromkeys(nests))
 
 

@@ -66,6 +66,7 @@ class _Thresholds:
     huge_row: int  # too long for one task, however many there are
     strided_row: int  # too long to walk across memory once for each pass
     short_row: int  # the longest that is compiled for its very length, in a large call
+    block: int  # the most elements for which several short dimensions make one row
 
 
 _CPU = _Thresholds(
@@ -77,6 +78,7 @@ _CPU = _Thresholds(
     huge_row=2**20 + 1,
     strided_row=2**10 + 1,
     short_row=0,
+    block=2**10,
 )
 _GPU = _Thresholds(
     row=33,
@@ -87,6 +89,7 @@ _GPU = _Thresholds(
     huge_row=2**24,
     strided_row=2**12 + 1,
     short_row=32,
+    block=0,
 )
 _LARGE_CALL = 2**16
 SHORTEST_RUN = 8
@@ -152,6 +155,10 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
         is_plain = steps[second] < math.inf and not lead.dims[fastest].is_group
         if is_plain and sizes[fastest] < limits.plain_row and runs[second] >= limits.row:
             lanes, inner = second, (fastest,)
+    near = tuple(i for i in numbers if steps[i] < steps[lanes] < math.inf)
+    is_block = len(near) > 1 and not any(lead.dims[i].is_group for i in near)
+    if is_block and math.prod(sizes[i] for i in near) <= limits.block:
+        inner = near
 
     def is_too_long(i: int) -> bool:
         if i != lanes:

@@ -112,17 +112,19 @@ class Prebuilt:
         return (
             ours[0] != theirs[0],
             len(ours[1] ^ theirs[1]),
+            len(ours[2] ^ theirs[2]),
             len(built.request.results),
             len(set(built.dtypes) - set(wanted.dtypes)),
             -len(built.baked),
         )
 
-    def _named(self, layout: Layout) -> tuple[str, set[str]]:
+    def _named(self, layout: Layout) -> tuple[str, set[str], set[str]]:
         """A layout by its dimensions' names, whichever input it was chosen for."""
         if layout.lanes is None:
-            return "", set()
+            return "", set(), set()
         dims = self.signature.by_name[layout.lanes[0]].dims or ()
-        return dims[layout.lanes[1]].text, {dims[i].text for i in layout.split + layout.inner}
+        split, inner = ({dims[i].text for i in some} for some in (layout.split, layout.inner))
+        return dims[layout.lanes[1]].text, split, inner
 
 
 def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:

@@ -92,7 +92,7 @@ class Layout:
     lanes: tuple[str, int] | None = None  # the input and dimension that is best read in vectors
     split: tuple[int, ...] = ()  # its dimensions that are too long to fold within one task
     sizes: tuple[tuple[int, int], ...] = ()  # its short dimensions whose size the code may assume
-    inner: tuple[int, ...] = ()  # short ones that make up a row, although nothing folds over them
+    inner: tuple[int, ...] = ()  # short ones that make up a row, whether or not they are folded
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 A job's *rows* are the free indices of the innermost folds in it. Those folds run inside the job,
 a row at a time, and never reach memory. Every other fold is a job of its own.
+
+Where lanes run across the rows, a row may also *enclose* a fold's short free indices. That fold is
+then *nested*: it runs within the row's loops over them, and the folds around it run in the row too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lossc.ir.nodes import (
@@ -35,6 +38,7 @@ class Memory:
     lanes: Node | None = None
     split: tuple[Node, ...] = ()
     inner: tuple[Node, ...] = ()
+    can_nest: bool = False
 
     def is_lanes(self, size: Node) -> bool:
         return self.lanes is not None and _is_along(size, self.lanes)
@@ -46,14 +50,35 @@ class Memory:
         is_inner = any(_is_along(size, dim) for dim in self.inner)
         return (is_inner or is_few(size)) and not self.is_lanes(size)
 
-    def nest(self, indices: Rows) -> tuple[Index, ...]:
-        """The loop order, outermost first."""
+    def _place(self, index: Index) -> int:
+        return max(
+            (i for i, dim in enumerate(self.order) if _is_along(index.size, dim)), default=-1
+        )
 
-        def depth(index: Index) -> tuple[bool, int]:
-            places = [i for i, dim in enumerate(self.order) if _is_along(index.size, dim)]
-            return self.is_lanes(index.size), max(places, default=-1)
+    def nest(self, indices: Rows, nested: Collection[Node] = ()) -> tuple[Index, ...]:
+        """The loop order, outermost first, in which no `nested` fold is computed twice."""
+
+        def depth(index: Index) -> tuple[int, bool, int]:
+            lacking = sum(index not in fold.free for fold in nested)
+            return lacking, self.is_lanes(index.size), self._place(index)
 
         return tuple(sorted(in_order(indices), key=depth))
+
+    def enclosed(self, fold: Reduce | Scan) -> Rows:
+        """The free indices for each of which the fold would otherwise gather the same lanes again."""
+        if not (self.can_nest and isinstance(fold, Reduce)):
+            return frozenset()
+        is_across = any(self.is_lanes(index.size) for index in fold.free)
+        if not is_across or any(self.is_lanes(index.size) for index in fold.over):
+            return frozenset()
+        is_gathered = self.lanes is not self.order[-1]
+        folded = {index.size for index in fold.over}
+        return frozenset(
+            i
+            for i in fold.free
+            if not (self.is_lanes(i.size) or self.is_split(i))
+            if self.is_short(i.size) or (is_gathered and (self._place(i) < 0 or i.size in folded))
+        )
 
 
 def is_few(size: Node) -> bool:
@@ -100,80 +125,100 @@ def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
     return is_slow and any(isinstance(n, Reduce) and n.free == node.free for n in parts)
 
 
+def _nestable(folds: Iterable[Node], bound: Rows) -> set[Node]:
+    """Those folds for which one order of loops, within those over `bound`, binds just their indices."""
+    chosen: set[Node] = set()
+    for fold in sorted(folds, key=lambda fold: (-len(fold.free), fold.digest)):
+        if bound <= fold.free and all(fold.free <= other.free for other in chosen):
+            chosen.add(fold)
+    return chosen
+
+
 class Cutter:
     def __init__(self, roots: list[Node], memory: Memory) -> None:
         self.memory = memory
-        self.innermost: set[Node] = set()
-        # The indices of the rows of the innermost folds at each node's surface.
-        reached: dict[Node, Rows] = {}
+        self.rows: dict[Node, Rows] = {}  # of each fold that can run in a row
+        reached: dict[Node, set[Node]] = {}  # such folds at each node's surface
         for node in postorder(roots):
-            below = frozenset[Index]().union(*(reached[child] for child in node.children))
+            below = set[Node]().union(*(reached[child] for child in node.children))
             if isinstance(node, Reduce | Scan) and self._runs_in_a_row(node, below):
-                self.innermost.add(node)
-                below = rows_of(node)
+                rows_below = Rows().union(*(self.rows[fold] for fold in below))
+                self.rows[node] = rows_of(node) - (memory.enclosed(node) - rows_below)
+                below = {node}
             elif isinstance(node, Reduce | Scan | Tensor):
-                below = frozenset()
+                below = set()
             reached[node] = below
 
-    def _runs_in_a_row(self, fold: Reduce | Scan, rows_below: Rows) -> bool:
+    def _runs_in_a_row(self, fold: Reduce | Scan, below: set[Node]) -> bool:
         if isinstance(fold, Scan):
             is_across = any(self.memory.is_lanes(index.size) for index in rows_of(fold))
             return is_across or not self.memory.is_split(fold.index)
-        is_long = any(map(self.memory.is_split, fold.over))
-        return bool(fold.free) and not is_long and rows_below.isdisjoint(fold.over)
+        if not fold.free or any(map(self.memory.is_split, fold.over)):
+            return False
+        nested = {n for n in below if isinstance(n, Reduce) and not n.free.isdisjoint(fold.over)}
+        has_own_rows = any(not self.rows[other].isdisjoint(fold.over) for other in below)
+        return not has_own_rows and nested == _nestable(nested, fold.free)
 
     def cut(self, table: Table) -> Job:
         domain, body = frozenset(table.over), table.body
         is_whole_scan = isinstance(body, Scan) and table.op == "set" and body.free == domain
-        chain = (
-            body
-            if isinstance(body, Scan) and is_whole_scan and body not in self.innermost
-            else None
-        )
+        chain = body if isinstance(body, Scan) and is_whole_scan and body not in self.rows else None
         rows = domain if chain else self._choose_rows(table)
         job = Job(table, rows, {}, [], set(), chain)
-        inner = domain - (domain if rows is None else rows)
-        pending = [(root, inner) for root in (chain.args if chain else table.children)]
+        bound = domain if rows is None else rows
+        # Expressions, with the indices that are bound around their loops, and those of the loops.
+        pending = [(chain.args if chain else table.children, bound, domain - bound)]
         seen = set(pending)
         while pending:
-            root, nest = pending.pop()
-            tabled = {node for node in surface(root) if _is_worth_a_table(node, rows)}
-            for node in surface(root, stops=tabled):
-                job.nodes.add(node)
+            roots, bound, nest = pending.pop()
+            tabled = {node for node in surface(*roots) if _is_worth_a_table(node, rows)}
+            nodes = list(surface(*roots, stops=tabled))
+            job.nodes.update(nodes)
+            inline = self._inline(nodes, rows, bound, nest)
+            for node in nodes:
                 if isinstance(node, Table):
                     job.needs.append(node)
-                elif isinstance(node, Reduce | Scan) and self._is_inline(node, rows, nest):
+                elif isinstance(node, Reduce | Scan) and node in inline:
                     along = frozenset(node.over) if isinstance(node, Reduce) else nest
-                    fresh = [(c, along) for c in node.children if (c, along) not in seen]
-                    seen.update(fresh)
-                    pending += fresh
+                    if (inside := (node.children, rows_of(node), along)) not in seen:
+                        seen.add(inside)
+                        pending.append(inside)
                 elif isinstance(node, Reduce | Scan) or node in tabled:
                     job.stored[node] = self._store(node)
                     job.needs.append(job.stored[node])
         return job
 
-    def _is_inline(self, fold: Reduce | Scan, rows: Rows | None, nest: Rows) -> bool:
-        is_alone = isinstance(fold, Reduce) or nest == {fold.index}
-        return fold in self.innermost and rows_of(fold) == rows and is_alone
+    def _inline(self, nodes: list[Node], rows: Rows | None, bound: Rows, nest: Rows) -> set[Node]:
+        """The folds among these that need no table."""
+        if rows is None:
+            return set()
+        own = [n for n in nodes if n in self.rows and self.rows[n] <= rows]
+        folds = [n for n in own if isinstance(n, Reduce)]
+        scans = [n for n in own if isinstance(n, Scan) and rows_of(n) == bound == rows]
+        scans = [scan for scan in scans if nest == {scan.index}]
+        return {*scans, *(n for n in folds if n.free == rows), *_nestable(folds, bound)}
 
     def _choose_rows(self, table: Table) -> Rows | None:
         domain = frozenset(table.over)
         if isinstance(table.body, Scan) and table.op == "set" and table.body.free == domain:
             return rows_of(table.body)
         candidates = [
-            rows_of(node)
+            node
             for node in surface(*table.children)
-            if isinstance(node, Reduce | Scan) and node in self.innermost
+            if isinstance(node, Reduce | Scan) and node in self.rows
             if isinstance(node, Reduce) or node.free == domain
         ]
 
-        def merit(rows: Rows) -> tuple[int, bool]:
+        def merit(fold: Reduce | Scan) -> tuple[int, bool]:
+            rows = rows_of(fold)
             return len(rows), not any(self.memory.is_lanes(index.size) for index in rows)
 
+        if candidates:
+            return self.rows[max(candidates, key=merit)]
         # A few coordinates share most of their work, and their memory.
         few = {i for i in domain if self.memory.is_short(i.size)}
         has_lanes = any(self.memory.is_lanes(index.size) for index in domain)
-        return max(candidates, key=merit, default=domain - few if few and has_lanes else None)
+        return domain - few if few and has_lanes else None
 
     def _store(self, fold: Node) -> Table:
         keys = self.memory.nest(fold.free)

@@ -219,3 +219,4 @@ class Schedule:
     results: list[Buffer]
     checks: dict[Fault, Buffer] = field(default_factory=dict)
     sizes: dict[Node, int] = field(default_factory=dict)  # those that are constants in the code
+    short: tuple[Node, ...] = ()  # dimensions that together make a short row

@@ -30,7 +30,7 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 from lossc.schedule.demand import Demand, demands, row_shortcut
 from lossc.schedule.fuse import Group
-from lossc.schedule.jobs import Memory
+from lossc.schedule.jobs import Memory, surface
 from lossc.schedule.storage import Storage, identifier
 
 Nest = tuple[Index, ...]
@@ -82,7 +82,7 @@ class Lowering:
             self.outer = (*(i for i in self.outer if i is not self.chain.index), self.chain.index)
         self.sinks: list[Sink] = []
         for job in group.jobs:
-            table, nest = job.table, memory.nest(job.domain - group.rows)
+            table, nest = job.table, self._order(job.domain - group.rows, job.table.children)
             value = table.body
             if nest and all(key.free <= group.rows for key in table.keys):
                 value, nest = Reduce(value.kind, table.op, nest, value), ()
@@ -108,7 +108,13 @@ class Lowering:
         return [fold for fold in inline if fold is not self.chain]
 
     def _nest(self, fold: Reduce | Scan) -> Nest:
-        return self.memory.nest(frozenset(fold.over)) if isinstance(fold, Reduce) else (fold.index,)
+        return self._order(fold.over, fold.children) if isinstance(fold, Reduce) else (fold.index,)
+
+    def _order(self, indices: Iterable[Index], body: Sequence[Node]) -> Nest:
+        return self.memory.nest(frozenset(indices), list(filter(self._is_nested, surface(*body))))
+
+    def _is_nested(self, node: Node) -> bool:
+        return isinstance(node, Reduce) and self._is_inside(node) and not node.free <= self.rows
 
     def _has_lanes_across_rows(self) -> bool:
         inner = [i for sink in self.sinks for i in sink.nest]
@@ -171,7 +177,12 @@ class Lowering:
         for node in postorder(self._roots(sinks), self._is_inside):
             children = node.children if self._is_inside(node) else ()
             ready[node] = max((ready[child] for child in children), default=0)
-            if children and isinstance(node, Reduce | Scan) and node is not self.chain:
+            is_nested = self._is_nested(node)
+            if (
+                children
+                and isinstance(node, Reduce | Scan)
+                and not (is_nested or node is self.chain)
+            ):
                 ready[node] += isinstance(node, Scan) and ready[node] % 2 != node.reverse
                 passes[ready[node]].setdefault(self._nest(node), []).append(node)
                 ready[node] += isinstance(node, Reduce)
@@ -196,9 +207,10 @@ class Lowering:
     def _pass(
         self, row: Scope, nest: Nest, work: list[Reduce | Scan | Sink], reverse: bool
     ) -> None:
+        """Appends loops to `row`, or for a nested fold to the loop within it that binds its indices."""
         scope = row
         for index in nest:
-            key = index, not self.is_across and index is nest[-1]
+            key = index, index is nest[-1] and not any(c.is_lanes for c in scope.counters.values())
             if key not in self.inner_counters:
                 self.inner_counters[key] = ir.Counter(self._name(index), index.size, key[1])
             scope = self._enter(scope, index, self.inner_counters[key], reverse)
@@ -216,7 +228,7 @@ class Lowering:
             elif isinstance(item, Reduce):
                 totals[item] = self._var(item.op, item, row)
                 self._fold(totals[item], item.op, item.body, scope)
-        if len(nest) == 1:
+        if len(scope.counters) == len(self.outer) + 1:
             self.earlier |= {node: scope for node in scope.values if node not in self.earlier}
         needs = [Demand() if isinstance(i, Sink) else self.demand.get(i, Demand()) for i in work]
         when = self._when(frozenset.intersection(*needs), row)
@@ -265,17 +277,44 @@ class Lowering:
             is_computed = isinstance(node, Apply | Scan) and self._is_inside(node)
             return is_computed and not scope.find(node) and not self._is_worth_keeping(node, scope)
 
-        for node in postorder([root], needs_operands):
-            if scope.find(node) is None:
-                home = scope.home(node)
+        wanted = list(postorder([root], needs_operands))
+        for node in wanted:
+            if scope.find(node):
+                continue
+            home = scope.home(node)
+            if self._is_nested(node) and not self._is_worth_keeping(node, home):
+                self._nested_pass(node, wanted, home)
+            else:
                 home.values[node] = self._compute(node, home)
         found = scope.find(root)
         assert found
         return found
 
+    def _nested_pass(self, first: Node, wanted: list[Node], scope: Scope) -> None:
+        """Computes a nested fold, and in the same loops those that need not wait for another."""
+
+        def is_missing(node: Node) -> bool:
+            is_alike = (
+                isinstance(node, Reduce) and node.free == first.free and self._is_inside(node)
+            )
+            return is_alike and not (scope.find(node) or self._is_worth_keeping(node, scope))
+
+        assert isinstance(first, Reduce)
+        for node in postorder(first.children, self._is_inside):
+            if is_missing(node):
+                self.value(node, scope)
+        others = [
+            fold
+            for fold in filter(is_missing, wanted)
+            if isinstance(fold, Reduce) and self._nest(fold) == self._nest(first)
+            if not any(map(is_missing, postorder(fold.children, self._is_inside)))
+        ]
+        self._pass(scope, self._nest(first), [*others], reverse=False)
+        self.costly.update(others)
+
     def _is_worth_keeping(self, node: Node, scope: Scope) -> bool:
         """True if a pass should read what an earlier one computed, rather than compute it again."""
-        if node not in self.earlier or len(scope.home(node).counters) != len(self.outer) + 1:
+        if node not in self.earlier or scope.home(node).counters != self.earlier[node].counters:
             return False
         return (
             node in self.costly

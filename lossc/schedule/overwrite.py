@@ -40,10 +40,12 @@ def _reads_come_first(body: list[ir.Statement], result: ir.Buffer, source: ir.Bu
             sides = (statement.body, statement.otherwise)
             return all(_reads_come_first(side, result, source) for side in sides)
         if isinstance(statement, ir.Loop):
-            reads = _reads(statement.body, source)
-            is_elementwise = all(read.places == writes[0].access.places for read in reads)
-            is_outer = statement.counter.chunk is not None
-            return (is_outer or is_elementwise) and _reads_come_first(
-                statement.body, result, source
+            counter, places = statement.counter, writes[0].access.places
+            is_in_step = counter.chunk is not None or all(
+                read.places[i] == place
+                for read in _reads(statement.body, source)
+                for i, place in enumerate(places)
+                if place.counter is counter
             )
+            return is_in_step and _reads_come_first(statement.body, result, source)
     return True

@@ -22,7 +22,7 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     if variant.layout.lanes and (dims := shapes.get(variant.layout.lanes[0])):
         split = tuple(dims[i] for i in variant.layout.split)
         inner = tuple(dims[i] for i in variant.layout.inner)
-        memory = Memory(dims, dims[variant.layout.lanes[1]], split, inner)
+        memory = Memory(dims, dims[variant.layout.lanes[1]], split, inner, variant.target == "c")
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]
@@ -57,7 +57,7 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
-    return Schedule(variant.real, kernels, read + written, written, faults, sizes)
+    return Schedule(variant.real, kernels, read + written, written, faults, sizes, memory.inner)
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:

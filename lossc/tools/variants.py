@@ -26,7 +26,7 @@ def _lead(signature: Signature) -> Parameter:
     return max(signature.tensors, key=lambda p: (p.default is None, len(p.dims or ())))
 
 
-def layouts(signature: Signature) -> list[Layout]:
+def layouts(signature: Signature, target: str = "c") -> list[Layout]:
     """Every layout that the runtime can choose for the main input; the usual one is first."""
     lead = _lead(signature)
     places = range(len(lead.dims or ()))
@@ -39,6 +39,10 @@ def layouts(signature: Signature) -> list[Layout]:
     found = [Layout((lead.name, i), split) for split in [(), *folded] for i in lanes]
     if lead.dims and len(places) > 1 and not (folded or lead.dims[-1].is_group):
         found.append(Layout((lead.name, places[-2]), inner=(places[-1],)))
+    for i in lanes if target == "c" else ():
+        later = tuple(places[i + 1 :])
+        if len(later) > 1 and not any(dim.is_group for dim in (lead.dims or ())[i + 1 :]):
+            found.append(Layout((lead.name, i), inner=later))
     return found
 
 
@@ -100,7 +104,7 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     switches = [p for p in signature.options if p.is_switch and p.kind != "bool"]
     unswitched = [(p.name, p.default) for p in switches if p.default is not None]
     has_defaults = any(p.default is not None and p.kind != "axis" for p in signature.parameters)
-    for layout in layouts(signature):
+    for layout in layouts(signature, wish.target):
         if has_defaults and not layout.split:
             yield from (variant(signature, wish, r, layout) for r in _reductions(signature))
         if unswitched and not layout.split:
