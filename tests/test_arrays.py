@@ -2,6 +2,8 @@
 
 import math
 import mmap
+import os
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +14,7 @@ from backends import assert_close
 import lossc
 from lossc import losses
 
+ROOT = Path(__file__).parents[1]
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.standard_normal((37, 45), "f"), RANDOM.integers(45, size=37)
 CE = losses.cross_entropy
@@ -301,6 +304,24 @@ def test_a_result_that_goes_around_the_cache_is_the_same_as_its_parts(shape):
         for i in (slice(2), slice(1), slice(1, 2))
     )
     np.testing.assert_array_equal(whole, np.concatenate(parts))
+
+
+@pytest.mark.parametrize(
+    ("name", "wrt"),
+    [("cross_entropy", "logits"), ("jsd_loss", ("student", "teacher")), ("listmle_loss", "score")],
+)
+def test_rows_that_go_out_during_the_next_row(name, wrt, cpu, monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
+    f, random = getattr(lossc.load(ROOT / "specs" / f"{name}.loss"), name), np.random.default_rng(0)
+    for shape in [(16, 256), (70, 1031), (3, 7, 2500)]:
+        x, y = random.standard_normal((2, *shape), "f")
+        labels = np.where(y[..., 0] > 0.5, -100, random.integers(256, size=shape[:-1]))
+        rest = {"cross_entropy": [labels], "jsd_loss": [y], "listmle_loss": []}[name]
+        cpu.agrees(f, x, *rest, wrt=wrt)
+        _, wanted = cpu.agrees(f, x, *rest)
+        for out in (unaligned(y), np.zeros((*shape[:-1], shape[-1] + 3), "f")[..., 3:], x):
+            f.value_and_grad(x, *rest, out=out)
+            np.testing.assert_array_equal(out, wanted)
 
 
 def test_large_temporaries_in_reused_memory():

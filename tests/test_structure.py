@@ -11,6 +11,8 @@ from lossc.runtime.arrays import dense_view
 from lossc.runtime.binding import Binding
 from lossc.runtime.variant import Layout, Pullback, Request
 from lossc.schedule import loops as ir
+from lossc.schedule.phases import phases
+from lossc.schedule.reuse import deferred_writes, shared_rows
 from lossc.tools import explain, variants
 from lossc.tools.variants import Wish
 
@@ -86,6 +88,13 @@ def test_the_entropy_of_a_mixture_needs_no_sigmoid(name):
     )
     assert pass_.count("exp_nonpositive") == 1
     assert not {"inverse_unit", "div", "ratio"} & set(pass_)
+
+
+def test_a_long_chain_runs_in_phases_and_a_wide_row_shares_its_buffers():
+    kernel = lowered("jsd_loss")[1].kernels[0]
+    assert [len(phases(loop)) for loop in kernel.inner_loops] == [1, 1, 2, 1]
+    assert len(set(shared_rows(kernel).values())) == 2
+    assert [payer for _, payer in deferred_writes(kernel).values()] == [kernel.inner_loops[1]]
 
 
 def test_a_full_size_target_is_read_once():

@@ -16,6 +16,7 @@ from lossc.codegen.templates import render
 from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime.plan import C_ENTRY, Plan
 from lossc.schedule import loops as ir
+from lossc.schedule.reuse import shared_rows
 
 
 def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
@@ -51,6 +52,7 @@ def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
     printer = (PanelPrinter if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
+        "rows": shared_rows(kernel),
         "copies": printer.copies,
         "scratch_bytes": printer.scratch_bytes,
         "body": printer.text(),

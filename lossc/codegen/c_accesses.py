@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, TilePrinter
 from lossc.codegen.printer import neutral
@@ -32,57 +29,6 @@ class AccessPrinter(TilePrinter):
                 self.line(
                     f"const int {flag} = lc_outgrows_cache({self.block.cells(buffer)}, {run});"
                 )
-
-    def pieced_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
-        """The accesses in which the loop walks a group, each with that dimension."""
-        return [
-            (s, dim)
-            for s in ir.walk(loop.body)
-            if isinstance(s, ir.Read | ir.Write)
-            for dim, place in enumerate(s.access.places)
-            if place.counter is loop.counter and self.block.is_pieced(s.access.buffer, dim)
-        ]
-
-    def can_span_runs(self, loop: ir.Loop) -> bool:
-        moves = [move for move, _ in self.pieced_moves(loop)]
-        return bool(moves and loop.counter.is_lanes) and all(
-            move in loop.body and move.access.is_direct and moves.count(move) == 1 for move in moves
-        )
-
-    @contextlib.contextmanager
-    def in_runs(self, loop: ir.Loop) -> Iterator[None]:
-        """Around a block's steps, brings uneven arrays into buffers and out of them."""
-        moves = self.pieced_moves(loop) if self.can_span_runs(loop) else []
-        name, drains = loop.counter.name, []
-        for number, (access, dim) in enumerate({m.access: dim for m, dim in moves}.items()):
-            run, size = f"{name}_run{number}", item_bytes(access.buffer)
-            strides = self.block.strides(access.buffer, dim)
-            group = f"&{self.block.pieces(loop.counter.size)}, {strides}"
-            array = self._without(access, dim)
-            start = f"{array} + {self.block.offset(access.buffer, dim, f'{name}_first')}"
-            copy = f"{size}({run}_buffer, {array}, {group}, {name}_first, {name}_end);"
-            kinds = {type(move) for move, _ in moves if move.access == access}
-            self.line(f"char {run}_buffer[LC_GATHERED * {size}] LC_ALIGNED;")
-            self.line(f"lc_run {run} = {{{start}, {strides}[0]}};")
-            with self.braces(f"if (LC_RARELY(lc_needs_buffer({group})))"):
-                self.line(f"{run} = (lc_run){{{run}_buffer, {size}}};")
-                if ir.Read in kinds:
-                    self.line(f"lc_gather_{copy}")
-            if ir.Write in kinds:
-                is_last = " && sweep" * bool(self.kernel.written("carry"))
-                drains.append(f"if ({run}.start == {run}_buffer{is_last}) lc_scatter_{copy}")
-            self.runs[access] = run
-        yield
-        for drain in drains:
-            self.line(drain)
-        for move, _ in moves:
-            self.runs.pop(move.access, None)
-
-    def _without(self, access: ir.Access, dim: int) -> str:
-        """The address at which one dimension's subscript is 0."""
-        return self.address(
-            access, lambda own, place: "0" if own == dim else self._offset(access, own, place, "0")
-        )
 
     def origin(self, buffer: ir.Buffer, dim: int, counter: ir.Counter) -> str:
         return f"{self.block.pointers[buffer]}_origin{dim}_{counter.name}"
@@ -115,12 +61,15 @@ class AccessPrinter(TilePrinter):
             return f"({origin} + {position} * {self.block.stride(buffer, dim)})"
         return self.block.offset(buffer, dim, position)
 
+    def lane_stride(self, access: ir.Access) -> str:
+        if access in self.runs:
+            return f"{self.runs[access]}.stride"
+        dims = [dim for dim, place in enumerate(access.places) if place.is_lanes]
+        return " + ".join(self.block.stride(access.buffer, dim) for dim in dims) or "0"
+
     def _stream(self, access: ir.Access) -> str:
         """The address, the stride and the number of the lanes' elements."""
-        dims = [dim for dim, place in enumerate(access.places) if place.is_lanes]
-        stride = " + ".join(self.block.stride(access.buffer, dim) for dim in dims) or "0"
-        stride = f"{self.runs[access]}.stride" if access in self.runs else stride
-        return f"{self.start(access)}, {stride}, live"
+        return f"{self.start(access)}, {self.lane_stride(access)}, live"
 
     def _is_inside(self, access: ir.Access, lane: str) -> str:
         return " && ".join(self.in_range(access, lambda place: self.subscript(place, lane)))

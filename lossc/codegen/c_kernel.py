@@ -9,14 +9,15 @@ import re
 from collections.abc import Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
-from lossc.codegen.c_accesses import AccessPrinter
-from lossc.codegen.c_tiles import SPLAT, VECTOR_TYPES, cost_of
+from lossc.codegen.c_strips import StripPrinter
+from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, cost_of, get_tile, put_tile
 from lossc.codegen.printer import (
     folds_of,
     neutral,
     scans_of,
 )
 from lossc.schedule import loops as ir
+from lossc.schedule.phases import phases
 
 _IN_STEPS = ("exp_nonpositive", "log1p_unit")
 _WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
@@ -31,14 +32,20 @@ def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
     return scan.var.kind == "float" and scan.var.is_varying and not counter.is_lanes
 
 
-class CPrinter(AccessPrinter):
+class CPrinter(StripPrinter):
     scratch_bytes = ""  # what each thread needs besides its rows
 
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
-        body, locals_ = super().text(), []
-        body += "".join(f"\n  if ({flag}) lc_finish_streaming();" for flag in self.large.values())
+        self.open_debts()
+        with self.braces("for (int64_t next = first_task; next < end_task; ++next)"):
+            self.line("int64_t task = next;")
+            super().text()
+        self.settle_debts()
+        for flag in self.large.values():
+            self.line(f"if ({flag}) lc_finish_streaming();")
+        body, locals_ = "\n".join(self.lines), []
         fields = {name: word.kind for name, word in self.block.words.values()}
         fields |= {self.block.pointers[buffer]: "" for buffer in self.block.schedule.arguments}
         for name, kind in fields.items():
@@ -65,17 +72,16 @@ class CPrinter(AccessPrinter):
         run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
         length = self.block_length(loop)
         if self.can_span_runs(loop):
-            length = f"lc_has_short_runs({run}) ? lc_imin({length}, LC_GATHERED) : {length}"
             run = f"lc_has_short_runs({run}) ? NULL : {run}"
         first, end = f"{name}_first", f"{name}_end"
         if loop.reverse and scans:
             blocks = f"for (int64_t {end} = {high}, {first}; {end} > {low}; {end} = {first})"
-            split = f"{first} = lc_block_first({low}, {end}, {length}, {run});"
+            split = f"{first} = lc_block_first({low}, {end}, {length}, {step}, {run});"
             start = f"{first} + ({end} - {first} - 1) / {step} * {step}"
             steps = f"for (int64_t {name} = {start}; {name} >= {first}; {name} -= {step})"
         else:
             blocks = f"for (int64_t {first} = {low}, {end}; {first} < {high}; {first} = {end})"
-            split = f"{end} = lc_block_end({first}, {high}, {length}, {run});"
+            split = f"{end} = lc_block_end({first}, {high}, {length}, {step}, {run});"
             steps = f"for (int64_t {name} = {first}; {name} < {end}; {name} += {step})"
         with self.braces(blocks):
             self.line(split)
@@ -84,10 +90,11 @@ class CPrinter(AccessPrinter):
                 self.line(f"const int64_t {self.origin(buffer, dim, counter)} = {origin};")
             for total in sums:
                 self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
-            with self.in_runs(loop):
+            with self.in_runs(loop), self.in_strips(loop):
                 self.steps(loop, steps, pieced)
             for total in sums:
                 self._add_block(total, counter, f"{first} == {low} && {end} == {high}")
+        self.defer(loop)
         for fold in folds:
             self._finish_fold(fold, counter)
         for scan in scans:
@@ -97,9 +104,9 @@ class CPrinter(AccessPrinter):
                 )
 
     def block_length(self, loop: ir.Loop) -> str:
-        if not any(map(_is_float_sum, folds_of(loop))):
-            return "LC_LONGEST_BLOCK"
-        return "LC_BLOCK" + " * LC_TILE" * loop.counter.is_lanes
+        if loop.counter.is_lanes:
+            return "LC_STRIP"
+        return "LC_BLOCK" if any(map(_is_float_sum, folds_of(loop))) else "LC_LONGEST_BLOCK"
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         name = loop.counter.name
@@ -107,14 +114,35 @@ class CPrinter(AccessPrinter):
             place = f"lc_vplace({self.name(label)}, {name}_first)"
             self.declare("lc_mask", f"{let.var.name}_place", True, place)
             self.placed[let] = name
-        with self.braces(head):
-            if loop.counter.is_lanes:
-                self.line(f"const int64_t live = {name}_end - {name};")
-            self.prefetch(loop, pieced)
-            for read in loop.body:  # these may call out, which is cheap while no vector is live
-                if isinstance(read, ir.Read) and read.access.is_direct and read.access.is_varying:
-                    self.read(read.var, read.access)
-            self.statements(loop.body)
+        parts = phases(loop)
+        saved = {
+            var: f"{var.name}_saved + ({name} - {name}_first)" for p in parts for var in p.takes
+        }
+        for var in saved:
+            self.line(f"{LANE_TYPES[var.kind]} {var.name}_saved[LC_STRIP] LC_ALIGNED;")
+        for phase in parts:
+            with self.braces(head):
+                if loop.counter.is_lanes:
+                    self.line(f"const int64_t live = {name}_end - {name};")
+                if phase is max(parts, key=lambda phase: cost_of(phase.body)):
+                    self.prefetch(loop, pieced)
+                    self.pay_debts(loop)
+                self._locate_reads(phase.body)
+                for var in phase.takes:
+                    self.fresh[var] = get_tile(var.kind, saved[var])
+                    self.assign(var, self.fresh[var])
+                self.statements(phase.body)
+                for step in phase.body:
+                    if isinstance(step, ir.Let | ir.Read) and step.var in saved:
+                        self.line(put_tile(step.var.kind, saved[step.var], self.name(step.var)))
+
+    def _locate_reads(self, body: list[ir.Statement]) -> None:
+        """Some may call out, which is cheap while no vector is live."""
+        for read in body:
+            if isinstance(read, ir.Read) and read in self.strips:
+                self.get_from_strip(read)
+            elif isinstance(read, ir.Read) and read.access.is_direct and read.access.is_varying:
+                self.read(read.var, read.access)
 
     def _label_tests(self, loop: ir.Loop) -> Iterator[tuple[ir.Let, ir.Var]]:
         """Comparisons of a plain counter with the rows' labels, which a block can narrow first."""
@@ -168,9 +196,8 @@ class CPrinter(AccessPrinter):
             elif loop.counter is not row:
                 ahead = "0" if isinstance(moves[access], ir.Write) else across
             fetch = f"lc_prefetch({self.start(access)}, {ahead}, {size});"
-            if flag := self.large.get(access):
-                fetch = f"if (!lc_can_stream({flag}, {self.start(access)})) {fetch}"
-            self.line(fetch)
+            is_cached = self.is_cached(moves[access])
+            self.line(f"if ({is_cached}) {fetch}" if is_cached else fetch)
 
     def _total(self, var: ir.Var, stage: str) -> str:
         return f"{var.name}_{stage}" + "[u]" * var.is_varying
@@ -285,7 +312,10 @@ class CPrinter(AccessPrinter):
                 self.fresh.clear()
                 if self.kernel.written("carry"):
                     self.line("if (!sweep) continue;")
-                self.write(statement.access, statement.value)
+                if statement in self.strips:
+                    self.put_in_strip(statement)
+                else:
+                    self.write(statement.access, statement.value)
             case ir.Fold():
                 self._fold(statement)
             case ir.ScanStep():

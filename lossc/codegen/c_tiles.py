@@ -14,7 +14,7 @@ from lossc.codegen.printer import (
     KernelPrinter,
     integer_operation,
 )
-from lossc.ir.nodes import Const
+from lossc.ir.nodes import Const, Kind
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 
@@ -31,6 +31,14 @@ def cost_of(body: list[ir.Statement]) -> int:
         for s in body
         if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
     )
+
+
+def get_tile(kind: Kind, start: str) -> str:
+    return f"lc_get_{VECTOR_TYPES[kind][3:]}({start}, u)"
+
+
+def put_tile(kind: Kind, start: str, vector: str) -> str:
+    return f"LC_ALL(lc_put_{VECTOR_TYPES[kind][3:]}({start}, u, {vector}));"
 
 
 class TilePrinter(KernelPrinter):
@@ -78,6 +86,7 @@ class TilePrinter(KernelPrinter):
             self.renamed = {}
             for var in retry.suspects:
                 self.each(True, f"{self.name(var)} = {var.name}_again[u]")
+                self.fresh.pop(var, None)
 
     def name(self, var: ir.Var) -> str:
         return self.renamed.get(var) or var.name + "[u]" * var.is_varying

@@ -1,0 +1,164 @@
+"""Prints what goes around a block of steps along the lanes.
+
+A *strip* is a block's share of an array, as whole tiles of the arithmetic type. Other types,
+strides and ragged ends are converted a strip at a time, so that the steps themselves call nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from lossc.codegen.block import Block, item_bytes
+from lossc.codegen.c_accesses import AccessPrinter
+from lossc.codegen.c_tiles import LANE_TYPES, get_tile, put_tile
+from lossc.ir.nodes import is_group
+from lossc.schedule import loops as ir
+from lossc.schedule.reuse import deferred_writes
+
+
+class StripPrinter(AccessPrinter):
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        self.strips: dict[ir.Read | ir.Write, str] = {}
+        self.deferred = deferred_writes(kernel)
+
+    def open_debts(self) -> None:
+        """A large result's row waits in a buffer, and goes out while the next row is computed."""
+        for write, (row, _) in self.deferred.items():
+            cells, length = self.block.cells(write.access.buffer), self.block.cells(row)
+            stride = self.lane_stride(write.access)
+            self.line(
+                f"const int {row.name}_defers = lc_is_worth_deferring({cells}, {length}, {stride});"
+            )
+            self.line(f"lc_debt {row.name}_debt = {{0}};")
+
+    def pay_debts(self, loop: ir.Loop) -> None:
+        for row, payer in self.deferred.values():
+            if payer is loop:
+                self.line(f"lc_pay(&{row.name}_debt, LC_COPIES);")
+
+    def defer(self, loop: ir.Loop) -> None:
+        for write, (row, _) in self.deferred.items():
+            if write in loop.body:
+                with self.braces(f"if ({row.name}_defers)"):
+                    self.line(f"const int64_t {loop.counter.name} = 0;")
+                    where = f"{self.start(write.access)}, {row.name}, {self.block.cells(row)}"
+                    self.line(f"{row.name}_debt = lc_defer({where}, LC_COPIES);")
+
+    def settle_debts(self) -> None:
+        for row, _ in self.deferred.values():
+            self.line(f"if ({row.name}_defers) lc_settle({row.name}_debt);")
+
+    def pieced_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
+        """The accesses in which the loop walks a group, each with that dimension."""
+        return [
+            (s, dim)
+            for s in ir.walk(loop.body)
+            if isinstance(s, ir.Read | ir.Write)
+            for dim, place in enumerate(s.access.places)
+            if place.counter is loop.counter and self.block.is_pieced(s.access.buffer, dim)
+        ]
+
+    def can_span_runs(self, loop: ir.Loop) -> bool:
+        moves = [move for move, _ in self.pieced_moves(loop)]
+        return bool(moves and loop.counter.is_lanes) and all(
+            move in loop.body and move.access.is_direct and moves.count(move) == 1 for move in moves
+        )
+
+    @contextlib.contextmanager
+    def in_runs(self, loop: ir.Loop) -> Iterator[None]:
+        """Around a block's steps, brings uneven arrays into buffers and out of them."""
+        moves = self.pieced_moves(loop) if self.can_span_runs(loop) else []
+        name, drains = loop.counter.name, []
+        for number, (access, dim) in enumerate({m.access: dim for m, dim in moves}.items()):
+            run, size = f"{name}_run{number}", item_bytes(access.buffer)
+            strides = self.block.strides(access.buffer, dim)
+            group = f"&{self.block.pieces(loop.counter.size)}, {strides}"
+            array = self._without(access, dim)
+            start = f"{array} + {self.block.offset(access.buffer, dim, f'{name}_first')}"
+            copy = f"{size}({run}_buffer, {array}, {group}, {name}_first, {name}_end);"
+            kinds = {type(move) for move, _ in moves if move.access == access}
+            self.line(f"char {run}_buffer[LC_STRIP * {size}] LC_ALIGNED;")
+            self.line(f"lc_run {run} = {{{start}, {strides}[0]}};")
+            with self.braces(f"if (LC_RARELY(lc_needs_buffer({group})))"):
+                self.line(f"{run} = (lc_run){{{run}_buffer, {size}}};")
+                if ir.Read in kinds:
+                    self.line(f"lc_gather_{copy}")
+            if ir.Write in kinds:
+                is_last = " && sweep" * bool(self.kernel.written("carry"))
+                drains.append(f"if ({run}.start == {run}_buffer{is_last}) lc_scatter_{copy}")
+            self.runs[access] = run
+        yield
+        for drain in drains:
+            self.line(drain)
+        for move, _ in moves:
+            self.runs.pop(move.access, None)
+
+    def _without(self, access: ir.Access, dim: int) -> str:
+        """The address at which one dimension's subscript is 0."""
+        return self.address(
+            access, lambda own, place: "0" if own == dim else self._offset(access, own, place, "0")
+        )
+
+    @contextlib.contextmanager
+    def in_strips(self, loop: ir.Loop) -> Iterator[None]:
+        name, flushes = loop.counter.name, []
+        moves = [
+            move
+            for move in (loop.body if loop.counter.is_lanes else ())
+            if isinstance(move, ir.Read | ir.Write) and move.access.buffer.role != "partial"
+            if move.access.is_direct and move.access.is_varying
+        ]
+        if moves:
+            self.line(f"const int64_t {name} = {name}_first, live = {name}_end - {name};")
+        for number, move in enumerate(moves):
+            buffer, strip = move.access.buffer, f"{name}_strip{number}"
+            lane, storage = LANE_TYPES[buffer.kind], f"{buffer.kind}_{buffer.dtype}"
+            start = self.start(move.access)
+            if isinstance(move, ir.Write) and move in self.deferred:
+                row = self.deferred[move][0].name
+                start = f"{row}_defers ? {row} + {name} * sizeof({lane}) : {start}"
+            whole = "lc_imax(live, LC_TILE)"
+            has_room = buffer.role == "row" and not is_group(loop.counter.size)  # it is padded
+            operands = f"{start}, {self.lane_stride(move.access)}, {whole if has_room else 'live'}"
+            operands += f", {strip}_spare, {whole}"
+            self.line(f"{lane} {strip}_spare[LC_STRIP] LC_ALIGNED;")
+            if isinstance(move, ir.Read):
+                self.line(f"const {lane} *const {strip} = lc_source_{storage}({operands});")
+            else:
+                self.line(f"{lane} *const {strip} = lc_target_{storage}({operands});")
+                flushes.append(f"lc_flush_{storage}({operands});")
+            if isinstance(move, ir.Write) and (flag := self._streams_at_once(move)):
+                can = f"{strip} != {strip}_spare && lc_can_stream({flag}, {strip})"
+                self.line(f"const int {strip}_streams = {can};")
+            self.strips[move] = strip
+        yield
+        for flush in flushes:
+            self.line("if (sweep) " * bool(self.kernel.written("carry")) + flush)
+
+    def _streams_at_once(self, write: ir.Write) -> str | None:
+        return None if write in self.deferred else self.large.get(write.access)
+
+    def is_cached(self, move: ir.Read | ir.Write) -> str:
+        """The condition for an access to go through the cache, if it has one."""
+        if isinstance(move, ir.Write) and move in self.deferred:
+            return f"!{self.deferred[move][0].name}_defers"
+        flag = self.large.get(move.access)
+        return f"!lc_can_stream({flag}, {self.start(move.access)})" if flag else ""
+
+    def _tile(self, move: ir.Read | ir.Write) -> str:
+        name = self.loops[-1].counter.name
+        return f"{self.strips[move]} + ({name} - {name}_first)"
+
+    def get_from_strip(self, read: ir.Read) -> None:
+        self.tiles[read.var] = get_tile(read.var.kind, self._tile(read))
+
+    def put_in_strip(self, write: ir.Write) -> None:
+        tile, vector = self._tile(write), self.vector(write.value)
+        put = put_tile(write.value.kind, tile, vector)
+        if self._streams_at_once(write):
+            stream = f"lc_stream((char *)({tile}) + u * LC_BYTES, {vector})"
+            self.line(f"if ({self.strips[write]}_streams) LC_ALL({stream});")
+            put = f"else {put}"
+        self.line(put)
