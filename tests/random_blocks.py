@@ -60,7 +60,7 @@ class BlockGenerator(Generator):
 
     def folded(self, whole, term):
         """Folds one or two of the indices away, and gives those that are left."""
-        sides = [index for index in whole if index != "n" or self.random.random() < 0.15]
+        sides = [index for index in whole if index != "n" or self.random.random() < 0.25]
         over = {self.pick(sides) for _ in range(self.pick([1, 1, 2]))}
         function = self.pick(["sum", "sum", "mean", "max", "min", "logsumexp"])
         test = f" if {self.condition(whole)}" if self.random.random() < 0.25 else ""

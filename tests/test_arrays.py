@@ -271,6 +271,16 @@ def test_rows_of_two_short_dimensions_also_in_place(dtype, cpu):
             np.testing.assert_array_equal(own, wanted)
 
 
+def test_folds_within_a_row_beside_a_fold_across_the_rows(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, P, D], y: float[N, Q, D]):
+            near[n, q, d] = sum(tanh(x[n, p, d] - y[n, q, d]) for p)
+            spread[n, q] = sum(sin(near[n, q, d] - sum(near[n, k, d] for k)) for d)
+            return sum(sin(mean(spread[n, q] for n)) for q)
+    """).f
+    cpu.agrees(f, *np.random.default_rng(0).normal(size=(2, 200, 4, 3)))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_short_runs_in_a_group_also_in_place(dtype, backend):
     f, random = losses.binary_cross_entropy_with_logits, np.random.default_rng(0)

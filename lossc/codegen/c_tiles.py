@@ -116,7 +116,7 @@ class TilePrinter(KernelPrinter):
         if let.args[-1].kind == "int":
             return self._integer_operation(let, names)
         if op in COMPARISONS:
-            return f"(lc_mask)({names[0]} {COMPARISONS[op]} {names[1]})"
+            return f"LC_TEST({names[0]} {COMPARISONS[op]} {names[1]})"
         if symbol := (ARITHMETIC | {"and": "&", "or": "|"}).get(op):
             return f"{names[0]} {symbol} {names[1]}"
         if op in ("neg", "not"):

@@ -111,7 +111,8 @@ class Lowering:
         return self._order(fold.over, fold.children) if isinstance(fold, Reduce) else (fold.index,)
 
     def _order(self, indices: Iterable[Index], body: Sequence[Node]) -> Nest:
-        return self.memory.nest(frozenset(indices), list(filter(self._is_nested, surface(*body))))
+        nested = list(filter(self._is_nested, surface(*body, stops=self.stored)))
+        return self.memory.nest(frozenset(indices), nested)
 
     def _is_nested(self, node: Node) -> bool:
         return isinstance(node, Reduce) and self._is_inside(node) and not node.free <= self.rows
@@ -208,6 +209,7 @@ class Lowering:
         self, row: Scope, nest: Nest, work: list[Reduce | Scan | Sink], reverse: bool
     ) -> None:
         """Appends loops to `row`, or for a nested fold to the loop within it that binds its indices."""
+        assert row.counters.keys().isdisjoint(nest), "a loop would hide one around it"
         scope = row
         for index in nest:
             key = index, index is nest[-1] and not any(c.is_lanes for c in scope.counters.values())
