@@ -131,7 +131,7 @@ class TilePrinter(KernelPrinter):
         op, var = let.op, let.var
         if counter := self.placed.get(let):
             step = f"(lc_bits)({counter} - {counter}_first)"
-            return f"(lc_mask)({var.name}_place[u] {COMPARISONS[op]} {step})"
+            return f"LC_TEST({var.name}_place[u] {COMPARISONS[op]} {step})"
         counters = [self.lane_numbers[arg] for arg in let.args if arg in self.lane_numbers]
         if op in COMPARISONS and len(counters) == 1 == sum(arg.is_varying for arg in let.args):
             # Counted from the tile's start, both sides fit a float's width.
@@ -139,7 +139,7 @@ class TilePrinter(KernelPrinter):
                 "LC_PLACES" if a.is_varying else f"lc_place({a.name}, {counters[0]})"
                 for a in let.args
             )
-            return f"(lc_mask)({f' {COMPARISONS[op]} '.join(sides)})"
+            return f"LC_TEST({f' {COMPARISONS[op]} '.join(sides)})"
         if var.is_varying:
             return f"lc_v{op}({', '.join(map(self.vector, let.args))})"
         if op == "select":
