@@ -39,8 +39,7 @@ class CPrinter(StripPrinter):
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
         self.open_debts()
-        with self.braces("for (int64_t next = first_task; next < end_task; ++next)"):
-            self.line("int64_t task = next;")
+        with self.braces("for (int64_t task; (task = lc_take_task(queue)) >= 0;)"):
             super().text()
         self.settle_debts()
         for flag in self.large.values():
