@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_kernel import CPrinter
-from lossc.codegen.c_tiles import LANE_TYPES, VECTOR_TYPES
+from lossc.codegen.c_tiles import LANE_TYPES, cost_of, get_tile, put_tile
 from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
 from lossc.schedule.jobs import is_few
@@ -64,6 +64,39 @@ class PanelPrinter(CPrinter):
         self.scratch_bytes = " + ".join(map(self._bytes, self.panels))
         self.row = kernel.outer[-1]
         self.unfetched = set(self.panels)
+        self.payers = {panel: loop for panel in self.results if (loop := self._payer(panel))}
+
+    def _payer(self, panel: Panel) -> ir.Loop | None:
+        """The pass over the next block in which far columns of a result can go out."""
+        (rows,) = (s for s in ir.walk(self.kernel.body) if isinstance(s, ir.Loop) and s.counter is self.row)
+        passes = []
+        for loop in (s for s in rows.body if isinstance(s, ir.Loop)):
+            if [panel.buffer.dims[dim] for dim in panel.dims] == [loop.counter.size] and not loop.when:
+                passes.append(loop)
+            if any(isinstance(s, ir.Write) and s.access.buffer is panel.buffer for s in ir.walk(loop.body)):
+                break
+        is_native = panel.buffer.dtype == self.block.schedule.real
+        return max(passes, key=lambda loop: cost_of(loop.body), default=None) if is_native else None
+
+    def open_debts(self) -> None:
+        for panel in self.payers:
+            self.line(f"char *{self.panels[panel]}_owed = NULL;")
+
+    def pay_debts(self, loop: ir.Loop) -> None:
+        for panel in (panel for panel, payer in self.payers.items() if payer is loop):
+            name, row, column = self.panels[panel], self.row.name, loop.counter.name
+            place = f"({row} - {row}_first) * sizeof(lc_real)"
+            to = f"{name}_owed + {column} * {self._along(panel)[0]} + {place} + u * LC_BYTES"
+            tile = get_tile("float", f"{name}_memory + {column} * LC_PITCH(lc_real) + {place}")
+            self.line(f"if ({name}_owed) LC_ALL(lc_stream({to}, {tile}));")
+
+    def settle_debts(self, unless: str = "0") -> None:
+        for panel in self.payers:
+            name = self.panels[panel]
+            array = f"{name}_owed, sizeof(lc_real), {self._along(panel)[0]}, panel_rows, {self._columns(panel)}"
+            with self.braces(f"if ({name}_owed && !({unless}))"):
+                self.line(f"lc_drain_float_{panel.buffer.dtype}({name}_memory, {array}, 1);")
+                self.line(f"{name}_owed = NULL;")
 
     def _sizes(self, panel: Panel) -> list[str]:
         return [self.block.extent(panel.buffer.dims[dim]) for dim in panel.dims]
@@ -102,9 +135,19 @@ class PanelPrinter(CPrinter):
                 self._move(panel, f"{name} = lc_open", f", {int(panel not in self.results)}")
             elif panel not in self.results:
                 self._move(panel, "lc_fill", "")
+        is_whole = f"{self.row.name}_end - {self.row.name}_first == panel_rows"
+        if loop.counter.is_lanes:
+            self.settle_debts(unless=is_whole)
         super().steps(loop, head, pieced)
         for panel in self.results if loop.counter.is_lanes else ():
-            self._move(panel, "lc_drain", f", {self._is_streamed(panel)}")
+            name, is_streamed = self.panels[panel], self._is_streamed(panel)
+            if panel in self.payers:
+                with self.braces(""):
+                    self.line(f"const int64_t {self.row.name} = {self.row.name}_first;")
+                    array = f"{self._row_start(panel)}, {self._along(panel)[0]}"
+                    self.line(f"{name}_owed = {is_whole} && {is_streamed} ? lc_if_aligned({array}) : NULL;")
+            with self.provided(f"!{name}_owed" * (panel in self.payers)):
+                self._move(panel, "lc_drain", f", {is_streamed}")
 
     def _is_streamed(self, panel: Panel) -> str:
         rows = self.block.extent(self.row.size)
@@ -163,7 +206,7 @@ class PanelPrinter(CPrinter):
             return
         if is_inside := self._is_inside(access, "0"):
             cell = f"{is_inside} ? {cell} : lc_no_column"
-        self.tiles[var] = f"lc_get_{VECTOR_TYPES[var.kind][3:]}({cell}, u)"
+        self.tiles[var] = get_tile(var.kind, cell)
 
     def element(self, access: ir.Access) -> str:
         """A gather within the row finds it in the panel."""
@@ -178,9 +221,7 @@ class PanelPrinter(CPrinter):
         if not (cell := self._cell(access)):
             super().write(access, value)
             return
-        self.line(
-            f"LC_ALL(lc_put_{VECTOR_TYPES[value.kind][3:]}({cell}, u, {self.vector(value)}));"
-        )
+        self.line(put_tile(value.kind, cell, self.vector(value)))
 
     def _to_fetch(self, loop: ir.Loop) -> list[ir.Access]:
         """A row's passes share out the panels. Of nested loops, the first that walk one fetch it."""
