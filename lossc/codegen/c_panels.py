@@ -68,12 +68,19 @@ class PanelPrinter(CPrinter):
 
     def _payer(self, panel: Panel) -> ir.Loop | None:
         """The pass over the next block in which far columns of a result can go out."""
-        (rows,) = (s for s in ir.walk(self.kernel.body) if isinstance(s, ir.Loop) and s.counter is self.row)
+        (rows,) = (
+            s for s in ir.walk(self.kernel.body) if isinstance(s, ir.Loop) and s.counter is self.row
+        )
         passes = []
         for loop in (s for s in rows.body if isinstance(s, ir.Loop)):
-            if [panel.buffer.dims[dim] for dim in panel.dims] == [loop.counter.size] and not loop.when:
+            if [panel.buffer.dims[dim] for dim in panel.dims] == [
+                loop.counter.size
+            ] and not loop.when:
                 passes.append(loop)
-            if any(isinstance(s, ir.Write) and s.access.buffer is panel.buffer for s in ir.walk(loop.body)):
+            if any(
+                isinstance(s, ir.Write) and s.access.buffer is panel.buffer
+                for s in ir.walk(loop.body)
+            ):
                 break
         is_native = panel.buffer.dtype == self.block.schedule.real
         return max(passes, key=lambda loop: cost_of(loop.body), default=None) if is_native else None
@@ -145,7 +152,9 @@ class PanelPrinter(CPrinter):
                 with self.braces(""):
                     self.line(f"const int64_t {self.row.name} = {self.row.name}_first;")
                     array = f"{self._row_start(panel)}, {self._along(panel)[0]}"
-                    self.line(f"{name}_owed = {is_whole} && {is_streamed} ? lc_if_aligned({array}) : NULL;")
+                    self.line(
+                        f"{name}_owed = {is_whole} && {is_streamed} ? lc_if_aligned({array}) : NULL;"
+                    )
             with self.provided(f"!{name}_owed" * (panel in self.payers)):
                 self._move(panel, "lc_drain", f", {is_streamed}")
 
@@ -199,6 +208,9 @@ class PanelPrinter(CPrinter):
         row, name = self.row.name, self.panels[panel]
         place = f"({row} - {row}_first + {lane}) * sizeof({LANE_TYPES[access.buffer.kind]})"
         return f"{name}.start + {self._column(access, panel, lane)} * {name}.pitch + {place}"
+
+    def has_strip(self, move: ir.Read | ir.Write) -> bool:
+        return super().has_strip(move) and not self._cell(move.access)
 
     def read(self, var: ir.Var, access: ir.Access) -> None:
         if access.is_gather or not (cell := self._cell(access)):

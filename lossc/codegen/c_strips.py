@@ -107,8 +107,7 @@ class StripPrinter(AccessPrinter):
         moves = [
             move
             for move in (loop.body if loop.counter.is_lanes else ())
-            if isinstance(move, ir.Read | ir.Write) and move.access.buffer.role != "partial"
-            if move.access.is_direct and move.access.is_varying
+            if isinstance(move, ir.Read | ir.Write) and self.has_strip(move)
         ]
         if moves:
             self.line(f"const int64_t {name} = {name}_first, live = {name}_end - {name};")
@@ -125,7 +124,9 @@ class StripPrinter(AccessPrinter):
             operands += f", {strip}_spare, {whole}"
             self.line(f"{lane} {strip}_spare[LC_STRIP] LC_ALIGNED;")
             if isinstance(move, ir.Read):
-                self.line(f"const {lane} *const {strip} = lc_source_{storage}({operands});")
+                bounds = self._bounds(move.access)
+                source = f"lc_source{'_within' * bool(bounds)}_{storage}({bounds}{operands})"
+                self.line(f"const {lane} *const {strip} = {source};")
             else:
                 self.line(f"{lane} *const {strip} = lc_target_{storage}({operands});")
                 flushes.append(f"lc_flush_{storage}({operands});")
@@ -136,6 +137,22 @@ class StripPrinter(AccessPrinter):
         yield
         for flush in flushes:
             self.line("if (sweep) " * bool(self.kernel.written("carry")) + flush)
+
+    def has_strip(self, move: ir.Read | ir.Write) -> bool:
+        access = move.access
+        is_shifted = not access.is_gather and sum(place.is_lanes for place in access.places) == 1
+        is_known = access.is_direct or (is_shifted and isinstance(move, ir.Read))
+        return is_known and access.is_varying and access.buffer.role != "partial"
+
+    def _bounds(self, access: ir.Access) -> str:
+        """For a read that may be out of range, where its lanes start and how many elements there are."""
+        if not any(place.is_checked for place in access.places):
+            return ""
+        dim, lanes = next((i, place) for i, place in enumerate(access.places) if place.is_lanes)
+        others = tuple(ir.Place(None) if place is lanes else place for place in access.places)
+        is_inside = self._is_inside(ir.Access(access.buffer, others), "0") or "1"
+        size = self.block.extent(access.buffer.dims[dim])
+        return f"{self.subscript(lanes, '0')}, {is_inside} ? {size} : 0, "
 
     def _streams_at_once(self, write: ir.Write) -> str | None:
         return None if write in self.deferred else self.large.get(write.access)

@@ -33,7 +33,7 @@ def phases(loop: ir.Loop) -> list[Phase]:
 
 
 def _is_repeated(statement: ir.Let | ir.Read) -> bool:
-    return isinstance(statement, ir.Read) and statement.access.is_direct
+    return isinstance(statement, ir.Read) and not statement.access.is_gather
 
 
 def _first_links(body: list[ir.Statement]) -> set[ir.Var]:
