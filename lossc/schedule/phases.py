@@ -29,7 +29,24 @@ def phases(loop: ir.Loop) -> list[Phase]:
         moved = [s for s in early if isinstance(s, ir.Let | ir.Read) and not _is_repeated(s)]
         done |= {s.var for s in moved}
         rest = [s for s in rest if s not in moved]
-    return [*found, Phase(rest, _taken(rest, done))]
+    return [*found, Phase(_with_early_folds(rest), _taken(rest, done))]
+
+
+def _with_early_folds(body: list[ir.Statement]) -> list[ir.Statement]:
+    """Folds each term as soon as it is final, which frees its registers."""
+    ordered: list[ir.Statement] = []
+    for step in body:
+        place = len(ordered)
+        while isinstance(step, ir.Fold) and place and not _sets(ordered[place - 1], ir.uses(step)):
+            place -= 1
+        ordered.insert(place, step)
+    return ordered
+
+
+def _sets(step: ir.Statement, variables: list[ir.Var]) -> bool:
+    if isinstance(step, ir.Retry):
+        return any(var in variables for var in step.suspects)
+    return isinstance(step, ir.Let | ir.Given | ir.Read | ir.ScanStep) and step.var in variables
 
 
 def _is_repeated(statement: ir.Let | ir.Read) -> bool:
