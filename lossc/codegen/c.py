@@ -7,7 +7,7 @@ from typing import Any
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_accesses import row_cell_bytes
 from lossc.codegen.c_kernel import CPrinter
-from lossc.codegen.c_panels import PanelPrinter, find_panels
+from lossc.codegen.c_panels import PanelPrinter
 from lossc.codegen.printer import (
     header_context,
     inner_nests,
@@ -16,6 +16,7 @@ from lossc.codegen.templates import render
 from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime.plan import C_ENTRY, Plan
 from lossc.schedule import loops as ir
+from lossc.schedule.panels import find_panels
 from lossc.schedule.reuse import shared_rows
 
 

@@ -1,58 +1,18 @@
-"""Prints a kernel whose lanes are rows as C, with its arrays' rows turned into *panels*.
+"""Prints a kernel whose lanes are rows as C, with its arrays' rows turned into panels.
 
-A panel is a thread's copy of a block of rows, in which each column is contiguous. Short rows are
-transposed into it, and columns that lie far apart, in the same cache sets, are copied in long runs.
-A row may span several short dimensions, whose columns are then numbered in row-major order.
+Short rows are transposed into them. Columns that lie far apart, in the same cache sets, are copied
+in long runs, and a large result's go out during the next block's costliest pass.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_kernel import CPrinter
 from lossc.codegen.c_tiles import LANE_TYPES, cost_of, get_tile, put_tile
-from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
-from lossc.schedule.jobs import is_few
-
-
-@dataclass(frozen=True)
-class Panel:
-    buffer: ir.Buffer
-    rows: tuple[ir.Place | None, ...]  # the subscripts of a row, with None for each along it
-
-    @property
-    def dims(self) -> list[int]:
-        return [dim for dim, place in enumerate(self.rows) if place is None]
-
-
-def _panel_of(access: ir.Access, kernel: ir.Kernel) -> Panel:
-    return Panel(
-        access.buffer, tuple(p if p.counter in kernel.outer else None for p in access.places)
-    )
-
-
-def find_panels(kernel: ir.Kernel, schedule: ir.Schedule) -> dict[Panel, bool]:
-    """The arguments' rows that the kernel walks, and for each whether it is written."""
-    if not kernel.is_across_rows or kernel.written("carry"):
-        return {}
-    found = {}
-    for move in ir.walk(kernel.body):
-        if not isinstance(move, ir.Read | ir.Write) or move.access.buffer.role != "argument":
-            continue
-        panel, places = _panel_of(move.access, kernel), move.access.places
-        rows = [place for place in panel.rows if place]
-        sizes = [panel.buffer.dims[dim] for dim in panel.dims]
-        is_block = sum(p.is_lanes for p in rows) == 1 and not any(p.offset for p in rows)
-        is_short = all(size in schedule.short or is_few(size) for size in sizes)
-        is_walked = len(sizes) == 1 and places[panel.dims[0]].counter is not None
-        is_plain = not (move.access.is_gather or any(map(is_group, sizes)))
-        is_inside = not any(place.is_checked for place in rows)
-        if sizes and is_block and is_plain and is_inside and (is_short or is_walked):
-            found[panel] = isinstance(move, ir.Write)
-    return found
+from lossc.schedule.panels import Panel, find_panels, panel_of, passes_until_written
 
 
 class PanelPrinter(CPrinter):
@@ -64,26 +24,12 @@ class PanelPrinter(CPrinter):
         self.scratch_bytes = " + ".join(map(self._bytes, self.panels))
         self.row = kernel.outer[-1]
         self.unfetched = set(self.panels)
-        self.payers = {panel: loop for panel in self.results if (loop := self._payer(panel))}
-
-    def _payer(self, panel: Panel) -> ir.Loop | None:
-        """The pass over the next block in which far columns of a result can go out."""
-        (rows,) = (
-            s for s in ir.walk(self.kernel.body) if isinstance(s, ir.Loop) and s.counter is self.row
-        )
-        passes = []
-        for loop in (s for s in rows.body if isinstance(s, ir.Loop)):
-            if [panel.buffer.dims[dim] for dim in panel.dims] == [
-                loop.counter.size
-            ] and not loop.when:
-                passes.append(loop)
-            if any(
-                isinstance(s, ir.Write) and s.access.buffer is panel.buffer
-                for s in ir.walk(loop.body)
-            ):
-                break
-        is_native = panel.buffer.dtype == self.block.schedule.real
-        return max(passes, key=lambda loop: cost_of(loop.body), default=None) if is_native else None
+        self.payers = {
+            panel: max(passes, key=lambda loop: cost_of(loop.body))
+            for panel in self.results
+            if panel.buffer.dtype == block.schedule.real
+            if (passes := passes_until_written(panel, kernel))
+        }
 
     def open_debts(self) -> None:
         for panel in self.payers:
@@ -100,7 +46,8 @@ class PanelPrinter(CPrinter):
     def settle_debts(self, unless: str = "0") -> None:
         for panel in self.payers:
             name = self.panels[panel]
-            array = f"{name}_owed, sizeof(lc_real), {self._along(panel)[0]}, panel_rows, {self._columns(panel)}"
+            array = f"{name}_owed, sizeof(lc_real), {self._along(panel)[0]}"
+            array += f", panel_rows, {self._columns(panel)}"
             with self.braces(f"if ({name}_owed && !({unless}))"):
                 self.line(f"lc_drain_float_{panel.buffer.dtype}({name}_memory, {array}, 1);")
                 self.line(f"{name}_owed = NULL;")
@@ -134,29 +81,36 @@ class PanelPrinter(CPrinter):
         return "panel_rows" if loop.counter.is_lanes else super().block_length(loop)
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
-        for panel, name in self.panels.items() if loop.counter.is_lanes else ():
-            self.line(
-                f"lc_panel {name} = {{{name}_memory, LC_PITCH({LANE_TYPES[panel.buffer.kind]})}};"
-            )
-            if len(panel.dims) == 1:
-                self._move(panel, f"{name} = lc_open", f", {int(panel not in self.results)}")
-            elif panel not in self.results:
-                self._move(panel, "lc_fill", "")
-        is_whole = f"{self.row.name}_end - {self.row.name}_first == panel_rows"
-        if loop.counter.is_lanes:
-            self.settle_debts(unless=is_whole)
+        if not loop.counter.is_lanes:
+            super().steps(loop, head, pieced)
+            return
+        for panel in self.panels:
+            self._open(panel)
+        self.line(
+            f"const int is_whole = {self.row.name}_end - {self.row.name}_first == panel_rows;"
+        )
+        self.settle_debts(unless="is_whole")
         super().steps(loop, head, pieced)
-        for panel in self.results if loop.counter.is_lanes else ():
-            name, is_streamed = self.panels[panel], self._is_streamed(panel)
-            if panel in self.payers:
-                with self.braces(""):
-                    self.line(f"const int64_t {self.row.name} = {self.row.name}_first;")
-                    array = f"{self._row_start(panel)}, {self._along(panel)[0]}"
-                    self.line(
-                        f"{name}_owed = {is_whole} && {is_streamed} ? lc_if_aligned({array}) : NULL;"
-                    )
-            with self.provided(f"!{name}_owed" * (panel in self.payers)):
-                self._move(panel, "lc_drain", f", {is_streamed}")
+        for panel in self.results:
+            self._close(panel)
+
+    def _open(self, panel: Panel) -> None:
+        name, lane = self.panels[panel], LANE_TYPES[panel.buffer.kind]
+        self.line(f"lc_panel {name} = {{{name}_memory, LC_PITCH({lane})}};")
+        if len(panel.dims) == 1:
+            self._move(panel, f"{name} = lc_open", f", {int(panel not in self.results)}")
+        elif panel not in self.results:
+            self._move(panel, "lc_fill", "")
+
+    def _close(self, panel: Panel) -> None:
+        owed, is_streamed = f"{self.panels[panel]}_owed", self._is_streamed(panel)
+        if panel in self.payers:
+            with self.braces(""):
+                self.line(f"const int64_t {self.row.name} = {self.row.name}_first;")
+                start = f"lc_if_aligned({self._row_start(panel)}, {self._along(panel)[0]})"
+                self.line(f"{owed} = is_whole && {is_streamed} ? {start} : NULL;")
+        with self.provided(f"!{owed}" if panel in self.payers else ""):
+            self._move(panel, "lc_drain", f", {is_streamed}")
 
     def _is_streamed(self, panel: Panel) -> str:
         rows = self.block.extent(self.row.size)
@@ -203,7 +157,7 @@ class PanelPrinter(CPrinter):
 
     def _cell(self, access: ir.Access, lane: str = "0") -> str | None:
         """Where the access finds its element, if that is in a panel."""
-        if (panel := _panel_of(access, self.kernel)) not in self.panels:
+        if (panel := panel_of(access, self.kernel)) not in self.panels:
             return None
         row, name = self.row.name, self.panels[panel]
         place = f"({row} - {row}_first + {lane}) * sizeof({LANE_TYPES[access.buffer.kind]})"
@@ -242,14 +196,14 @@ class PanelPrinter(CPrinter):
             walks = [
                 ir.Access(p.buffer, tuple(place or ir.Place(loop.counter) for place in p.rows))
                 for p in reversed(self.panels)
-                if [p.buffer.dims[dim] for dim in p.dims] == [loop.counter.size]
+                if p.is_spanned_by(loop)
             ]
             return self.fetched_by(loop, walks)
         walked = {
             panel: move.access
             for move in loop.body
             if isinstance(move, ir.Read | ir.Write) and move.access.is_direct
-            if (panel := _panel_of(move.access, self.kernel)) in self.unfetched
+            if (panel := panel_of(move.access, self.kernel)) in self.unfetched
             if {move.access.places[dim].counter for dim in panel.dims} == counters
         }
         self.unfetched -= walked.keys()
@@ -259,7 +213,7 @@ class PanelPrinter(CPrinter):
         """Fetches the next block's inputs, and this block's results."""
         super().prefetch(loop, pieced)
         for access in self._to_fetch(loop):
-            panel = _panel_of(access, self.kernel)
+            panel = panel_of(access, self.kernel)
             across, along = self._across(panel), self._along(panel)[-1]
             column = self._column(access, panel, "0")
             ahead = f"lc_tile_share({across}, {along}, {column}, LC_TILE)"
