@@ -334,6 +334,17 @@ def test_rows_that_go_out_during_the_next_row(name, wrt, cpu, monkeypatch):
             np.testing.assert_array_equal(out, wanted)
 
 
+def test_shifted_reads_that_several_phases_share(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, N], bin: int[N]):
+            count[k in range(N)] = sum(x[n, 0] for n if bin[n] == k)
+            y[n in range(N - 1)] = softplus(x[n, n + 1]) * softplus(count[n + 1] - count[n])
+            return y[n]
+    """).f
+    random = np.random.default_rng(0)
+    cpu.agrees(f, random.normal(size=(70, 70)), random.integers(70, size=70))
+
+
 def test_large_temporaries_in_reused_memory():
     x = np.random.default_rng(0).standard_normal(2**21, "f")
     wanted = (np.logaddexp.accumulate(x[::-1], dtype=float)[::-1] - x).sum()

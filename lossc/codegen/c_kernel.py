@@ -137,10 +137,11 @@ class CPrinter(StripPrinter):
 
     def _locate_reads(self, body: list[ir.Statement]) -> None:
         """Some may call out, which is cheap while no vector is live."""
-        for read in body:
-            if isinstance(read, ir.Read) and read in self.strips:
+        for read in (step for step in body if isinstance(step, ir.Read)):
+            self.tiles.pop(read.var, None)  # where an earlier phase found it is out of scope
+            if read in self.strips:
                 self.get_from_strip(read)
-            elif isinstance(read, ir.Read) and read.access.is_direct and read.access.is_varying:
+            elif read.access.is_direct and read.access.is_varying:
                 self.read(read.var, read.access)
 
     def _label_tests(self, loop: ir.Loop) -> Iterator[tuple[ir.Let, ir.Var]]:
