@@ -70,17 +70,19 @@ class CPrinter(StripPrinter):
             self._start_scan(scan, counter)
         run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
         length = self.block_length(loop)
+        # A ragged end is a block of its own, unless that would mean a second walk along the rows.
+        grain = "1" if any(isinstance(s, ir.Loop) for s in loop.body) else step
         if self.can_span_runs(loop):
             run = f"lc_has_short_runs({run}) ? NULL : {run}"
         first, end = f"{name}_first", f"{name}_end"
         if loop.reverse and scans:
             blocks = f"for (int64_t {end} = {high}, {first}; {end} > {low}; {end} = {first})"
-            split = f"{first} = lc_block_first({low}, {end}, {length}, {step}, {run});"
+            split = f"{first} = lc_block_first({low}, {end}, {length}, {grain}, {run});"
             start = f"{first} + ({end} - {first} - 1) / {step} * {step}"
             steps = f"for (int64_t {name} = {start}; {name} >= {first}; {name} -= {step})"
         else:
             blocks = f"for (int64_t {first} = {low}, {end}; {first} < {high}; {first} = {end})"
-            split = f"{end} = lc_block_end({first}, {high}, {length}, {step}, {run});"
+            split = f"{end} = lc_block_end({first}, {high}, {length}, {grain}, {run});"
             steps = f"for (int64_t {name} = {first}; {name} < {end}; {name} += {step})"
         with self.braces(blocks):
             self.line(split)

@@ -118,7 +118,7 @@ class StripPrinter(AccessPrinter):
             if isinstance(move, ir.Write) and move in self.deferred:
                 row = self.deferred[move][0].name
                 start = f"{row}_defers ? {row} + {name} * sizeof({lane}) : {start}"
-            whole = "lc_imax(live, LC_TILE)"
+            whole = "(live + LC_TILE - 1) & -LC_TILE"
             has_room = buffer.role == "row" and not is_group(loop.counter.size)  # it is padded
             operands = f"{start}, {self.lane_stride(move.access)}, {whole if has_room else 'live'}"
             operands += f", {strip}_spare, {whole}"
