@@ -127,6 +127,9 @@ class StripPrinter(AccessPrinter):
                 bounds = self._bounds(move.access)
                 source = f"lc_source{'_within' * bool(bounds)}_{storage}({bounds}{operands})"
                 self.line(f"const {lane} *const {strip} = {source};")
+                for owed, payer in self.deferred.values():
+                    if payer is loop:
+                        self.line(f"lc_outrun(&{owed.name}_debt, {strip}, LC_COPIES);")
             else:
                 self.line(f"{lane} *const {strip} = lc_target_{storage}({operands});")
                 flushes.append(f"lc_flush_{storage}({operands});")
