@@ -6,7 +6,14 @@ from collections import Counter
 from dataclasses import replace
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.cuda_threads import NOTHING_GIVEN, Given, in_lanes, lanes_loops, pack_of
+from lossc.codegen.cuda_threads import (
+    NOTHING_GIVEN,
+    Given,
+    in_lanes,
+    lanes_loops,
+    pack_of,
+    storage,
+)
 from lossc.codegen.cuda_vectors import Move, VectorPrinter, is_streamed, streams_of
 from lossc.ir.nodes import is_group
 from lossc.runtime.plan import KernelShape
@@ -15,6 +22,15 @@ from lossc.schedule import loops as ir
 _VECTOR_BYTES = 16
 # A vector with more statements or bytes than these is worth twice the registers, in half the threads.
 _MOST_LIGHT_WORK, _MOST_HELD_BYTES = 200, 80
+_BATCH_BYTES, _LARGEST_BATCH = 128, 4
+_HEAD, _TAIL, _TAIL_AT, _PACKED = 4, 12, "own", True
+
+
+def _only_finds_extremes(loop: ir.Loop) -> bool:
+    return not any(
+        isinstance(s, ir.Write | ir.Retry) or (isinstance(s, ir.Fold) and s.op == "sum")
+        for s in loop.body
+    )
 
 
 class StreamPrinter(VectorPrinter):
@@ -91,6 +107,8 @@ class StreamPrinter(VectorPrinter):
         super().statements(body[:start])  # their loads wait for memory at the same time
         self.line("lc_await_stage();")
         self.line("lc_team_barrier();")
+        if _HEAD:
+            self._prefetch_next_row(passes[0].counter)
         super().statements(body[start:])
         self.stages, self.refilling = {}, None
 
@@ -109,7 +127,22 @@ class StreamPrinter(VectorPrinter):
             self.stages[access] = f"stage{number}"
             self.line(f"char *const stage{number} = lc_shared() + ({start}) * {capacity};")
             self.line(f"{self._stream(access, counter)}.copy_to(stage{number}, held, staged);")
+            if _TAIL_AT == "own":
+                end = f"lc_imin(span.count, staged + staged * {_TAIL} / 8)"
+                self.line(f"{self._stream(access, counter)}.prefetch(staged, {end});")
             start += f" + {item_bytes(access.buffer)}"
+
+    def _prefetch_next_row(self, counter: ir.Counter) -> None:
+        """Memory would otherwise be idle until the last pass."""
+        row = self.kernel.outer[-1]
+        given = {row: f"({row.name} + 1)"}
+        with self.braces(f"if ({row.name} + 1 < {row.name}_high)"):
+            self._row_span("coming_span", counter, given)
+            for access in self.stages:
+                stream = self._stream(access, counter, "coming_span", given)
+                self.line(
+                    f"{stream}.prefetch(0, lc_imin(coming_span.count, staged * {_HEAD} / 8));"
+                )
 
     def _row_span(self, name: str, counter: ir.Counter, given: Given) -> None:
         is_even = f"{self.block.pieces(counter.size)}.count == 1" if is_group(counter.size) else "1"
@@ -129,6 +162,10 @@ class StreamPrinter(VectorPrinter):
             f"held = coming == held_row && {are_packed} ? lc_imin(staged, coming_span.count) : 0;"
         )
         self.line("if (!held) held_row = -1;")
+        for stage in self.stages.values() if _TAIL_AT == "last" else ():
+            self.line(
+                f"{stage}_coming.prefetch(held, lc_imin(coming_span.count, held + held * {_TAIL} / 8));"
+            )
         self.line("lc_team_barrier(); // others may still be in the pass before")
 
     def _span(
@@ -201,7 +238,11 @@ class StreamPrinter(VectorPrinter):
             stream = self._stream(move.access, loop.counter)
             self.line(f"const auto {self.stem(move)}_stream = {stream};")
         with self.braces("const auto steps = [&](const bool all_packed) LC_LAMBDA", ";"):
-            self._steps(loop, moves)
+            (
+                self._batches
+                if _only_finds_extremes(loop) and _LARGEST_BATCH and loop is not self.refilling
+                else self._steps
+            )(loop, moves)
         are_packed = [
             f"({self.stem(move)}_stream.is_packed || staged == span.count)"
             if isinstance(move, ir.Read) and move.access in self.stages
@@ -212,17 +253,54 @@ class StreamPrinter(VectorPrinter):
             self.line(f"if ({' && '.join(are_packed)}) steps(true);")
             self.line("else steps(false);")
 
+    def _reads(self, moves: list[Move], vector: str) -> dict[str, str]:
+        reads = {}
+        for move in moves:
+            if isinstance(move, ir.Read):
+                stem, stage = self.stem(move), self.stages.get(move.access)
+                staging = f", {stage}, staged" if stage else ""
+                reads[stem] = f"{stem}_stream.read({vector}, all_packed{staging})"
+        return reads
+
+    def _batches(self, loop: ir.Loop, moves: list[Move]) -> None:
+        """Several loads at once. The last vector may count twice, which spares them a branch."""
+        moved = sum(item_bytes(move.access.buffer) for move in moves) * self.vector
+        count = min(max(_BATCH_BYTES // moved, 1), _LARGEST_BATCH)
+        head = f"int batch = threadIdx.x; batch < span.count; batch += {count} * blockDim.x"
+        self.line("LC_STEPS")
+        with self.braces(f"for ({head})"):
+            self.line("#pragma unroll")
+            with self.braces(f"for (int step = 0; step < {count}; ++step)"):
+                self.line("const int wanted = batch + step * blockDim.x, last = span.count - 1;")
+                self.line("const unsigned vector = wanted < last ? wanted : last;")
+                for stem, read in self._reads(moves, "vector").items():
+                    self.line(f"auto {stem}_pack = {read};")
+                self.line(f"const int64_t first = span.first + vector * {self.vector};")
+                self.vector_body(loop)
+
+    def vector_body(self, loop: ir.Loop) -> None:
+        """The peak of 16-bit numbers is found in pairs, before they are widened."""
+        reads = {move.var: move for move in streams_of(loop.body) if isinstance(move, ir.Read)}
+        rest = []
+        for s in loop.body:
+            read = reads.get(s.value) if isinstance(s, ir.Fold) and s.op == "peak" else None
+            if (
+                _PACKED
+                and isinstance(s, ir.Fold)
+                and read
+                and read.access.buffer.dtype.endswith("float16")
+            ):
+                peak = f"lc_peak_{storage(read.access.buffer)}({self.stem(read)}_pack)"
+                self.line(f"{s.var.name}_all = lc_peak_of()({s.var.name}_all, {peak});")
+            else:
+                rest.append(s)
+        super().vector_body(replace(loop, body=rest))
+
     def _steps(self, loop: ir.Loop, moves: list[Move]) -> None:
         """Each step asks for the next one's data before it computes."""
         # Backwards on odd passes: the end of the last one is still in the cache.
         way, start = ("-", "span.count - 1 - threadIdx.x") if loop.reverse else ("+", "threadIdx.x")
-        reads, is_refilling = {}, loop is self.refilling
-        for move in moves:
-            if isinstance(move, ir.Read):
-                stage = (
-                    f", {self.stages[move.access]}, staged" if move.access in self.stages else ""
-                )
-                reads[self.stem(move)] = f"{self.stem(move)}_stream.read(next, all_packed{stage})"
+        reads, is_refilling = self._reads(moves, "next"), loop is self.refilling
         self.line(f"unsigned next = {start};")
         for stem, read in reads.items():
             self.line(f"auto {stem}_next = {read};")

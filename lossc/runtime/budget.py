@@ -50,10 +50,7 @@ class Budget:
         self.total = default if asked is None else asked
         most_scratch = _MOST_SCRATCH_ON_CPU if is_on_host else _MOST_SCRATCH_ON_GPU
         self.scratch = min(max(self.total - self.fixed, 0) // 8, most_scratch)
-        # A result that is rounded from a wide sum exists only after the chunks, which use its room.
-        rounded = self.results & self.stages.aliases.keys()
-        can_borrow = self.total >= self.fixed and not has_out and not is_on_host
-        self.borrowed = sum(map(self._bytes, rounded)) if can_borrow else 0
+        self.can_borrow = self.total >= self.fixed and not has_out and not is_on_host
 
     def source(self, name: str) -> str:
         """The array that is written, for a result that is a transposition of it in its own type."""
@@ -81,8 +78,15 @@ class Budget:
             + 8
         )
 
+    def _borrowed(self, step: Stage) -> int:
+        """The room of results that do not exist yet: a later sweep's, or those rounded at the end."""
+        later = self.stages.steps[self.stages.steps.index(step) + 1 :]
+        unborn = {*self.stages.aliases, *(pull.name for each in later for pull in each.pulls)}
+        return sum(map(self._bytes, self.results & unborn)) if self.can_borrow else 0
+
     def fitting_rows(self, step: Stage) -> int:
-        return (self.total + self.borrowed - self.fixed - self.scratch) // self.row_bytes(step)
+        room = self.total + self._borrowed(step) - self.fixed - self.scratch
+        return room // self.row_bytes(step)
 
     @property
     def fewest_rows(self) -> float:

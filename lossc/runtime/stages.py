@@ -45,6 +45,7 @@ class Stage:
     sliced: tuple[str, ...] = ()  # results of which each chunk gives some rows
     folded: tuple[tuple[str, str], ...] = ()  # (result, op) that chunks give a part each of
     merged: tuple[tuple[str, str, str], ...] = ()  # (name, this process's part, op), afterwards
+    is_turned: bool = False  # its kernel takes tiles and their gradients with the chunk's axis last
 
 
 @dataclass(frozen=True)

@@ -65,30 +65,38 @@ class Sweep:
         step, algebra, totals, count = self.step, self.algebra, self.totals, len(chosen)
         gradients = [pull.gradient for pull in step.pulls]
         shapes = dict(self.shapes)
-        shapes |= {name: (count, *shapes[name][1:]) for name in [*self.buffers, *gradients]}
+        for name in {*self.buffers, *gradients}:
+            others = shapes[name][1:]
+            shapes[name] = (*others, count) if step.is_turned else (count, *others)
         shapes |= {name: (count, *totals[name].shape[1:]) for name in step.sliced}
         chunk = {ROWS: chosen}
         for tile in step.tiles:
             own, other = self.matrices[tile.own][where], self.matrices[tile.other]
-            product = self._multiply(own, other.T, self.buffers[tile.name][:count], adds=False)
+            left, right = (other, own) if step.is_turned else (own, other)
+            product = self._multiply(left, right.T, self._room(tile.name, count), adds=False)
             chunk[tile.name] = product.reshape(shapes[tile.name])
-        homes = {name: self.buffers[self.budget.in_place.get(name, name)] for name in gradients}
-        found = launch(chunk, {n: x[:count].reshape(shapes[n]) for n, x in homes.items()}, shapes)
+        homes = {
+            name: self._room(self.budget.in_place.get(name, name), count) for name in gradients
+        }
+        found = launch(chunk, {name: x.reshape(shapes[name]) for name, x in homes.items()}, shapes)
         for name in step.sliced:
             totals[name] = algebra.assign(totals[name], where, found[name])
         for name, op in step.folded:
             totals[name] = algebra.fold(op, totals[name], found[name])
         for pull in step.pulls:
-            name, gradient = (
-                pull.name,
-                found[pull.gradient].reshape(homes[pull.gradient][:count].shape),
-            )
+            name, gradient = pull.name, found[pull.gradient].reshape(homes[pull.gradient].shape)
+            gradient = gradient.T if step.is_turned else gradient
             if pull.is_own:
                 self._fill_rows(pull, gradient, where)
             else:
                 totals[name] = self._multiply(
                     gradient.T, self._live_rows(pull, where), totals[name], adds
                 )
+
+    def _room(self, buffer: str, count: int) -> Any:
+        """A dense matrix for a chunk of `count` rows."""
+        room = self.buffers[buffer][:count]
+        return room.reshape(room.shape[::-1]) if self.step.is_turned else room
 
     def _fill_rows(self, pull: Pull, gradient: Any, where: Any) -> None:
         """The product goes straight to its place, unless it is of a wider type."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lossc.ir.build import (
@@ -25,6 +26,8 @@ from lossc.ir.nodes import (
     Load,
     Node,
     Product,
+    Reduce,
+    Scan,
     Symbol,
     Table,
     Tensor,
@@ -72,6 +75,12 @@ class Sweep:
         self.side = units[0].side
         self.positions = unravel(load(Input("int", (_ROW.size,), ROWS), [_ROW]), self.dims)
         self.tiles: dict[Product, Tile] = {}
+        # Across the main side, that side's statistics would otherwise differ in every lane.
+        is_across = context.variant.target == "cuda" and self.side != self.cut.main
+        self.is_turned = is_across and all(map(_is_elementwise_gradient, units))
+
+    def _oriented(self, row: Node, others: Iterable[Node]) -> tuple[Node, ...]:
+        return (*others, row) if self.is_turned else (row, *others)
 
     def build(self) -> tuple[Stage, Program, Layout]:
         results: dict[str, Result] = {}
@@ -86,8 +95,9 @@ class Sweep:
             is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
             if unit.pulls or is_sliced:
                 kept = [i for i, key in enumerate(whole.keys) if key not in own]
-                keys = (_ROW, *(part.keys[i] for i in kept))
-                part = _with_cells(part, (_ROW.size, *(whole.dims[i] for i in kept)), keys)
+                keys = self._oriented(_ROW, (part.keys[i] for i in kept))
+                dims = self._oriented(_ROW.size, (whole.dims[i] for i in kept))
+                part = _with_cells(part, dims, keys)
             if unit.pulls:
                 name = self._gradient(unit, pulls)
             elif is_sliced:
@@ -112,6 +122,7 @@ class Sweep:
             tuple(pulls),
             tuple(sliced),
             tuple(folded),
+            is_turned=self.is_turned,
         )
         lead = next(
             (
@@ -134,7 +145,7 @@ class Sweep:
             tile = Tile(f"$tile{len(self.cut.dims)}", names[self.side], names[1 - self.side], dtype)
             self.tiles[product], context.dtypes[tile.name] = tile, dtype
             self.cut.dims[tile.name] = (_ROW.size, *other)
-        return Input("float", (_ROW.size, *other), self.tiles[product].name)
+        return Input("float", self._oriented(_ROW.size, other), self.tiles[product].name)
 
     def _gradient(self, unit: Unit, pulls: list[Pull]) -> str:
         """Names a product's gradient after the tile, whose memory it may take over."""
@@ -171,7 +182,7 @@ class Sweep:
         def read_tile(node: Node) -> Node:
             if isinstance(node, Load) and isinstance(product := node.tensor, Product):
                 rest = node.subscripts[side_of(product, 1 - self.side)]
-                return load(self._tile(product), (_ROW, *rest))
+                return load(self._tile(product), self._oriented(_ROW, rest))
             return node
 
         new = rewrite(whole.children, read_tile, {p: p for p in unit.products})
@@ -214,6 +225,12 @@ class Sweep:
         name = next((name for name in masks if masks[name] == mask), f"$mask{len(masks)}")
         masks[name], self.cut.dims[name] = mask, mask.dims
         return name
+
+
+def _is_elementwise_gradient(unit: Unit) -> bool:
+    nodes = postorder([unit.table.body], lambda node: not isinstance(node, Product))
+    folded = postorder(node for node in nodes if isinstance(node, Reduce | Scan | Table))
+    return bool(unit.pulls) and not any(isinstance(node, Product) for node in folded)
 
 
 def _with_cells(part: Table, dims: tuple[Node, ...], keys: tuple[Node, ...]) -> Table:

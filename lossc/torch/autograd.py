@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -46,6 +46,9 @@ class Task:
         self.names, self.fusion = tuple(arrays), self._fusion(list(arrays.values()))
         self.keys = list(map(library.key, arrays.values()))
         self.fused: dict[tuple[tuple[bool, ...], bool], _Fused] = {}
+        self.backwards: dict[
+            Hashable, Evaluator
+        ] = {}  # the last one, which the next is likely like
         self._run: Evaluator | None = None
         # Outside a transform, `Function.apply` only unwraps tensors before this, and takes long over it.
         self._apply: Any = self.fusion and super(torch.autograd.Function, self.fusion).apply  # type: ignore[misc]
@@ -139,11 +142,16 @@ def _recompute(
     ctx: Any, saved: Tensors, upstream: Sequence[torch.Tensor | None]
 ) -> tuple[torch.Tensor | None, ...]:
     task, needs = ctx.task, ctx.needs_input_grad[1:]
-    request, seeds = pull_back(task.request, task.names, needs, upstream)
-    if not seeds:
+    tensors = (*saved, *(g for g in upstream if g is not None))
+    if len(tensors) == len(saved):
         return (None,) * (len(needs) + 1)
-    arrays = task.named(saved) | seeds
-    return None, *spread(needs, task.library.evaluate(task.loss, request, arrays, task.options, {}))
+    key = needs, *(g is None for g in upstream), *map(task.library.key, tensors)
+    if (evaluate := task.backwards.get(key)) is None:
+        request, seeds = pull_back(task.request, task.names, needs, upstream)
+        arrays = task.named(saved) | seeds
+        evaluate = task.library.evaluator(task.loss, request, arrays, task.options)
+        task.backwards = {key: evaluate}
+    return None, *spread(needs, evaluate(tensors))
 
 
 class _Plain(torch.autograd.Function):
