@@ -168,6 +168,14 @@ def test_a_row_is_overwritten_while_the_next_two_inputs_load(width, dtype, cuda,
     assert_close(cuda.fetch(found), wanted)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_the_peak_of_a_16_bit_row_at_every_place_in_a_vector(dtype, cuda):
+    x = np.full((11, 200), -3000, dtype)
+    x[range(9), range(192, 183, -1)] = -1000
+    x[8, :99], x[9, 77], x[10, 78] = -np.inf, np.nan, 3000
+    cuda.agrees(losses.cross_entropy, x, np.full(11, 199), reduction="none")
+
+
 def test_two_staged_inputs_with_different_alignments(cuda):
     student, teacher = RANDOM.standard_normal((2, 3, 2051), "f")
     cuda.agrees(losses.jsd_loss, student[:, :2050], teacher[:, 1:])

@@ -1,5 +1,8 @@
 """Losses over a matrix product, against unfused PyTorch."""
 
+import copy
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from backends import assert_close
 import lossc
 from lossc import losses
 from lossc.runtime.algebra import Algebra
+from lossc.runtime.call import Call
 
 OWN = lossc.compile("""
 loss shifted(hidden: float[B, T, H], weight: float[H, V], token: int[B, T]):
@@ -221,6 +225,36 @@ def test_a_16_bit_weight_gradient_is_rounded_once_at_any_budget(dtype, backend, 
                 found[1][1].astype(float), wanted[1][1], 0.05, 0.02 * np.abs(wanted[1][1]).max()
             )
     assert counts in ([3, 4], [2.5, 4], [2.6, 4], [0, 0])
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_jsd_loss", "shifted"])
+def test_a_sweep_across_the_classes_turns_its_tiles_on_a_device(name, cuda, monkeypatch):
+    chosen = []
+
+    def crosswise(call, provider, wanted, _):
+        chosen.append(provider.built(replace(wanted, chunks="crosswise"), call.device))
+        return chosen[-1]
+
+    monkeypatch.setattr(Call, "_within_budget", crosswise)
+    f = copy.copy(getattr(OWN, name, None) or getattr(losses, name))  # with no calls kept
+    torch.manual_seed(0)
+    make, options, unfused = CASES[name]
+    inputs = make()
+    floats = [x.requires_grad_() for x in inputs[:2]]
+    value = unfused(*inputs).sum()
+    wanted = value.item(), tuple(g.numpy() for g in torch.autograd.grad(value, floats))
+    wrt = tuple(p.name for p in f.signature.tensors[:2])
+    arrays = [x.detach().numpy() for x in inputs]
+    found = cuda(f.value_and_grad, *arrays, wrt=wrt, reduction="sum", memory_budget=9000, **options)
+    assert_close(found, wanted)
+    assert any(step.is_turned for step in chosen[0].stages.steps)
+
+
+def test_a_sweep_borrows_the_room_of_a_later_sweeps_result(emulated, products):
+    hidden, weight, target = head(np.float16, 40, 256, 800)
+    call = losses.linear_cross_entropy.value_and_grad
+    emulated(call, hidden, weight, target, wrt=("hidden", "weight"), memory_budget=2**15)
+    assert 2**15 < products[0] // 256 * 4 <= 2**15 + weight.nbytes  # the first chunk's logits
 
 
 def test_the_budget_bounds_the_working_memory():

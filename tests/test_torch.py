@@ -97,6 +97,17 @@ def test_second_derivatives(f, device):
     assert torch.autograd.gradgradcheck(lambda x: f(x, y), x)
 
 
+def test_backward_follows_the_results_used_and_the_upstream_strides(device):
+    x, y = batch(torch.float64, 5, 7)
+    value, outputs = losses.cross_entropy(x, y, reduction="none", outputs=("entropy",))
+    found = value, outputs["entropy"]
+    wanted = F.cross_entropy(x, y, reduction="none"), -(x.softmax(1) * x.log_softmax(1)).sum(1)
+    dense = torch.randn(5, dtype=x.dtype)
+    for used, upstream in [(0, dense), (1, dense), (1, dense[0].expand(5)), (0, dense)]:
+        pair = (torch.autograd.grad(r[used], x, upstream, True) for r in (found, wanted))
+        torch.testing.assert_close(*pair)
+
+
 def test_what_is_not_supported_raises(device):
     x, y = batch()
     with pytest.raises(NotImplementedError), torch.autograd.forward_ad.dual_level():
