@@ -70,6 +70,8 @@ def test_rows_move_in_16_byte_pieces_through_shared_memory(tmp_path):
     code = nvcc(sources("cross_entropy", "bfloat16"), tmp_path, "--ptx", "-arch=sm_90").decode()
     for instruction in (
         "cp.async.cg.shared.global",
+        "cp.async.bulk.prefetch.L2",
+        "max.bf16x2",
         r"ld\.v[24]",
         r"st\.global\.cs\.v4",
         "shfl.sync.bfly",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_rows import ShortRowPrinter
 from lossc.codegen.cuda_scans import ScanPrinter
-from lossc.codegen.cuda_streams import StreamPrinter
+from lossc.codegen.cuda_staging import StagingPrinter
 from lossc.codegen.cuda_threads import ThreadPrinter
 from lossc.codegen.printer import header_context
 from lossc.codegen.templates import render
@@ -15,7 +15,7 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime.plan import Plan
 from lossc.schedule import loops as ir
 
-_PRINTERS = (ScanPrinter, StreamPrinter, ShortRowPrinter, ThreadPrinter)
+_PRINTERS = (ScanPrinter, StagingPrinter, ShortRowPrinter, ThreadPrinter)
 
 
 def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
