@@ -102,7 +102,8 @@ class StagingPrinter(StreamPrinter):
             for access in self.stages:
                 end = f"lc_imin(span.count, staged + {_REST_BYTES // each})"
                 self.line(f"{self._stream(access, counter)}.prefetch(staged, {end});")
-            with self.braces(f"if ({row.name} + 1 < {row.name}_high)"):
+            has_room = f"span.count - staged < {_COMING_BYTES // each}"  # else the rest needs L2
+            with self.braces(f"if ({row.name} + 1 < {row.name}_high && {has_room})"):
                 self._row_span("coming_span", counter, given)
                 for access in self.stages:
                     stream = self._stream(access, counter, "coming_span", given)
