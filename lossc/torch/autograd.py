@@ -46,9 +46,7 @@ class Task:
         self.names, self.fusion = tuple(arrays), self._fusion(list(arrays.values()))
         self.keys = list(map(library.key, arrays.values()))
         self.fused: dict[tuple[tuple[bool, ...], bool], _Fused] = {}
-        self.backwards: dict[
-            Hashable, Evaluator
-        ] = {}  # the last one, which the next is likely like
+        self.last_backward: tuple[Hashable, Any] = None, None  # a key, and its evaluator
         self._run: Evaluator | None = None
         # Outside a transform, `Function.apply` only unwraps tensors before this, and takes long over it.
         self._apply: Any = self.fusion and super(torch.autograd.Function, self.fusion).apply  # type: ignore[misc]
@@ -146,11 +144,12 @@ def _recompute(
     if len(tensors) == len(saved):
         return (None,) * (len(needs) + 1)
     key = needs, *(g is None for g in upstream), *map(task.library.key, tensors)
-    if (evaluate := task.backwards.get(key)) is None:
+    last_key, evaluate = task.last_backward
+    if key != last_key:
         request, seeds = pull_back(task.request, task.names, needs, upstream)
         arrays = task.named(saved) | seeds
         evaluate = task.library.evaluator(task.loss, request, arrays, task.options)
-        task.backwards = {key: evaluate}
+        task.last_backward = key, evaluate
     return None, *spread(needs, evaluate(tensors))
 
 
