@@ -19,7 +19,7 @@ from lossc.codegen.printer import (
 from lossc.schedule import loops as ir
 from lossc.schedule.phases import phases
 
-_IN_STEPS = ("exp_nonpositive", "log1p_unit")
+_IN_STEPS = ("exp", "exp_nonpositive", "expm1", "log", "log1p", "log1p_unit", "pow", "tanh")
 _WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
 
 
@@ -285,6 +285,15 @@ class CPrinter(StripPrinter):
         else:
             self.assign(var, f"lc_vlane({result}, 0)" if self.type_of(var) == "int64_t" else result)
 
+    def _in_steps(self, let: ir.Let) -> None:
+        tiles = (
+            arg.name if arg.is_varying else f"(lc_vec[]){{{', '.join([arg.name] * self.copies)}}}"
+            for arg in let.args
+        )
+        call = f"lc_{let.op}_tile({let.var.name}, {', '.join(tiles)}, LC_COPIES);"
+        self.line(f"lc_vec {let.var.name}[LC_COPIES]{' = {0}' * bool(let.when)};")
+        self.line(f"if ({self.truth(let.when)}) {call}" if let.when else call)
+
     def simple(self, statement: ir.Statement) -> None:
         match statement:
             case ir.Given(var=var):
@@ -295,9 +304,8 @@ class CPrinter(StripPrinter):
                     )
                 else:
                     self.assign(var, f"{SPLAT[var.kind]}({scalar})")
-            case ir.Let(var=var, op=op, when=None) if var.is_varying and op in _IN_STEPS:
-                self.line(f"lc_vec {var.name}[LC_COPIES];")
-                self.line(f"lc_{op}_tile({var.name}, {statement.args[0].name}, LC_COPIES);")
+            case ir.Let(var=var, op=op) if var.is_varying and op in _IN_STEPS:
+                self._in_steps(statement)
             case ir.Let(var=var, when=None):
                 self.assign(var, self.operation(statement))
             case ir.Let(var=var, when=ir.Var() as when):
