@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
+from lossc.schedule.order import for_few_registers
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Phase:
 
 
 def phases(loop: ir.Loop) -> list[Phase]:
-    """Earlier phases only read and compute. Everything else keeps its order, in the last."""
+    """Earlier phases only read and compute. Everything else is in the last."""
     if not loop.counter.is_lanes or any(isinstance(s, ir.Loop | ir.Branch) for s in loop.body):
         return [Phase(loop.body, [])]
     found: list[Phase] = []
@@ -29,24 +30,7 @@ def phases(loop: ir.Loop) -> list[Phase]:
         moved = [s for s in early if isinstance(s, ir.Let | ir.Read) and not _is_repeated(s)]
         done |= {s.var for s in moved}
         rest = [s for s in rest if s not in moved]
-    return [*found, Phase(_with_early_folds(rest), _taken(rest, done))]
-
-
-def _with_early_folds(body: list[ir.Statement]) -> list[ir.Statement]:
-    """Folds each term as soon as it is final, which frees its registers."""
-    ordered: list[ir.Statement] = []
-    for step in body:
-        place = len(ordered)
-        while isinstance(step, ir.Fold) and place and not _sets(ordered[place - 1], ir.uses(step)):
-            place -= 1
-        ordered.insert(place, step)
-    return ordered
-
-
-def _sets(step: ir.Statement, variables: list[ir.Var]) -> bool:
-    if isinstance(step, ir.Retry):
-        return any(var in variables for var in step.suspects)
-    return isinstance(step, ir.Let | ir.Given | ir.Read | ir.ScanStep) and step.var in variables
+    return [*found, Phase(for_few_registers(rest), _taken(rest, done))]
 
 
 def _is_repeated(statement: ir.Let | ir.Read) -> bool:

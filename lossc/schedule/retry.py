@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lossc.ir.nodes import Const
@@ -72,4 +73,19 @@ def _with_retry(run: list[ir.Statement], readers: Counter[ir.Var]) -> list[ir.St
             again.append(replace(let))
     for let in products:
         let.op = _PLAIN[let.op]
-    return [*run, ir.Retry(suspects, again[::-1])]
+    private = {let.var for let in again if readers[let.var] == inside[let.var]}
+    return [*_without_repeats(run, private), ir.Retry(suspects, again[::-1])]
+
+
+def _without_repeats(run: list[ir.Statement], private: set[ir.Var]) -> Iterator[ir.Statement]:
+    """Values that differed only in their guards are now the same."""
+    firsts: dict[object, ir.Var] = {}
+    same: dict[ir.Var, ir.Var] = {}
+    for step in run:
+        if isinstance(step, ir.Let):
+            step.args = tuple(same.get(arg, arg) for arg in step.args)
+            first = firsts.setdefault((step.op, step.args, step.when), step.var)
+            if first is not step.var and step.var in private and step.var.kind == "float":
+                same[step.var] = first
+                continue
+        yield step
