@@ -61,6 +61,7 @@ class _Thresholds:
     row: int  # the shortest row that is worth lanes of its own
     plain_row: int  # the same, where lanes across the rows would gain less
     near_row: int  # the same, where the other choice is to gather lanes from afar
+    columns: int  # fewer are taken as short rows, when a long dimension is folded down them
     few_rows: int  # fewer cannot keep the device busy, if they are also long
     long_row: int
     huge_row: int  # too long for one task, however many there are
@@ -73,6 +74,7 @@ _CPU = _Thresholds(
     row=112,
     plain_row=48,
     near_row=32,
+    columns=112,
     few_rows=16,
     long_row=2**16,
     huge_row=2**20 + 1,
@@ -84,6 +86,7 @@ _GPU = _Thresholds(
     row=33,
     plain_row=33,
     near_row=33,
+    columns=0,
     few_rows=64,
     long_row=2**19,
     huge_row=2**24,
@@ -150,10 +153,13 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
     numbers = range(len(sizes))
     lanes = _choose_lanes(limits, runs, steps, is_folded)
     inner: tuple[int, ...] = ()
-    if len(sizes) > 1 and not any(is_folded):
+    if len(sizes) > 1:
         fastest, second, *_ = sorted(numbers, key=lambda i: steps[i])
         is_plain = steps[second] < math.inf and not lead.dims[fastest].is_group
-        if is_plain and sizes[fastest] < limits.plain_row and runs[second] >= limits.row:
+        is_map = not any(is_folded) and runs[second] >= limits.row
+        is_tall = is_folded[second] and runs[second] >= limits.strided_row
+        widest = limits.plain_row if is_map else limits.columns if is_tall else 0
+        if is_plain and sizes[fastest] < widest:
             lanes, inner = second, (fastest,)
     near = tuple(i for i in numbers if steps[i] < steps[lanes] < math.inf)
     is_block = len(near) > 1 and not any(lead.dims[i].is_group for i in near)
@@ -161,7 +167,7 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
         inner = near
 
     def is_too_long(i: int) -> bool:
-        if i != lanes:
+        if i != lanes or (near and limits.columns):
             return sizes[i] >= limits.strided_row
         is_lonely = math.prod(sizes) < limits.few_rows * sizes[i]
         return sizes[i] >= (limits.long_row if is_lonely else limits.huge_row)

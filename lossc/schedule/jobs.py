@@ -171,7 +171,7 @@ class Cutter:
         seen = set(pending)
         while pending:
             roots, bound, nest = pending.pop()
-            tabled = {node for node in surface(*roots) if _is_worth_a_table(node, rows)}
+            tabled = {node for node in surface(*roots) if self._is_tabled(node, rows, domain)}
             nodes = list(surface(*roots, stops=tabled))
             job.nodes.update(nodes)
             inline = self._inline(nodes, rows, bound, nest)
@@ -187,6 +187,12 @@ class Cutter:
                     job.stored[node] = self._store(node)
                     job.needs.append(job.stored[node])
         return job
+
+    def _is_tabled(self, node: Node, rows: Rows | None, domain: Rows) -> bool:
+        is_in_lanes = any(self.memory.is_lanes(index.size) for index in node.free)
+        if rows is None and self.memory.can_nest and is_in_lanes and node.free < domain:
+            return isinstance(node, Apply) and any(isinstance(n, Reduce) for n in surface(node))
+        return _is_worth_a_table(node, rows)
 
     def _inline(self, nodes: list[Node], rows: Rows | None, bound: Rows, nest: Rows) -> set[Node]:
         """The folds among these that need no table."""
