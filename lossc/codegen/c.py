@@ -49,7 +49,7 @@ def program_text(block: Block, entry: str, prefix: str) -> str:
 
 
 def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
-    nests = inner_nests(kernel)
+    nests, short = inner_nests(kernel), block.schedule.short if kernel.is_across_rows else ()
     printer = (PanelPrinter if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
@@ -58,5 +58,6 @@ def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
         "scratch_bytes": printer.scratch_bytes,
         "body": printer.text(),
         "sizes": [block.extent(counter.size) for counter in kernel.outer],
+        "uncut": sum(1 << i for i, c in enumerate(kernel.outer[:-1]) if c.size in short),
         "row_work": " + ".join(" * ".join(block.extent(c.size) for c in nest) for nest in nests),
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
-from lossc.ir.nodes import Apply, Node, Product, Reduce, Scan, Symbol, is_group, postorder
+from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, Scan, Symbol, is_group, postorder
 from lossc.ir.printer import show
 from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
@@ -115,8 +115,9 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
     )
     nodes = list(postorder(result.value.node for result in checked.results))
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
-    folded = [index for n in nodes if isinstance(n, Reduce) and n.free for index in n.over]
-    folded += [node.index for node in nodes if isinstance(node, Scan)]
+    scanned = [node.index.size for node in nodes if isinstance(node, Scan)]
+    folded = [index.size for n in nodes if isinstance(n, Reduce) and n.free for index in n.over]
+    narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
     has_products = _has_products(entry)
     return Signature(
         block.name.name,
@@ -132,10 +133,21 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
             Requirement(to_formula(r.holds), r.message) for r in checked.required if is_static(r)
         ),
         tuple(sorted(show(size) for size in checked.ordered_groups if is_group(size))),
-        tuple(sorted({show(index.size) for index in folded})),
+        tuple(sorted(set(map(show, folded + scanned + narrowed)))),
         has_products,
         () if has_products else _alike_dims(checked),
+        tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
     )
+
+
+def _shifted_dims(nodes: list[Node]) -> list[Node]:
+    return [
+        dim
+        for read in nodes
+        if isinstance(read, Load)
+        for place, dim in zip(read.subscripts, read.tensor.dims, strict=True)
+        if isinstance(place, Apply) and place.op in ("add", "sub") and place.free
+    ]
 
 
 def _alike_dims(checked: CheckedBlock) -> tuple[tuple[str, str], ...]:

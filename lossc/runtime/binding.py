@@ -11,9 +11,10 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
-from lossc.runtime.layout import Placed, choose_layout, merge_alike
+from lossc.runtime.layout import choose_layout
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
+from lossc.runtime.strides import Placed, merge_alike
 from lossc.runtime.variant import Request, Shard, Variant
 
 

@@ -19,9 +19,9 @@ from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, m
 from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Provider, picker
-from lossc.runtime.layout import Placed, find_pieces, merge_alike
 from lossc.runtime.overlap import check_out
 from lossc.runtime.signature import Signature
+from lossc.runtime.strides import Placed, find_pieces, merge_alike
 from lossc.runtime.variant import Request, Variant
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from lossc.errors import InputError
 from lossc.runtime.arrays import Library
 from lossc.runtime.binding import Binding
 from lossc.runtime.formula import extent
-from lossc.runtime.layout import Pieces
 from lossc.runtime.plan import NO_FAULT, Plan
+from lossc.runtime.strides import Pieces
 from lossc.runtime.variant import SHARD_OFFSET
 
 

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 from lossc.runtime.arrays import Arrays, Library, View
 from lossc.runtime.formula import evaluate, extent
-from lossc.runtime.layout import Pieces, Placed
 from lossc.runtime.plan import MAX_PIECES, Plan, Word
 from lossc.runtime.signature import Spec
 from lossc.runtime.stages import Stages
+from lossc.runtime.strides import Pieces, Placed
 from lossc.runtime.variant import Variant
 
 # Takes the arguments' addresses, their library and one of them. Gives the faults' witnesses, if any.

@@ -16,9 +16,9 @@ from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Bound, Built, Kernel
-from lossc.runtime.layout import Placed, find_pieces
 from lossc.runtime.recycle import release_memory
 from lossc.runtime.stages import CHUNK, ROWS, Stage
+from lossc.runtime.strides import Placed, find_pieces
 from lossc.runtime.sweep import Shapes, Sweep
 
 _BOUND_KEPT = 64

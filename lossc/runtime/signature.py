@@ -82,6 +82,9 @@ class Signature:
     folded_dims: tuple[str, ...]  # those that a row of the computation runs along
     has_products: bool
     alike: tuple[tuple[str, str], ...] = ()  # (outer, inner) neighbours that may run as one
+    sequential_dims: tuple[
+        str, ...
+    ] = ()  # those that a scan runs along, or a read is shifted along
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

@@ -220,3 +220,4 @@ class Schedule:
     checks: dict[Fault, Buffer] = field(default_factory=dict)
     sizes: dict[Node, int] = field(default_factory=dict)  # those that are constants in the code
     short: tuple[Node, ...] = ()  # dimensions that together make a short row
+    long: tuple[Node, ...] = ()  # those that are too long for a thread to copy

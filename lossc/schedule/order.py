@@ -15,7 +15,9 @@ def for_few_registers(body: list[ir.Statement]) -> list[ir.Statement]:
     ordered: list[ir.Statement] = []
     for is_value, run in itertools.groupby(body, lambda step: isinstance(step, _Value)):
         steps = list(run)
-        ordered += _deepest_first([s for s in steps if isinstance(s, _Value)]) if is_value else steps
+        ordered += (
+            _deepest_first([s for s in steps if isinstance(s, _Value)]) if is_value else steps
+        )
     return _with_early_sinks(ordered)
 
 

@@ -57,7 +57,9 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
-    return Schedule(variant.real, kernels, read + written, written, faults, sizes, memory.inner)
+    return Schedule(
+        variant.real, kernels, read + written, written, faults, sizes, memory.inner, memory.split
+    )
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:
