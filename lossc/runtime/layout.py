@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -77,7 +76,10 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
         if is_map and fastest.size < limits.plain_row and slower[0].run >= limits.row:
             lanes, inner = slower[0], [fastest]
         elif limits is _CPU and fastest.size < limits.row:
-            lanes = _lanes_across_panels(fastest, slower) or lanes
+            # Another input's own dimension may be long, so it gets no panel.
+            is_all_here = all(set(p.dims or ()) <= set(lead.dims) for p in signature.tensors)
+            enough = limits.row if is_all_here else limits.near_row
+            lanes = _lanes_across_panels(fastest, slower, lanes, enough)
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
     elements = math.prod(axis.size for axis in axes)
@@ -138,21 +140,22 @@ def _choose_lanes(limits: _Thresholds, axes: list[_Axis]) -> _Axis:
     return nearer if nearer.run >= limits.near_row else lanes
 
 
-def _lanes_across_panels(fastest: _Axis, slower: list[_Axis]) -> _Axis | None:
-    """A dimension whose lanes are worth transposing the short ones inside it for."""
+def _lanes_across_panels(fastest: _Axis, slower: list[_Axis], lanes: _Axis, enough: int) -> _Axis:
+    """A dimension that is worth transposing the short ones inside it for, or else `lanes`."""
     second = slower[0]
-    is_thin = fastest.size < (_CPU.plain_row if fastest.is_folded else _HALF_A_TILE)
-    block = fastest.size
-    for middle, outer in itertools.pairwise(slower) if is_thin else ():
-        block *= middle.size
-        if block > _BLOCK or middle.is_group or middle.run >= _CPU.row:
+    if fastest.size >= (_CPU.plain_row if fastest.is_folded else _HALF_A_TILE):
+        is_tall = second.is_folded and second.run >= _CPU.strided_row
+        return second if is_tall and not second.is_sequential else lanes
+    block, within_reach = fastest.size, []
+    for axis in slower:
+        if axis.run >= enough:
+            return axis
+        within_reach.append(axis)
+        block *= axis.size
+        if block > _BLOCK or axis.is_group:
             break
-        if outer.run >= _CPU.row:
-            return outer
-    if is_thin:
-        return second if second.run >= _CPU.row else None
-    is_tall = second.is_folded and second.run >= _CPU.strided_row
-    return second if is_tall and not second.is_sequential else None
+    longest = max(within_reach, key=lambda axis: axis.run)
+    return longest if lanes.step > within_reach[-1].step and longest.run >= _HALF_A_TILE else lanes
 
 
 def _short_row(axes: list[_Axis], near: list[_Axis], lanes: _Axis) -> list[_Axis]:

@@ -27,7 +27,7 @@ def _lead(signature: Signature) -> Parameter:
 
 
 def layouts(signature: Signature, target: str = "c") -> list[Layout]:
-    """Every layout that the runtime can choose for the main input; the usual one is first."""
+    """A layout near each that the runtime can choose for the main input; the usual one is first."""
     lead = _lead(signature)
     places = range(len(lead.dims or ()))
     folded = [(i,) for i, dim in enumerate(lead.dims or ()) if dim.text in signature.folded_dims]
@@ -36,13 +36,19 @@ def layouts(signature: Signature, target: str = "c") -> list[Layout]:
     sizes = [dim.size for dim in lead.dims or ()]
     long = [i for i in places if not isinstance(size := sizes[i], int) or size >= SHORTEST_RUN]
     lanes = (long or [places[-1]])[::-1]
-    found = [Layout((lead.name, i), split) for split in [(), *folded] for i in lanes]
-    if lead.dims and len(places) > 1 and not (folded or lead.dims[-1].is_group):
+    groups = [i for i, dim in enumerate(lead.dims or ()) if dim.is_group]
+    rows = {  # the dimensions that the CPU may take as one short row
+        i: tuple(places[i + 1 :]) if target == "c" and max(groups, default=0) <= i else ()
+        for i in lanes
+    }
+    found = [
+        Layout((lead.name, i), split, inner=rows[i] if split == (i,) else ())
+        for split in [(), *folded]
+        for i in lanes
+    ]
+    if len(places) > 1 and not (folded or places[-1] in groups):
         found.append(Layout((lead.name, places[-2]), inner=(places[-1],)))
-    for i in lanes if target == "c" else ():
-        later = tuple(places[i + 1 :])
-        if len(later) > 1 and not any(dim.is_group for dim in (lead.dims or ())[i + 1 :]):
-            found.append(Layout((lead.name, i), inner=later))
+    found += [Layout((lead.name, i), inner=rows[i]) for i in lanes if len(rows[i]) > 1]
     return found
 
 
