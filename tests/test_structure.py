@@ -97,6 +97,14 @@ def test_a_long_chain_runs_in_phases_and_a_wide_row_shares_its_buffers():
     assert [payer for _, payer in deferred_writes(kernel).values()] == [kernel.inner_loops[1]]
 
 
+def test_few_values_wait_while_an_exponential_runs():
+    _, schedule = lowered("jsd_loss")
+    _, exponentials, mixture, _ = schedule.kernels[0].inner_loops
+    steps = [getattr(s, "op", type(s).__name__) for s in phases(exponentials)[-1].body]
+    assert steps[:5] == ["Read", "sub", "exp_nonpositive", "Write", "eq"]
+    assert len(phases(mixture)[-1].takes) == 2
+
+
 def test_a_full_size_target_is_read_once():
     _, schedule = lowered("binary_cross_entropy_with_logits")
     assert sum("target" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1
@@ -180,22 +188,6 @@ def test_imports_run_one_way(room):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("lossc"):
                 assert all(f"{node.module}.{n.name}.".startswith(allowed) for n in node.names), path
-
-
-NESTED = (
-    "loss f(x: float[B, T, D], m: float[T]):\n    return sum(m[t] * x[b, t, d] ** 2 for t, d) ** 2"
-)
-
-
-@pytest.mark.parametrize(
-    ("shape", "lanes"),
-    [((200, 300, 80), 2), ((200, 3, 40), 2), ((200, 64, 10), 1), ((200, 8, 8), 0)],
-)
-def test_lanes_are_gathered_from_afar_only_if_every_near_dimension_is_short(shape, lanes):
-    f = lossc.compile(NESTED).f
-    views = {"x": dense_view("float32", shape, range(3), None)}
-    views["m"] = dense_view("float32", shape[1:2], [0], None)
-    assert Binding(f.signature, Request("mean"), views, {}).variant().layout.lanes == ("x", lanes)
 
 
 def test_folds_within_a_short_row_take_one_pass_over_memory():

@@ -55,6 +55,6 @@ def _can_precede(step: ir.Statement, other: ir.Statement) -> bool:
         return False
     if isinstance(other, ir.Retry):  # it reads again
         return not (is_kept or any(var in other.suspects for var in ir.uses(step)))
-    if is_kept and isinstance(other, ir.Read | ir.Write) and other.access.buffer.role == "row":
+    if is_kept and isinstance(other, ir.Read) and other.access.buffer.role == "row":
         return False  # rows may share their memory
     return not (isinstance(other, _Value | ir.ScanStep) and other.var in ir.uses(step))

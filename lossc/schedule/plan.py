@@ -53,7 +53,7 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     for job, factor in zip(corrections, program.corrections.values(), strict=True):
         kernels.append(lowering(Group(0, job.domain, [job])).kernel(apply("ne", factor, 1)))
     for kernel in kernels:
-        relax_guards(kernel)
+        relax_guards(kernel, merges=variant.target == "c")
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}

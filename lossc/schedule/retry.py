@@ -18,7 +18,8 @@ from lossc.schedule import loops as ir
 _PLAIN = {"mul": "times", "ratio": "div", "gap": "sub"}
 
 
-def relax_guards(kernel: ir.Kernel) -> None:
+def relax_guards(kernel: ir.Kernel, merges: bool) -> None:
+    """It `merges` repeats for C, whose compiler cannot see them across a loop's phases."""
     statements = list(ir.walk(kernel.body))
     harmless = {
         s.var
@@ -37,10 +38,12 @@ def relax_guards(kernel: ir.Kernel) -> None:
             runs = itertools.groupby(
                 loop.body, lambda s: isinstance(s, ir.Let | ir.Given | ir.Read)
             )
-            loop.body[:] = [s for _, run in runs for s in _with_retry(list(run), readers)]
+            loop.body[:] = [s for _, run in runs for s in _with_retry(list(run), readers, merges)]
 
 
-def _with_retry(run: list[ir.Statement], readers: Counter[ir.Var]) -> list[ir.Statement]:
+def _with_retry(
+    run: list[ir.Statement], readers: Counter[ir.Var], merges: bool
+) -> list[ir.Statement]:
     lets = [s for s in run if isinstance(s, ir.Let)]
     # A NaN that reaches a comparison would go unseen, so what leads there keeps its guards.
     exact: set[ir.Var] = set()
@@ -73,7 +76,7 @@ def _with_retry(run: list[ir.Statement], readers: Counter[ir.Var]) -> list[ir.St
             again.append(replace(let))
     for let in products:
         let.op = _PLAIN[let.op]
-    private = {let.var for let in again if readers[let.var] == inside[let.var]}
+    private = {let.var for let in again if merges and readers[let.var] == inside[let.var]}
     return [*_without_repeats(run, private), ir.Retry(suspects, again[::-1])]
 
 

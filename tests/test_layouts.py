@@ -1,0 +1,112 @@
+"""Which layout a shape gets, and that the layouts of large calls are right and lean."""
+
+import numpy as np
+import pytest
+
+import lossc
+from lossc import compiler
+from lossc.runtime import recycle
+from lossc.runtime.arrays import dense_view
+from lossc.runtime.binding import Binding
+from lossc.runtime.variant import Request
+from lossc.schedule import loops as ir
+from lossc.tools import variants
+
+SPEC = lossc.compile("""
+    loss masked(x: float[B, T, K], m: float[B, T]):
+        return sum(m[b, t] * x[b, t, k] ** 2 for t, k) ** 2
+
+    loss whole(x: float[B, T, K]):
+        return sqrt(sum(x[b, t, k] ** 2 for t, k))
+
+    loss spread(x: float[B, T, K]):
+        return sqrt(mean((x[b, t, k] - mean(x[b, s, k] for s)) ** 2 for t))
+
+    loss balance(x: float[B, T, K]):
+        p[b, t, k] = exp(x[b, t, k]) / sum(exp(x[b, t, j]) for j)
+        return sum(mean(p[b, t, k] for t) ** 2 for k)
+
+    loss running(x: float[B, T, K]):
+        d[b, t in T, k] = sum(x[b, s, k] for s if s <= t)
+        return d[b, t, k] ** 2
+
+    loss velocity(x: float[B, T, K]):
+        return mean((x[b, t + 1, k] - x[b, t, k]) ** 2 for t in range(T - 1), k)
+
+    loss nearest(x: float[B, T, K], y: float[B, M, K]):
+        return mean(min(sum((x[b, t, k] - y[b, m, k]) ** 2 for k) for m) for t)
+""")
+
+
+def layout_of(f, shape):
+    sizes = dict(zip("BTK", shape, strict=True)) | {"M": 16}
+    shapes = {p.name: [sizes[dim.text] for dim in p.dims] for p in f.signature.tensors}
+    views = {name: dense_view("float32", s, range(len(s)), None) for name, s in shapes.items()}
+    return Binding(f.signature, Request("mean"), views, {}).variant().layout
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "lanes", "split", "inner"),
+    [
+        ("masked", (200, 300, 80), "K", "", ""),
+        ("masked", (200, 64, 10), "B", "", "TK"),
+        ("masked", (20, 300, 10), "T", "T", "K"),
+        ("whole", (500, 7, 7), "B", "", "TK"),  # T has merged into K
+        ("spread", (200, 40, 8), "B", "", "TK"),
+        ("spread", (200, 300, 20), "K", "", ""),
+        ("spread", (1, 50000, 100), "T", "T", "K"),
+        ("spread", (1, 50000, 200), "K", "T", ""),
+        ("balance", (1, 200000, 16), "T", "T", "K"),
+        ("running", (50, 5000, 8), "T", "", "K"),
+        ("running", (1, 100000, 8), "T", "T", "K"),
+        ("running", (1, 100000, 64), "K", "T", ""),
+        ("velocity", (5000, 10, 8), "B", "", "TK"),
+        ("velocity", (1, 100000, 20), "T", "T", "K"),
+        ("velocity", (50, 1000, 80), "K", "", ""),
+        ("nearest", (256, 64, 3), "T", "T", "K"),
+    ],
+)
+def test_the_layout_for_a_shape(name, shape, lanes, split, inner):
+    layout = layout_of(getattr(SPEC, name), shape)
+    found = [layout.lanes[1:], layout.split, layout.inner]
+    assert ["".join("BTK"[i] for i in dims) for dims in found] == [lanes, split, inner]
+
+
+def test_a_package_has_the_layout_for_few_tall_columns():
+    assert layout_of(SPEC.spread, (1, 50000, 10)) in variants.layouts(SPEC.spread.signature)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("spread", (2, 3001, 11)),
+        ("spread", (1, 1100, 130)),
+        ("balance", (3, 2001, 16)),
+        ("running", (1, 70001, 3)),
+        ("running", (1, 1100, 45)),
+        ("running", (1001, 10, 8)),
+    ],
+)
+def test_folds_down_columns_also_in_place(name, shape, cpu):
+    f, x = getattr(SPEC, name), np.random.default_rng(0).random(shape, "f")
+    x *= np.arange(1, shape[-1] + 1) / 4  # like columns would leave `balance` no gradient
+    _, wanted = cpu.agrees(f, x, reduction="sum")
+    f.value_and_grad(x, reduction="sum", out=x)
+    np.testing.assert_array_equal(x, wanted)
+
+
+def test_a_column_mean_is_divided_once_and_not_for_each_row():
+    f = SPEC.spread
+    variant = variants.variant(f.signature, variants.Wish(), layout=layout_of(f, (1, 50000, 200)))
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    steps = [s for k in schedule.kernels if len(k.outer) == 3 for s in ir.walk(k.body)]
+    assert steps
+    assert not any(isinstance(s, ir.Let) and s.op == "div" and s.var.is_varying for s in steps)
+
+
+@pytest.mark.parametrize("columns", [8, 32])
+def test_a_long_running_sum_keeps_little_more_than_its_values(columns, monkeypatch):
+    x, asked, allocate = np.ones((1, 2**22 // columns, columns), "f"), [], recycle.allocate
+    monkeypatch.setattr(recycle, "allocate", lambda size: asked.append(size) or allocate(size))
+    SPEC.running.value_and_grad(x, out=x)
+    assert 0 < sum(asked) <= 3 * x.nbytes
