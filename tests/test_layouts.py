@@ -106,7 +106,7 @@ def test_a_column_mean_is_divided_once_and_not_for_each_row():
 
 @pytest.mark.parametrize("columns", [8, 32])
 def test_a_long_running_sum_keeps_little_more_than_its_values(columns, monkeypatch):
-    x, asked, allocate = np.ones((1, 2**22 // columns, columns), "f"), [], recycle.allocate
+    x, asked, allocate = np.ones((1, 2**23 // columns, columns), "f"), [], recycle.allocate
     monkeypatch.setattr(recycle, "allocate", lambda size: asked.append(size) or allocate(size))
     SPEC.running.value_and_grad(x, out=x)
     assert 0 < sum(asked) <= 3 * x.nbytes

@@ -44,7 +44,10 @@ class CPrinter(StripPrinter):
         self.settle_debts()
         for flag in self.large.values():
             self.line(f"if ({flag}) lc_finish_streaming();")
-        body, locals_ = "\n".join(self.lines), []
+        for band in self.bands.values():
+            self.line(f"free({band}.memory);")
+        body = "\n".join(self.lines)
+        locals_ = [f"  lc_band {band} = {{0}};" for band in self.bands.values()]
         fields = {name: word.kind for name, word in self.block.words.values()}
         fields |= {self.block.pointers[buffer]: "" for buffer in self.block.schedule.arguments}
         for name, kind in fields.items():

@@ -10,14 +10,14 @@ import contextlib
 from collections.abc import Iterator
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.c_accesses import AccessPrinter
+from lossc.codegen.c_bands import BandPrinter
 from lossc.codegen.c_tiles import LANE_TYPES, get_tile, put_tile
 from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
 from lossc.schedule.reuse import deferred_writes
 
 
-class StripPrinter(AccessPrinter):
+class StripPrinter(BandPrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         self.strips: dict[ir.Read | ir.Write, str] = {}
@@ -114,13 +114,15 @@ class StripPrinter(AccessPrinter):
         for number, move in enumerate(moves):
             buffer, strip = move.access.buffer, f"{name}_strip{number}"
             lane, storage = LANE_TYPES[buffer.kind], f"{buffer.kind}_{buffer.dtype}"
-            start = self.start(move.access)
-            if isinstance(move, ir.Write) and move in self.deferred:
+            start, stride = self.start(move.access), self.lane_stride(move.access)
+            if isinstance(move, ir.Read):
+                start, stride = self.banded(move.access, f"{strip}_run")
+            elif move in self.deferred:
                 row = self.deferred[move][0].name
                 start = f"{row}_defers ? {row} + {name} * sizeof({lane}) : {start}"
             whole = "(live + LC_TILE - 1) & -LC_TILE"
             has_room = buffer.role == "row" and not is_group(loop.counter.size)  # it is padded
-            operands = f"{start}, {self.lane_stride(move.access)}, {whole if has_room else 'live'}"
+            operands = f"{start}, {stride}, {whole if has_room else 'live'}"
             operands += f", {strip}_spare, {whole}"
             self.line(f"{lane} {strip}_spare[LC_STRIP] LC_ALIGNED;")
             if isinstance(move, ir.Read):
