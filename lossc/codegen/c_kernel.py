@@ -323,7 +323,7 @@ class CPrinter(StripPrinter):
                     self.fresh[var] = self.tiles[var]
             case ir.Write():
                 self.fresh.clear()
-                if self.kernel.written("carry"):
+                if self.waits_for_last_sweep(statement.access):
                     self.line("if (!sweep) continue;")
                 if statement in self.strips:
                     self.put_in_strip(statement)

@@ -86,7 +86,7 @@ class StripPrinter(BandPrinter):
                 if ir.Read in kinds:
                     self.line(f"lc_gather_{copy}")
             if ir.Write in kinds:
-                is_last = " && sweep" * bool(self.kernel.written("carry"))
+                is_last = " && sweep" * self.waits_for_last_sweep(access)
                 drains.append(f"if ({run}.start == {run}_buffer{is_last}) lc_scatter_{copy}")
             self.runs[access] = run
         yield
@@ -134,14 +134,15 @@ class StripPrinter(BandPrinter):
                         self.line(f"lc_outrun(&{owed.name}_debt, {strip}, LC_COPIES);")
             else:
                 self.line(f"{lane} *const {strip} = lc_target_{storage}({operands});")
-                flushes.append(f"lc_flush_{storage}({operands});")
+                guard = "if (sweep) " * self.waits_for_last_sweep(move.access)
+                flushes.append(f"{guard}lc_flush_{storage}({operands});")
             if isinstance(move, ir.Write) and (flag := self._streams_at_once(move)):
                 can = f"{strip} != {strip}_spare && lc_can_stream({flag}, {strip})"
                 self.line(f"const int {strip}_streams = {can};")
             self.strips[move] = strip
         yield
         for flush in flushes:
-            self.line("if (sweep) " * bool(self.kernel.written("carry")) + flush)
+            self.line(flush)
 
     def has_strip(self, move: ir.Read | ir.Write) -> bool:
         access = move.access

@@ -58,7 +58,7 @@ class ScanPrinter(VectorPrinter):
         for move in moves:
             if isinstance(move, ir.Write):
                 store = f"lc_write_some{self._some(move)}, {self.packed(move)});"
-                self.line("if (sweep) " * bool(self.kernel.written("carry")) + store)
+                self.line("if (sweep) " * self.waits_for_last_sweep(move.access) + store)
 
     def _some(self, move: Move) -> str:
         """The template arguments and leading arguments of a vector access."""

@@ -270,7 +270,7 @@ class ThreadPrinter(KernelPrinter):
         is_shared = not access.is_varying and buffer.role != "row"
         guards = ["threadIdx.x == 0"] if is_shared else ["live"] * self.is_in_lanes
         guards += self.in_range(access, self.subscript)
-        guards += ["sweep"] * bool(self.kernel.written("carry"))
+        guards += ["sweep"] * self.waits_for_last_sweep(access)
         if is_shared and self.is_in_lanes:
             nothing = neutral(buffer.op, buffer.kind)
             term = f"({self.type_of(write.value)})(live ? {value} : {nothing})"

@@ -67,6 +67,10 @@ class KernelPrinter(ABC):
         self.statements(self.kernel.body)
         return "\n".join(self.lines)
 
+    def waits_for_last_sweep(self, access: ir.Access) -> bool:
+        """A long scan's first sweep only finds the carries, but its passes still need their rows."""
+        return bool(self.kernel.written("carry")) and access.buffer.role != "row"
+
     def cut(self, counter: ir.Counter) -> str:
         return f"p->{self.kernel.name}_cuts[{counter.chunk}]"
 

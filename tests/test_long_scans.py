@@ -1,0 +1,43 @@
+"""A scan that tasks share runs in two sweeps, whatever its terms take to compute."""
+
+import os
+
+import numpy as np
+import pytest
+
+import lossc
+from lossc.runtime import binding
+from lossc.runtime.variant import Layout
+
+SPEC = """
+op f(x: float[T, K]):
+    p[t, k] = exp(x[t, k])
+    z[t] = sum(p[t, k] for k)
+    {}
+    c[t in T] = sum(h[s] for s if s {} t)
+    return c[t]
+"""
+TERMS = {
+    "kept": "h[t] = sum(p[t, k] * tanh(p[t, k] / z[t]) for k)",
+    "scanned": """r[t, k in K] = sum(p[t, j] for j if j <= k)
+    m[t] = mean(r[t, k] for k)
+    h[t] = sum(tanh(r[t, k] / m[t]) for k)""",
+}
+
+
+@pytest.mark.parametrize("lanes", [0, 1])
+@pytest.mark.parametrize(("terms", "order"), [("kept", "<="), ("scanned", ">")])
+def test_terms_that_keep_values_between_passes(terms, order, lanes, backend, monkeypatch):
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", lanes), (0,)))
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
+    f = lossc.compile(SPEC.format(TERMS[terms], order)).f
+    x = np.random.default_rng(0).normal(size=(4500 if lanes == 0 else 300, 37))
+    backend.agrees(f, x, method="__call__")
+
+
+@pytest.mark.parametrize("shape", [(70001, 3), (1100, 113)])
+def test_in_the_layouts_of_real_sizes(shape):
+    x = np.random.default_rng(0).normal(size=shape)
+    p = np.exp(x)
+    wanted = np.cumsum((p * np.tanh(p / p.sum(1, keepdims=True))).sum(1))
+    np.testing.assert_allclose(lossc.compile(SPEC.format(TERMS["kept"], "<=")).f(x), wanted, 1e-11)
