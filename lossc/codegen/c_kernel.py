@@ -10,13 +10,14 @@ from collections.abc import Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
 from lossc.codegen.c_strips import StripPrinter
-from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, cost_of, get_tile, put_tile
+from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, get_tile, put_tile
 from lossc.codegen.printer import (
     folds_of,
     neutral,
     scans_of,
 )
 from lossc.schedule import loops as ir
+from lossc.schedule.cost import cost_of
 from lossc.schedule.phases import phases
 
 _IN_STEPS = ("exp", "exp_nonpositive", "expm1", "log", "log1p", "log1p_unit", "pow", "tanh")

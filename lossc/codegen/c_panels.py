@@ -10,8 +10,9 @@ from collections.abc import Container
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_kernel import CPrinter
-from lossc.codegen.c_tiles import LANE_TYPES, cost_of, get_tile, put_tile
+from lossc.codegen.c_tiles import LANE_TYPES, get_tile, put_tile
 from lossc.schedule import loops as ir
+from lossc.schedule.cost import cost_of
 from lossc.schedule.panels import Panel, find_panels, panel_of, passes_until_written
 
 

@@ -15,22 +15,12 @@ from lossc.codegen.printer import (
     integer_operation,
 )
 from lossc.ir.nodes import Const, Kind
-from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
+from lossc.schedule.cost import vectors_in_a_tile
 
 SPLAT = {"float": "lc_splat", "int": "lc_vsplat", "bool": "lc_flag"}
 VECTOR_TYPES = {"float": "lc_vec", "int": "lc_ivec", "bool": "lc_mask"}
 LANE_TYPES = {"float": "lc_real", "int": "int64_t", "bool": "lc_bits"}
-# The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
-_COPIES = {4: 260, 2: 700}
-
-
-def cost_of(body: list[ir.Statement]) -> int:
-    return sum(
-        8 if isinstance(s, ir.ScanStep) or PRIMITIVES[s.op].is_costly else 1
-        for s in body
-        if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
-    )
 
 
 def get_tile(kind: Kind, start: str) -> str:
@@ -54,7 +44,7 @@ class TilePrinter(KernelPrinter):
         self.fresh: dict[ir.Var, str] = {}  # those that no write can have changed since
         self.renamed: dict[ir.Var, str] = {}
         self.placed: dict[ir.Let, str] = {}  # narrowed comparisons, and their counters
-        self.copies = next((n for n, most in _COPIES.items() if cost_of(statements) <= most), 1)
+        self.copies = vectors_in_a_tile(kernel)
 
     def type_of(self, var: ir.Var) -> str:
         return "int64_t" if var.kind == "int" and not var.is_varying else VECTOR_TYPES[var.kind]

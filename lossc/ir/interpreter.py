@@ -100,7 +100,8 @@ class Interpreter:
                 read[is_inside] = tensor.reshape(-1)[cells]
                 return read
             case Reduce():
-                body = self._spread(node.body, (*axes, *node.over))
+                # NumPy adds in memory order, which must not depend on how the indices are named.
+                body = np.ascontiguousarray(self._spread(node.body, (*axes, *node.over)))
                 over = tuple(range(len(axes), body.ndim))
                 if node.op == "logsumexp":
                     return special.logsumexp(body, over)

@@ -94,6 +94,7 @@ class Lowering:
         self.earlier: dict[Node, Scope] = {}  # what an earlier pass over the row computed
         self.kept: dict[Node, ir.Access] = {}
         self.costly: set[Node] = set()
+        self.folded: list[tuple[Node, list[ir.Loop]]] = []  # each fold, with the loops that run it
 
     @staticmethod
     def _roots(sinks: Iterable[Sink]) -> list[Node]:
@@ -216,6 +217,8 @@ class Lowering:
             if key not in self.inner_counters:
                 self.inner_counters[key] = ir.Counter(self._name(index), index.size, key[1])
             scope = self._enter(scope, index, self.inner_counters[key], reverse)
+        loops = [inner.loop for inner in scope.chain()[len(row.chain()) :] if inner.loop]
+        self.folded += [(item, loops) for item in work if not isinstance(item, Sink)]
         for item in work:
             self.value(item if isinstance(item, Scan) else _term(item), scope)
         accesses = {

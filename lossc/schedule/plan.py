@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from lossc.ir.build import apply
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
-from lossc.ir.nodes import Input, Table, postorder
+from lossc.ir.nodes import Input, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant, subject
+from lossc.schedule.compared import order_of_terms, unsteady_sums
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job, Memory
 from lossc.schedule.loops import Kernel, Schedule
@@ -16,6 +20,24 @@ from lossc.schedule.storage import Storage
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
+    tabled: set[Node] = set()
+    while True:
+        found, orders = _attempt(program, variant)
+        unsteady = unsteady_sums(program, orders)
+        reads = {fold: read for fold, read in unsteady.items() if read.tensor not in tabled}
+        if not reads:
+            return found
+        program = _replaced(program, reads)
+        # An outer sum is a new node once an inner one is replaced, and waits for the next round.
+        tabled |= {read.tensor for read in reads.values()}.intersection(postorder(program.roots))
+
+
+def _replaced(program: Program, reads: Mapping[Node, Node]) -> Program:
+    return program.rewrite(lambda node: reads.get(node, node))
+
+
+def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, set[Hashable]]]:
+    """A schedule, and the orders in which it takes each fold's terms."""
     inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
     shapes = {subject(name): result.dims for name, result in program.results.items()} | inputs
     memory, sizes = Memory(), {}
@@ -44,22 +66,28 @@ def schedule(program: Program, variant: Variant) -> Schedule:
         results[0].needs += corrections[-1].needs  # the value needs the denominator anyway
     storage = Storage(variant, memory, program.names)
     kernels: list[Kernel] = []
+    orders: dict[Node, set[Hashable]] = defaultdict(set)
+    is_cpu = variant.target == "c"
 
-    def lowering(group: Group) -> Lowering:
-        return Lowering(group, storage, memory, variant.target == "c", f"kernel{len(kernels)}")
+    def lower(group: Group, condition: Node = TRUE) -> None:
+        lowering = Lowering(group, storage, memory, is_cpu, f"kernel{len(kernels)}")
+        kernels.append(kernel := lowering.kernel(condition))
+        relax_guards(kernel, merges=is_cpu)
+        for fold, nest in lowering.folded:
+            orders[fold].add(order_of_terms(kernel, nest, is_cpu))
+        for fold, stored in lowering.stored.items():
+            orders[fold].add(stored)
 
     for group in fuse(complete([*results, *check_jobs], cutter)):
-        kernels.append(lowering(group).kernel())
+        lower(group)
     for job, factor in zip(corrections, program.corrections.values(), strict=True):
-        kernels.append(lowering(Group(0, job.domain, [job])).kernel(apply("ne", factor, 1)))
-    for kernel in kernels:
-        relax_guards(kernel, merges=variant.target == "c")
+        lower(Group(0, job.domain, [job]), apply("ne", factor, 1))
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
     return Schedule(
         variant.real, kernels, read + written, written, faults, sizes, memory.inner, memory.split
-    )
+    ), orders
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:

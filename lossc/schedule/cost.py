@@ -1,0 +1,22 @@
+"""How much arithmetic statements hold, and how large a tile the CPU therefore gives a kernel."""
+
+from __future__ import annotations
+
+from lossc.ir.primitives import PRIMITIVES
+from lossc.schedule import loops as ir
+
+# The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
+_COPIES = {4: 260, 2: 700}
+
+
+def cost_of(body: list[ir.Statement]) -> int:
+    return sum(
+        8 if isinstance(s, ir.ScanStep) or PRIMITIVES[s.op].is_costly else 1
+        for s in body
+        if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
+    )
+
+
+def vectors_in_a_tile(kernel: ir.Kernel) -> int:
+    cost = cost_of(list(ir.walk(kernel.body)))
+    return next((count for count, most in _COPIES.items() if cost <= most), 1)
