@@ -41,3 +41,14 @@ def test_in_the_layouts_of_real_sizes(shape):
     p = np.exp(x)
     wanted = np.cumsum((p * np.tanh(p / p.sum(1, keepdims=True))).sum(1))
     np.testing.assert_allclose(lossc.compile(SPEC.format(TERMS["kept"], "<=")).f(x), wanted, 1e-11)
+
+
+def test_a_row_that_is_left_out_still_shows_the_running_value(backend, monkeypatch):
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", 1), (0,)))
+    f = lossc.compile("""
+        op f(x: float[T, K], m: bool[T]):
+            c[t in T] = sum(sum(x[s, k] for k) for s if s <= t and m[s])
+            return c[t]
+    """).f
+    x, m = np.random.default_rng(0).random((300, 40)), np.arange(300) % 3 == 0
+    np.testing.assert_allclose(backend(f, x, m), np.cumsum(x.sum(1) * m), 1e-11)

@@ -22,6 +22,7 @@ from lossc.ir.nodes import (
     Reduce,
     Scan,
     Symbol,
+    Table,
     Tensor,
     is_group,
     postorder,
@@ -81,11 +82,13 @@ class Lowering:
         if self.chain:
             self.outer = (*(i for i in self.outer if i is not self.chain.index), self.chain.index)
         self.sinks: list[Sink] = []
+        self.values_of: dict[Table, Node] = {}  # what a row adds to each job's table
         for job in group.jobs:
             table, nest = job.table, self._order(job.domain - group.rows, job.table.children)
             value = table.body
             if nest and all(key.free <= group.rows for key in table.keys):
                 value, nest = Reduce(value.kind, table.op, nest, value), ()
+            self.values_of[table] = value
             buffer = storage.destination(job, self.outer)
             self.sinks.append(Sink(buffer, storage.arrange(buffer, table.keys), value, nest))
         self.demand = demands(self._roots(self.sinks), self._is_inside)
@@ -158,7 +161,7 @@ class Lowering:
     def _rows(self, row: Scope, held: dict[ir.Buffer, ir.Var]) -> None:
         values = [sink.value for sink in self.sinks]
         is_plain = not self._folds([replace(s, value=TRUE) for s in self.sinks])
-        can_skip = self.outer and not self.is_across and is_plain
+        can_skip = self.outer and not (self.is_across or self.chain) and is_plain
         shortcut = row_shortcut(values, self.rows, self._is_inside) if can_skip else None
         if shortcut is None:
             self._row(row, self.sinks, held)
