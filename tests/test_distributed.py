@@ -48,6 +48,8 @@ def worker(rank, store, device):
     check(f, "C", {0: 1}, [x, y], reduction="none")
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y], 0, reduction="none")
     check(fused, "V", {1: 0}, [hidden, head, y])
+    worst = lossc.compile("loss f(x: float[N, C]):\n return max(sum(sin(x[n, c]) for c) for n)").f
+    check(worst, "N", {0: 0}, [torch.randn(300, 80).T])
     own = x.tensor_split([3], 1)[rank]
     accuracy = f(own, y, outputs="accuracy", shard=Shard("C"))[1]["accuracy"]
     assert torch.equal(accuracy, (x.argmax(1) == y).double())

@@ -186,6 +186,13 @@ def test_results_repeat_for_any_thread_count():
     assert len(found) == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_power_at_the_edge_of_overflow(dtype):
+    f = lossc.compile("op f(x: float[N], y: float[N]):\n return x[n] ** y[n]").f
+    x = np.full(3, np.finfo(dtype).max)
+    np.testing.assert_array_equal(f(x, np.array([1, 2, 0], dtype)), [x[0], np.inf, 1])
+
+
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 60_000), ("float64", 240)])
 def test_math_functions_in_ulps(dtype, count, instruction_set, monkeypatch):

@@ -8,6 +8,8 @@ import os
 import numpy as np
 import pytest
 from random_blocks import BlockGenerator
+from random_chains import ChainGenerator
+from random_products import product_case
 from random_specs import Generator
 
 import lossc
@@ -19,8 +21,12 @@ from lossc.tools.reference import Reference
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         count = metafunc.config.getoption("--specs")
-        is_slow = metafunc.function is test_random_spec_over_blocks
-        metafunc.parametrize("seed", range(count // 2 if is_slow else count))
+        slow = {
+            test_random_spec_over_blocks: 2,
+            test_random_spec_in_a_chain: 8,
+            test_random_spec_over_a_product: 4,
+        }
+        metafunc.parametrize("seed", range(count // slow.get(metafunc.function, 1)))
 
 
 def check(generator, backends, monkeypatch):
@@ -55,6 +61,23 @@ def test_random_spec(seed, cpu, emulated, monkeypatch):
 
 def test_random_spec_over_blocks(seed, cpu, monkeypatch):
     check(BlockGenerator(seed), [cpu], monkeypatch)
+
+
+def test_random_spec_in_a_chain(seed, cpu, monkeypatch):
+    check(ChainGenerator(seed), [cpu], monkeypatch)
+
+
+def test_random_spec_over_a_product(seed):
+    text, arrays, budget = product_case(seed)
+    print(text)
+    f, wrt = lossc.compile(text).f, ("x", "y")
+    try:
+        value, gradients = f.value_and_grad(*arrays, wrt=wrt, memory_budget=budget)
+    except lossc.InputError:  # it takes plain loops, which refuse a budget
+        value, gradients = f.value_and_grad(*arrays, wrt=wrt)
+    wanted = Reference.of(f).value_and_grad(*arrays, wrt=wrt)
+    for ours, theirs in zip((value, *gradients), (wanted[0], *wanted[1]), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
 @pytest.mark.gpu

@@ -23,6 +23,7 @@ from lossc.ir.nodes import (
     Apply,
     Index,
     Load,
+    Merged,
     Node,
     Product,
     Reduce,
@@ -143,6 +144,8 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
             return Table(body.kind, node.dims, node.op, node.over, tuple(keys), body)
         case Product(), (Table() as left, Table() as right):
             return Product(node.kind, node.dims, node.role, left, right)
+        case Merged(), (Tensor() as part,):
+            return Merged(node.kind, node.dims, node.op, part)
     raise AssertionError(f"cannot rebuild a {type(node).__name__}")
 
 

@@ -84,14 +84,16 @@ class Budget:
         unborn = {*self.stages.aliases, *(pull.name for each in later for pull in each.pulls)}
         return sum(map(self._bytes, self.results & unborn)) if self.can_borrow else 0
 
-    def fitting_rows(self, step: Stage) -> int:
+    def _sweeps(self) -> list[Stage]:
+        return [step for step in self.stages.steps if step.size is not None]
+
+    def _fitting_rows(self, step: Stage) -> int:
         room = self.total + self._borrowed(step) - self.fixed - self.scratch
         return room // self.row_bytes(step)
 
     @property
     def fewest_rows(self) -> float:
-        sweeps = [step for step in self.stages.steps if step.size is not None]
-        return min(map(self.fitting_rows, sweeps), default=math.inf)
+        return min(map(self._fitting_rows, self._sweeps()), default=math.inf)
 
     @property
     def is_cramped(self) -> bool:
@@ -99,11 +101,13 @@ class Budget:
 
     def rows(self, step: Stage) -> int:
         """How many rows a chunk may have. The default budget grows rather than refuses."""
+        if self.stages.chunks_alike:
+            step = min(self._sweeps(), key=self._fitting_rows)
         if not self.is_asked:
-            return max(self.fitting_rows(step), _FEWEST_GOOD_ROWS)
-        if self.fitting_rows(step) < 1:
+            return max(self._fitting_rows(step), _FEWEST_GOOD_ROWS)
+        if self._fitting_rows(step) < 1:
             needed = self.fixed + math.ceil(self.row_bytes(step) * 8 / 7) + 8
             raise InputError(
                 f"'memory_budget' is {self.total:,} bytes, but even one row at a time needs {needed:,}"
             )
-        return self.fitting_rows(step)
+        return self._fitting_rows(step)

@@ -54,3 +54,5 @@ class Stages:
     dims: dict[str, tuple[Formula, ...]]  # of every array that is not an input
     dtypes: dict[str, str]
     aliases: dict[str, tuple[str, tuple[int, ...]]]  # a transposition of another array
+    # A product is compared with itself across sweeps, and its last bits depend on a chunk's size.
+    chunks_alike: bool = False

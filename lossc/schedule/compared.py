@@ -6,16 +6,16 @@ different orders would differ in its last bits, and the maximum would then equal
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping
 
 from lossc.ir.indexing import substitute, table
 from lossc.ir.nodes import (
     Apply,
     Load,
     Node,
+    Product,
     Reduce,
     Scan,
     Table,
@@ -34,11 +34,8 @@ def order_of_terms(kernel: ir.Kernel, nest: Iterable[ir.Loop], is_cpu: bool) -> 
     """Equal for two nests of loops only if they add their terms in the same order."""
     order: list[Hashable] = []
     for loop in nest:
-        counter = loop.counter
-        can_turn = any(isinstance(s, ir.ScanStep) for s in loop.body) or (
-            counter.is_lanes and not is_cpu
-        )
-        order += [counter.size, loop.reverse and can_turn]
+        counter, has_scan = loop.counter, any(isinstance(s, ir.ScanStep) for s in loop.body)
+        order += [counter.size, loop.reverse and (has_scan or (counter.is_lanes and not is_cpu))]
         if counter.is_lanes:
             order.append(vectors_in_a_tile(kernel) if is_cpu else kernel)
         if is_group(counter.size):  # its blocks follow the arrays that the kernel reads
@@ -48,63 +45,105 @@ def order_of_terms(kernel: ir.Kernel, nest: Iterable[ir.Loop], is_cpu: bool) -> 
 
 def unsteady_sums(program: Program, orders: Mapping[Node, set[Hashable]]) -> dict[Node, Load]:
     """The compared sums that are added up in several orders, each with a read to replace it by."""
-    pairs = list(_compared_sums(program))
-    folds = {fold for sides in pairs for side in sides for fold in side}
-    general_first = sorted(folds, key=lambda f: (-len(f.free), len([*postorder([f])]), f.digest))
-    reads = {
-        fold: next(read for other in general_first if (read := _as_read_of(other, fold)))
-        for fold in folds
-    }
-    spellings: dict[Node, set[Node]] = defaultdict(set)
-    for sides in pairs:
-        shared = set.intersection(*({reads[fold].tensor for fold in side} for side in sides))
-        for fold in itertools.chain(*sides):
-            if reads[fold].tensor in shared:
-                spellings[reads[fold].tensor].add(fold)
+    tests, unsteady = list(_exact_tests(program)), dict[Node, Load]()
+    for reads in _spellings(tests):
+        is_varied = len(set().union(*(orders.get(fold, ()) for fold in reads))) > 1
+        if is_varied and any(_meets_itself(test, reads) for test in tests):
+            unsteady |= reads
+    return unsteady
+
+
+def compared_across(program: Program, cuts: Container[Node]) -> tuple[dict[Node, Load], bool]:
+    """The same for sums that several stages would compute, and whether a product is such a sum."""
+    tests, unsteady = list(_exact_tests(program)), dict[Node, Load]()
+    homes = [[_homes(side, cuts) for side in test.children] for test in tests]
+
+    def is_apart(spellings: Collection[Node]) -> bool:
+        found = ([{n: side[n] for n in spellings if n in side} for side in both] for both in homes)
+        return any(left and right and left != right for left, right in found)
+
+    for reads in filter(is_apart, _spellings(tests)):
+        unsteady |= reads
+    return unsteady, any(is_apart([n]) for n in postorder(tests) if isinstance(n, Product))
+
+
+def still_to_store(reads: Mapping[Node, Load], tables: Container[Node]) -> dict[Node, Load]:
+    """Leaves out a sum that is just what fills one of these tables."""
     return {
-        fold: reads[fold]
-        for alike in spellings.values()
-        if len(set().union(*(orders.get(fold, ()) for fold in alike))) > 1
-        for fold in alike
+        fold: read
+        for fold, read in reads.items()
+        if not (read.tensor in tables and fold in read.tensor.children)
     }
 
 
-def _compared_sums(program: Program) -> Iterator[list[set[Node]]]:
-    """The sums within two different folds or tables, one from each side of a comparison."""
-
-    @functools.cache
-    def sums_within(part: Node) -> set[Node]:
-        return set(filter(_is_rounded, postorder([part])))
-
-    is_above_a_sum: dict[Node, bool] = {}
-    for node in postorder(program.roots):
-        sides = [is_above_a_sum[child] for child in node.children]
-        is_above_a_sum[node] = _is_rounded(node) or any(sides)
-        if _is_exact_test(node) and all(sides):
-            parts = (
-                [part for part in surface(side) if isinstance(part, Reduce | Scan | Table)]
-                for side in node.children
-            )
-            for left, right in itertools.product(*parts):
-                if left is not right:
-                    yield [sums_within(left), sums_within(right)]
+def with_reads(program: Program, reads: Mapping[Node, Load]) -> tuple[Program, set[Node]]:
+    """The new program and its tables. A sum around a replaced one waits for the next round."""
+    program = program.rewrite(lambda node: reads.get(node, node))
+    return program, set(postorder(program.roots)) & {read.tensor for read in reads.values()}
 
 
-def _is_rounded(node: Node) -> bool:
+def _is_sum(node: Node) -> bool:
     is_sum = isinstance(node, Reduce | Scan) and node.op in ("sum", "decay", "segment")
     return is_sum and node.kind == "float"
 
 
-def _is_exact_test(node: Node) -> bool:
-    """A peak only keeps exponents in range, so nothing hangs on its last bits."""
-    is_test = isinstance(node, Apply) and node.op in ("eq", "ne", "lt", "le")
-    return is_test and not any(
-        isinstance(side, Reduce | Scan) and side.op == "peak" for side in node.children
+def _exact_tests(program: Program) -> Iterator[Node]:
+    """Comparisons with a sum on each side. A peak only keeps exponents in range, and is left out."""
+    has_sum: dict[Node, bool] = {}
+    for node in postorder(program.roots):
+        sides = [has_sum[child] for child in node.children]
+        has_sum[node] = _is_sum(node) or isinstance(node, Product) or any(sides)
+        is_test = isinstance(node, Apply) and node.op in ("eq", "ne", "lt", "le") and all(sides)
+        if is_test and not any(getattr(side, "op", "") == "peak" for side in node.children):
+            yield node
+
+
+def _homes(root: Node, cuts: Container[Node]) -> dict[Node, set[Node | None]]:
+    """For each node within the root, the nearest cuts around it."""
+    homes: dict[Node, set[Node | None]] = defaultdict(set)
+    homes[root].add(None)
+    for node in reversed(list(postorder([root], lambda node: not isinstance(node, Product)))):
+        if node in cuts:
+            homes[node] = {node}
+        for child in () if isinstance(node, Product) else node.children:
+            homes[child] |= homes[node]
+    return dict(homes)
+
+
+def _meets_itself(test: Node, spellings: Collection[Node]) -> bool:
+    """True if the test's sides have the sum within different folds or tables."""
+    left, right = (
+        {
+            part
+            for part in surface(side)
+            if isinstance(part, Reduce | Scan | Table)
+            if any(node in spellings for node in postorder([part]))
+        }
+        for side in test.children
     )
+    return bool(left and right) and len(left | right) > 1
+
+
+def _spellings(tests: list[Node]) -> list[dict[Node, Load]]:
+    """For each sum within the tests, that sum at any subscripts, as reads of one table."""
+    folds = list(filter(_is_sum, postorder(tests)))
+    folds.sort(key=lambda fold: (-len(fold.free), len([*postorder([fold])]), fold.digest))
+    by_table: dict[Node, dict[Node, Load]] = defaultdict(dict)
+    for fold in folds:
+        read = next(read for general in folds if (read := _as_read_of(general, fold)))
+        by_table[read.tensor][fold] = read
+    return list(by_table.values())
+
+
+def _outline(fold: Node) -> Hashable:
+    assert isinstance(fold, Reduce | Scan)
+    return fold.op, isinstance(fold, Reduce) and tuple(index.size for index in fold.over)
 
 
 def _as_read_of(general: Node, fold: Node) -> Load | None:
     """The fold as a read of another's table, if it is that one at some subscripts."""
+    if _outline(general) != _outline(fold):
+        return None
     indices = in_order(general.free)
     places: dict[Node, set[Node]] = defaultdict(set)  # by the size that they run over
     for index in fold.free:

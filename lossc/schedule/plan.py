@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant, subject
-from lossc.schedule.compared import order_of_terms, unsteady_sums
+from lossc.schedule.compared import order_of_terms, still_to_store, unsteady_sums, with_reads
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job, Memory
 from lossc.schedule.loops import Kernel, Schedule
@@ -23,17 +23,10 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     tabled: set[Node] = set()
     while True:
         found, orders = _attempt(program, variant)
-        unsteady = unsteady_sums(program, orders)
-        reads = {fold: read for fold, read in unsteady.items() if read.tensor not in tabled}
-        if not reads:
+        if not (reads := still_to_store(unsteady_sums(program, orders), tabled)):
             return found
-        program = _replaced(program, reads)
-        # An outer sum is a new node once an inner one is replaced, and waits for the next round.
-        tabled |= {read.tensor for read in reads.values()}.intersection(postorder(program.roots))
-
-
-def _replaced(program: Program, reads: Mapping[Node, Node]) -> Program:
-    return program.rewrite(lambda node: reads.get(node, node))
+        program, tables = with_reads(program, reads)
+        tabled |= tables
 
 
 def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, set[Hashable]]]:
@@ -67,6 +60,8 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, s
     storage = Storage(variant, memory, program.names)
     kernels: list[Kernel] = []
     orders: dict[Node, set[Hashable]] = defaultdict(set)
+    stored: set[tuple[Node, Table]] = set()
+    values_of: dict[Table, Node] = {}
     is_cpu = variant.target == "c"
 
     def lower(group: Group, condition: Node = TRUE) -> None:
@@ -75,13 +70,16 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, s
         relax_guards(kernel, merges=is_cpu)
         for fold, nest in lowering.folded:
             orders[fold].add(order_of_terms(kernel, nest, is_cpu))
-        for fold, stored in lowering.stored.items():
-            orders[fold].add(stored)
+        stored.update(lowering.stored.items())
+        values_of.update(lowering.values_of)
 
     for group in fuse(complete([*results, *check_jobs], cutter)):
         lower(group)
     for job, factor in zip(corrections, program.corrections.values(), strict=True):
         lower(Group(0, job.domain, [job]), apply("ne", factor, 1))
+    for fold, table in stored:  # one that tasks share has an order of its own
+        is_in_a_row = values_of[table].free == fold.free and values_of[table] in orders
+        orders[fold] |= orders[values_of[table]] if is_in_a_row else {table}
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}

@@ -16,8 +16,10 @@ from lossc.ir.program import Program, Result
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import ROWS, Stage, Stages
 from lossc.runtime.variant import Layout, Variant, result_dtype
+from lossc.schedule.compared import compared_across, still_to_store, with_reads
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units, side_of
+from lossc.schedule.untangle import untangled
 
 StageProgram = tuple[Program, Variant]
 
@@ -26,14 +28,29 @@ def stage(program: Program, variant: Variant) -> tuple[Stages, list[StageProgram
     """Sweeps along whichever side of the products takes fewer matrix products."""
     if any(isinstance(n, Product) for n in postorder(c.node for c in program.checks.values())):
         raise UnchunkableError
+    stagers = _stagers(program, variant) or _stagers(program.rewrite(untangled), variant)
+    if not stagers:
+        raise UnchunkableError
+    return min(stagers, key=lambda stager: stager.sweeps).built
+
+
+def _stagers(program: Program, variant: Variant) -> list[_Stager]:
     found = []
     for main in (0, 1):
         with contextlib.suppress(UnchunkableError):
-            stager = _Stager(program, variant, main)
-            found.append((stager.sweeps, main, stager))
-    if not found:
-        raise UnchunkableError
-    return min(found)[2].built
+            found.append(_steady(program, variant, main))
+    return found
+
+
+def _steady(program: Program, variant: Variant, main: int) -> _Stager:
+    """Stages among which a sum that is compared with itself has one value."""
+    kept: set[Node] = set()
+    while True:
+        stager = _Stager(program, variant, main, kept)
+        if not (reads := still_to_store(stager.unsteady, kept)):
+            return stager
+        program, tables = with_reads(program, reads)
+        kept |= tables
 
 
 @dataclass
@@ -44,10 +61,10 @@ class _Step:
 
 
 class _Stager:
-    def __init__(self, program: Program, variant: Variant, main: int) -> None:
+    def __init__(self, program: Program, variant: Variant, main: int, kept: set[Node]) -> None:
         self.program, self.variant = program, variant
         self.dtypes = dict(variant.dtypes) | {ROWS: "int32"}
-        self.cut = cut = Units(program.roots, main, variant.chunks == "crosswise")
+        self.cut = cut = Units(program.roots, main, variant.chunks == "crosswise", kept)
         for name, result in program.results.items():
             whole = Table(
                 result.node.kind, result.dims, "set", result.indices, result.indices, result.node
@@ -56,6 +73,10 @@ class _Stager:
             self.dtypes[name] = result_dtype(name, whole.kind, self.dtypes, variant.real)
         for number, check in enumerate(program.checks.values()):
             cut.define(f"$check{number}", Table("int", (), "min", check.indices, (), check.node))
+        self.unsteady, self.chunks_alike = compared_across(program, cut.cuts)
+        sides = {unit.side for unit in cut.units.values() if unit.products}
+        if self.chunks_alike and len(sides) > 1:
+            raise UnchunkableError
         self.levels: dict[str, int] = {}
         self.steps = self._order()
         self.sweeps = sum(len({p for u in step.units for p in u.products}) for step in self.steps)
@@ -138,7 +159,8 @@ class _Stager:
         steps, programs = [], []
         for (step, program, layout), units in zip(built, sources, strict=True):
             merged = tuple((n, *m) for n, m in cut.merges.items() if self._source(n) in units)
-            steps.append(replace(step, merged=merged))
+            needed = None if self.chunks_alike else step.needed
+            steps.append(replace(step, merged=merged, needed=needed))
             inputs = [node.name for node in postorder(program.roots) if isinstance(node, Input)]
             dtypes = self.dtypes | {name: context.dtype(name) for name in inputs}
             programs.append(
@@ -146,7 +168,7 @@ class _Stager:
             )
         dims = {name: tuple(map(to_formula, sizes)) for name, sizes in cut.dims.items()}
         dtypes = {name: self.dtypes.get(name) or context.dtype(name) for name in dims}
-        return Stages(tuple(steps), dims, dtypes, cut.aliases), programs
+        return Stages(tuple(steps), dims, dtypes, cut.aliases, self.chunks_alike), programs
 
     def _plain(self, step: _Step) -> tuple[Stage, Program, Layout]:
         results = {

@@ -255,7 +255,11 @@ def _is_early(condition: Node) -> bool:
 
 
 def _vanishes(term: Node, nothing: Node, condition: Node) -> bool:
-    tensors: dict[Node, Node] = {
-        node: node for node in postorder([term]) if isinstance(node, Tensor)
+    """Within a fold along the condition's indices, it speaks of other rows than this one."""
+    elsewhere: dict[Node, Node] = {
+        node: node
+        for node in postorder([term])
+        if not condition.free <= node.free
+        or (isinstance(node, Scan) and node.index in condition.free)
     }
-    return rewrite([term], lambda node: node, {**tensors, condition: FALSE})[term] is nothing
+    return rewrite([term], lambda node: node, {**elsewhere, condition: FALSE})[term] is nothing

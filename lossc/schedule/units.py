@@ -77,10 +77,13 @@ def as_view(table: Table) -> tuple[Tensor, tuple[int, ...]] | None:
 
 
 class Units:
-    """Units are swept along `main`. Crosswise, an operand's gradient is swept along that operand."""
+    """Units are swept along `main`. Crosswise, an operand's gradient is swept along that operand.
 
-    def __init__(self, roots: list[Node], main: int, is_crosswise: bool) -> None:
-        self.main, self.is_crosswise = main, is_crosswise
+    The `kept` tables are units in any case, so that no two stages compute them.
+    """
+
+    def __init__(self, roots: list[Node], main: int, is_crosswise: bool, kept: set[Node]) -> None:
+        self.main, self.is_crosswise, self.kept = main, is_crosswise, kept
         self.units: dict[str, Unit] = {}
         self.dims: dict[str, tuple[Node, ...]] = {}
         self.aliases: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -94,6 +97,11 @@ class Units:
         self._gradients: dict[tuple[Table, int], Unit] = {}
         self._along = [dict[Node, frozenset[Places]]() for _ in range(2)]
         self._cuts: list[set[Node]] = [set(), set()]
+
+    @property
+    def cuts(self) -> set[Node]:
+        """The nodes that one stage stores and a later one reads."""
+        return self._cuts[0] | self._cuts[1]
 
     def name(self, tensor: Tensor) -> str:
         """The array that holds a tensor. Asking for it sees to it that something computes it."""
@@ -197,7 +205,7 @@ class Units:
                 case Scan() if node.index in used:
                     raise UnchunkableError
                 case Table():
-                    is_cut = bool(found)
+                    is_cut = bool(found) or node in self.kept
             along[node] = frozenset() if is_cut else found
             if is_cut:
                 cuts.add(node)
