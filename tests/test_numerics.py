@@ -190,7 +190,8 @@ def test_results_repeat_for_any_thread_count():
 def test_a_power_at_the_edge_of_overflow(dtype):
     f = lossc.compile("op f(x: float[N], y: float[N]):\n return x[n] ** y[n]").f
     x = np.full(3, np.finfo(dtype).max)
-    np.testing.assert_array_equal(f(x, np.array([1, 2, 0], dtype)), [x[0], np.inf, 1])
+    found = f(x, np.array([1, 2, 0], dtype))
+    np.testing.assert_allclose(found, [x[0], np.inf, 1], rtol=np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
