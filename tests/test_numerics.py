@@ -92,6 +92,12 @@ def test_a_softmax_with_float_weights(backend):
     np.testing.assert_allclose([value, gradient], [[0.25, 0, 0.75], [0.1875, 0, -0.1875]], 1e-6)
 
 
+def test_an_infinite_upstream_gradient_reaches_only_its_running_maximum(backend):
+    f = lossc.compile("op f(x: float[T]):\n c[t in T] = max(x[s] for s if s <= t)\n return c[t]").f
+    _, gradient = backend.agrees(f, np.array([1.0, 2, 3]), cotangent=np.array([1, 1, np.inf]))
+    assert gradient.tolist() == [1, 1, np.inf]
+
+
 def test_a_running_logsumexp_keeps_its_digits(backend):
     scores = np.array([[40, 20, 0], [1e7 + 2, 1e7 + 1, 1e7]], "f")
     wanted = [

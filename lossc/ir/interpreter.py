@@ -132,7 +132,9 @@ class Interpreter:
             running, level = body.copy(), levels[0]
             for i in range(1, len(body)):
                 kept = np.exp(level[i - 1] - level[i]) if node.op == "decay" else 0.0
-                running[i] += np.where(level[i - 1] == level[i], 1.0, kept) * running[i - 1]
+                weight = np.where(level[i - 1] == level[i], 1.0, kept)
+                is_restart = node.op == "segment" and weight == 0
+                running[i] += np.where(is_restart, 0.0, weight * running[i - 1])
         else:
             start = np.full((1, *body.shape[1:]), identity(node.op, node.kind).value, body.dtype)
             running = _FOLDS[node.op].accumulate(np.concatenate([start, body]))
