@@ -6,9 +6,11 @@ different orders would differ in its last bits, and the maximum would then equal
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from lossc.ir.indexing import substitute, table
 from lossc.ir.nodes import (
@@ -28,6 +30,8 @@ from lossc.ir.program import Program
 from lossc.schedule import loops as ir
 from lossc.schedule.cost import vectors_in_a_tile
 from lossc.schedule.jobs import surface
+
+Outcome = TypeVar("Outcome")
 
 
 def order_of_terms(kernel: ir.Kernel, nest: Iterable[ir.Loop], is_cpu: bool) -> Hashable:
@@ -67,19 +71,27 @@ def compared_across(program: Program, cuts: Container[Node]) -> tuple[dict[Node,
     return unsteady, any(is_apart([n]) for n in postorder(tests) if isinstance(n, Product))
 
 
-def still_to_store(reads: Mapping[Node, Load], tables: Container[Node]) -> dict[Node, Load]:
-    """Leaves out a sum that is just what fills one of these tables."""
-    return {
-        fold: read
-        for fold, read in reads.items()
-        if not (read.tensor in tables and fold in read.tensor.children)
-    }
+def until_steady(
+    program: Program, attempt: Callable[[Program, set[Node]], tuple[Outcome, dict[Node, Load]]]
+) -> Outcome:
+    """Tries again with the unsteady sums stored. An attempt also gets the tables made so far."""
+    tables: set[Node] = set()
+    while True:
+        outcome, unsteady = attempt(program, tables)
+        reads: dict[Node, Node] = {
+            fold: read
+            for fold, read in unsteady.items()
+            if not (read.tensor in tables and fold in read.tensor.children)  # it fills that table
+        }
+        if not reads:
+            return outcome
+        # A sum around a replaced one is a new node, and waits for the next round.
+        program = program.rewrite(functools.partial(_replaced, reads))
+        tables |= {read.tensor for read in unsteady.values()} & {*postorder(program.roots)}
 
 
-def with_reads(program: Program, reads: Mapping[Node, Load]) -> tuple[Program, set[Node]]:
-    """The new program and its tables. A sum around a replaced one waits for the next round."""
-    program = program.rewrite(lambda node: reads.get(node, node))
-    return program, set(postorder(program.roots)) & {read.tensor for read in reads.values()}
+def _replaced(reads: Mapping[Node, Node], node: Node) -> Node:
+    return reads.get(node, node)
 
 
 def _is_sum(node: Node) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 
 from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
-from lossc.ir.nodes import Input, Node, Table, postorder
+from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant, subject
-from lossc.schedule.compared import order_of_terms, still_to_store, unsteady_sums, with_reads
+from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job, Memory
 from lossc.schedule.loops import Kernel, Schedule
@@ -20,17 +20,11 @@ from lossc.schedule.storage import Storage
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
-    tabled: set[Node] = set()
-    while True:
-        found, orders = _attempt(program, variant)
-        if not (reads := still_to_store(unsteady_sums(program, orders), tabled)):
-            return found
-        program, tables = with_reads(program, reads)
-        tabled |= tables
+    return until_steady(program, lambda spelling, _: _attempt(spelling, variant))
 
 
-def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, set[Hashable]]]:
-    """A schedule, and the orders in which it takes each fold's terms."""
+def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
+    """A schedule, and the compared sums that it adds up in several orders."""
     inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
     shapes = {subject(name): result.dims for name, result in program.results.items()} | inputs
     memory, sizes = Memory(), {}
@@ -85,7 +79,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, s
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
     return Schedule(
         variant.real, kernels, read + written, written, faults, sizes, memory.inner, memory.split
-    ), orders
+    ), unsteady_sums(program, orders)
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from lossc.ir.nodes import (
     Input,
+    Load,
     Node,
     Product,
     Table,
@@ -16,7 +17,7 @@ from lossc.ir.program import Program, Result
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import ROWS, Stage, Stages
 from lossc.runtime.variant import Layout, Variant, result_dtype
-from lossc.schedule.compared import compared_across, still_to_store, with_reads
+from lossc.schedule.compared import compared_across, until_steady
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units, side_of
 from lossc.schedule.untangle import untangled
@@ -44,13 +45,12 @@ def _stagers(program: Program, variant: Variant) -> list[_Stager]:
 
 def _steady(program: Program, variant: Variant, main: int) -> _Stager:
     """Stages among which a sum that is compared with itself has one value."""
-    kept: set[Node] = set()
-    while True:
-        stager = _Stager(program, variant, main, kept)
-        if not (reads := still_to_store(stager.unsteady, kept)):
-            return stager
-        program, tables = with_reads(program, reads)
-        kept |= tables
+
+    def attempt(spelling: Program, kept: set[Node]) -> tuple[_Stager, dict[Node, Load]]:
+        stager = _Stager(spelling, variant, main, kept)
+        return stager, stager.unsteady
+
+    return until_steady(program, attempt)
 
 
 @dataclass
