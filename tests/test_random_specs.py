@@ -7,8 +7,10 @@ import os
 
 import numpy as np
 import pytest
+from literal import Literal
 from random_blocks import BlockGenerator
 from random_chains import ChainGenerator
+from random_indices import IndexGenerator
 from random_products import product_case
 from random_specs import Generator
 
@@ -78,6 +80,24 @@ def test_random_spec_over_a_product(seed):
     wanted = Reference.of(f).value_and_grad(*arrays, wrt=wrt)
     for ours, theirs in zip((value, *gradients), (wanted[0], *wanted[1]), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
+
+
+def test_random_spec_means_what_it_says(seed):
+    generator, wrt = IndexGenerator(seed), ("x", "y", "u")
+    text, arguments = generator.spec(), generator.arguments()
+    print(text, arguments)
+    f, reduction = Reference.of(lossc.compile(text).f), generator.pick(["sum", "mean"])
+    try:
+        value, gradients, hessians = Literal(text, arguments, wrt).run(reduction)
+    except IndexError:
+        with pytest.raises(lossc.InputError, match="out of range"):
+            f(**arguments, reduction=reduction)
+        return
+    found, slopes = f.value_and_grad(**arguments, wrt=wrt, reduction=reduction)
+    _, curve = f.grad_and_hessian(**arguments, wrt=wrt[seed % 3], reduction=reduction)
+    pairs = zip([found, *slopes, curve], [value, *gradients, hessians[seed % 3]], strict=True)
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(np.ravel(ours), theirs, rtol=1e-9, atol=1e-10)
 
 
 @pytest.mark.gpu
