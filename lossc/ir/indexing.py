@@ -1,6 +1,6 @@
 """Builds the nodes that bind indices, and substitutes for free ones.
 
-`reduce` is where a filtered fold becomes a single read, a scan or a histogram.
+`reduce` is where a filtered fold becomes a single read, a window, a scan or a histogram.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from lossc.ir.build import (
     all_of,
     apply,
+    equals,
     extent,
     identity,
     in_range,
@@ -33,6 +34,7 @@ from lossc.ir.nodes import (
     in_order,
     postorder,
 )
+from lossc.ir.windows import effort_after_fixing, find_window, is_cheap_to_fix
 
 
 def fresh_indices(sizes: Iterable[Node], taken: Collection[Index] = ()) -> tuple[Index, ...]:
@@ -165,7 +167,7 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
     if op == "sum" and isinstance(value, Apply) and value.op == "neg":
         return apply("neg", reduce(op, over, select(all_of(conditions), value.args[0], nothing)))
     fold = _Filtered(op, over, conditions, value)
-    found = fold.as_single_read() or fold.as_scaled()
+    found = fold.as_single_read() or fold.as_window() or fold.as_scaled()
     if not found and not _has_placeholder(body.free):
         found = fold.as_histogram() or fold.as_scan()
     if found:
@@ -214,13 +216,25 @@ class _Filtered:
 
     def as_single_read(self) -> Node | None:
         """An equality that fixes a bound index leaves one term."""
-        solutions = self._solutions(self.over)
+        solutions = [s for s in self._solutions(self.over) if is_cheap_to_fix(self.over, *s[1:])]
         if not solutions:
             return None
-        test, index, place = min(solutions, key=lambda found: not isinstance(found[2], Index))
+        test, index, place = min(solutions, key=lambda s: effort_after_fixing(self.over, *s[1:]))
         term = substitute(self._without(test), {index: place})
         term = select(in_range(place, index.size), term, self.nothing)
         return reduce(self.op, (i for i in self.over if i is not index), term)
+
+    def as_window(self) -> Node | None:
+        """Bounds that slide together leave only the terms between them."""
+        window = find_window(self.over, self._tests("lt", "le"))
+        if not window:
+            return None
+        place, over = window.first, [i for i in self.over if i is not window.index]
+        if not equals(window.count, 1):
+            over += fresh_indices([window.count], {*self._without().free, *self.over})
+            place = apply("add", place, over[-1])
+        term = substitute(self._without(), {window.index: place})
+        return reduce(self.op, over, select(in_range(place, window.index.size), term, self.nothing))
 
     def as_scaled(self) -> Node | None:
         """A factor with indices of its own leaves the sum, which then is needed less often."""

@@ -7,7 +7,7 @@ read is a sum, which `reduce` then turns into a plain read, a scan or a histogra
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lossc.ir.build import (
     all_of,
@@ -21,7 +21,8 @@ from lossc.ir.build import (
     total,
     unmask,
 )
-from lossc.ir.indexing import fresh_indices, load, reduce, scan, substitute
+from lossc.ir.indexing import fresh_indices, load, reduce, scan, substitute, tabulate
+from lossc.ir.linear import linear
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -36,7 +37,7 @@ from lossc.ir.nodes import (
     postorder,
 )
 from lossc.ir.primitives import PRIMITIVES
-from lossc.ir.program import Result
+from lossc.ir.program import Result, rewrite
 from lossc.ir.terms import run_rule
 from lossc.passes.mixtures import mixture_shares
 
@@ -116,6 +117,8 @@ class Backward:
                     self._add(own, load(pull, self._cell(own)), frozenset())
 
     def _scatter(self, node: Load, adjoint: Node) -> Node:
+        if not (self.kept or self.has_products) and any(map(_slides, node.subscripts)):
+            adjoint = _once_a_window(adjoint, node.free)
         cell = self._cell(node.tensor)
         own = sorted(node.free - self.kept, key=lambda index: index.digest)
         over = fresh_indices((index.size for index in own), {*cell, *self.kept})
@@ -151,6 +154,25 @@ class Backward:
         ties = scan("segment", node.index, convert(hit, "float"), level, reverse=node.reverse)
         each = apply("per", adjoint, ties)
         return mask(hit, self.transposed_scan(node, "segment", each, level))
+
+
+def _slides(subscript: Node) -> bool:
+    return sum(isinstance(atom, Index) for atom in linear(subscript)) > 1
+
+
+def _once_a_window(adjoint: Node, indices: frozenset[Index]) -> Node:
+    """Stores what all terms of a window share, which each would otherwise compute from its folds."""
+
+    def surface(root: Node, is_open: Callable[[Node], bool]) -> Iterator[Node]:
+        return postorder([root], lambda node: isinstance(node, Apply) and is_open(node))
+
+    stored = {
+        part: tabulate(part)
+        for part in surface(adjoint, lambda node: node.free == indices)
+        if part.kind == "float" and part.free and part.free < indices
+        if any(isinstance(n, Reduce) and n.free == part.free for n in surface(part, bool))
+    }
+    return rewrite([adjoint], lambda node: node, stored)[adjoint]
 
 
 def _passes_gradient(node: Node) -> bool:

@@ -1,0 +1,116 @@
+"""Finds how few values a filter leaves to a bound index, as in a stencil and its gradient.
+
+Sizes are not known yet. An index is taken to be *long* if it runs along the same dimension as a free
+index that it is tied to, so that visiting all of it for each of those would be quadratic.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from lossc.ir.build import apply, const, total
+from lossc.ir.linear import Linear, combine, difference, from_linear, linear
+from lossc.ir.nodes import Apply, Const, Index, Node, Symbol, postorder
+
+_WIDEST_UNCLIPPED = 256
+
+
+@dataclass(frozen=True)
+class Window:
+    """The index matters only at `first` and the values after it, `count` in all."""
+
+    index: Index
+    first: Node
+    count: Node
+
+
+def _dimensions(size: Node) -> set[Node]:
+    """Those that a size grows with."""
+    if isinstance(size, Apply):
+        join = set.intersection if size.op == "min" else set.union
+        return join(*map(_dimensions, size.args))
+    return {size} if isinstance(size, Symbol) and size.role != "option" else set()
+
+
+def _is_long(size: Node, place: Node, over: Collection[Index]) -> bool:
+    return any(_dimensions(size) & _dimensions(tied.size) for tied in place.free.difference(over))
+
+
+def is_cheap_to_fix(over: Collection[Index], index: Index, place: Node) -> bool:
+    """False where a long index would stay, with no window for it. A histogram then costs less."""
+    hidden = (atom.free for atom in linear(place) if atom and not isinstance(atom, Index))
+    staying = set(over) & set[Index]().union(*hidden)
+    is_kept_long = any(_is_long(other.size, place, over) for other in staying)
+    return _is_long(index.size, place, over) or not is_kept_long
+
+
+def effort_after_fixing(over: Collection[Index], index: Index, place: Node) -> tuple[bool, ...]:
+    """Orders the indices that equalities could fix: the shortest ones should stay."""
+    if isinstance(place, Index) or place.free.isdisjoint(over):
+        return not isinstance(place, Index), False, False
+    return True, not _is_long(index.size, place, over), isinstance(index.size, Const)
+
+
+def _margins(tests: Iterable[Apply]) -> Iterator[Linear]:
+    """Forms that are at least 0 where the tests hold."""
+    for test in tests:
+        margin = difference(test.args[1], test.args[0], -1 if test.op == "lt" else 0)
+        yield margin
+        for atom, factor in margin.items():
+            if isinstance(atom, Apply) and atom.op == "abs" and factor < 0:
+                for sign in (factor, -factor):
+                    yield combine((1, margin), (-factor, {atom: 1}), (sign, linear(atom.args[0])))
+
+
+def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | None:
+    """It is always shorter than its index, so that narrowing again and again comes to an end."""
+    for index, (low, high) in itertools.product(over, itertools.permutations(_margins(tests), 2)):
+        step, moving = low.get(index, 0), _moving(low)
+        if step <= 0 or combine((1, moving), (1, _moving(high))):
+            continue
+        # step * index lies from `before` below the centre to `after` above it.
+        centre = from_linear(combine((-1, moving), (step, {index: 1})))
+        before, after = (from_linear(combine((1, m), (-1, _moving(m)))) for m in (low, high))
+        if index in centre.free or not centre.free.difference(over):
+            continue
+        width = total([before, after, const(1)])
+        if isinstance(width, Const) and width.value <= _WIDEST_UNCLIPPED:
+            if isinstance(index.size, Const) and step * (index.size.value - 1) < width.value:
+                continue
+        elif _can_clip(index, centre, width, over) and _is_formula(before, after):
+            before = apply("min", before, _extreme(centre, 1))
+            last = apply("mul", step, apply("sub", index.size, 1))
+            after = apply("min", after, apply("sub", last, _extreme(centre, -1)))
+            width = total([before, after, const(1)])
+        else:
+            continue
+        return Window(index, *(_divided_up(n, step) for n in (apply("sub", centre, before), width)))
+    return None
+
+
+def _moving(form: Linear) -> Linear:
+    return {atom: factor for atom, factor in form.items() if atom and atom.free}
+
+
+def _can_clip(index: Index, centre: Node, width: Node, over: Collection[Index]) -> bool:
+    is_plain = all(isinstance(atom, Index) for atom in linear(centre))
+    return is_plain and _is_long(index.size, centre, over) and not _is_long(width, centre, over)
+
+
+def _is_formula(*bounds: Node) -> bool:
+    """True if options and sizes give them before the call, as a loop's extent needs."""
+    return all(n.kind == "int" and isinstance(n, Apply | Const | Symbol) for n in postorder(bounds))
+
+
+def _extreme(centre: Node, sign: int) -> Node:
+    return total(
+        apply("mul", factor, apply("sub", index.size, 1))
+        for index, factor in linear(centre).items()
+        if isinstance(index, Index) and sign * factor > 0
+    )
+
+
+def _divided_up(number: Node, step: int) -> Node:
+    return number if step == 1 else apply("floordiv", apply("add", number, step - 1), step)

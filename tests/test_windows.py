@@ -1,0 +1,83 @@
+"""Stencils, pools and sliding windows, whose cost must follow the window and not the dimension."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from backends import assert_close
+
+import lossc
+from lossc import compiler
+from lossc.ir.nodes import Reduce, postorder
+from lossc.passes.formulas import to_formula
+from lossc.runtime.formula import evaluate
+from lossc.tools import variants
+
+
+def band(reach):
+    t = torch.arange(45)
+    return reach(t[:, None] - t)
+
+
+CASES = {
+    "box": (
+        "m[i in range(H - 2), j in range(W - 2)]"
+        " = mean(x[i + u, j + v] for u in range(3), v in range(3))",
+        lambda x, r: F.avg_pool2d(x[None], 3, 1),
+    ),
+    "pool": (
+        "m[i in range(H // 2), j in range(W // 2)]"
+        " = max(x[2 * i + u, 2 * j + v] for u in range(2), v in range(2))",
+        lambda x, r: F.max_pool2d(x[None], 2),
+    ),
+    "overlapping pool": (
+        "m[i, j in range((W - 3) // 2 + 1)] = mean(x[i, 2 * j + v] for v in range(3))",
+        lambda x, r: F.avg_pool1d(x, 3, 2),
+    ),
+    "pool of any size": (
+        "m[i, j in range(W // r)] = mean(x[i, r * j + v] for v in range(r))",
+        lambda x, r: F.avg_pool1d(x, r),
+    ),
+    "trailing": (
+        "m[i, j in W] = sum(x[i, k] for k if j - 8 < k <= j)",
+        lambda x, r: x @ band(lambda gap: (gap >= 0) & (gap < 8)).T.double(),
+    ),
+    "nearby": (
+        "m[i, j in W] = log(sum(exp(x[i, k]) for k if abs(k - j) <= r))",
+        lambda x, r: (x.exp() @ band(lambda gap: gap.abs() <= r).double()).log(),
+    ),
+}
+
+
+def loss_of(name):
+    header = "loss f(x: float[H, W], r: int = 3):"
+    return lossc.compile(f"{header}\n    {CASES[name][0]}\n    return sin(m[i, j])\n").f
+
+
+def check(backend, name, r):
+    x = np.random.default_rng(0).normal(size=(7, 45))
+    leaf = torch.tensor(x, requires_grad=True)
+    value = CASES[name][1](leaf, r).sin().mean()
+    wanted = value.item(), torch.autograd.grad(value, leaf)[0].numpy()
+    assert_close(backend(loss_of(name).value_and_grad, x, r=r), wanted)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_window_agrees_with_pytorch(backend, name):
+    check(backend, name, 4)
+
+
+@pytest.mark.parametrize("reach", [0, 44, 10**9, 2**63 - 1])
+def test_a_window_may_be_wider_than_its_dimension(cpu, reach):
+    check(cpu, "nearby", reach)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_element_folds_over_a_whole_dimension(name):
+    f = loss_of(name)
+    variant = variants.variant(f.signature, variants.Wish(), baked=[])
+    program = compiler.assemble(f.provider.spec, f.signature, variant).program
+    folds = [node for node in postorder(program.roots) if isinstance(node, Reduce) and node.free]
+    assert folds
+    for size in (index.size for fold in folds for index in fold.over):
+        assert evaluate(to_formula(size), {"H": 1000, "W": 1000, "r": 4}) < 10
