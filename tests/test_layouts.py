@@ -110,3 +110,11 @@ def test_a_long_running_sum_keeps_little_more_than_its_values(columns, monkeypat
     monkeypatch.setattr(recycle, "allocate", lambda size: asked.append(size) or allocate(size))
     SPEC.running.value_and_grad(x, out=x)
     assert 0 < sum(asked) <= 3 * x.nbytes
+
+
+def test_narrow_rows_beside_an_input_of_a_computed_size(cpu):
+    f = lossc.compile("""
+loss f(x: float[N, C], edges: float[C + 1]):
+    return sum(x[n, c] * (edges[c + 1] - edges[c]) for c in C)
+""").f
+    assert cpu.agrees(f, np.ones((50, 10)), np.arange(11.0))[0] == 10

@@ -77,7 +77,7 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
             lanes, inner = slower[0], [fastest]
         elif limits is _CPU and fastest.size < limits.row:
             # Another input's own dimension may be long, so it gets no panel.
-            is_all_here = all(set(p.dims or ()) <= set(lead.dims) for p in signature.tensors)
+            is_all_here = all(d in lead.dims for p in signature.tensors for d in p.dims or ())
             enough = limits.row if is_all_here else limits.near_row
             lanes = _lanes_across_panels(fastest, slower, lanes, enough)
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
