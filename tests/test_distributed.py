@@ -12,12 +12,18 @@ import lossc
 from lossc import losses
 from lossc.torch import Shard
 
+DOT = """
+op f(a: float[C], b: float[C], least: int = 0):
+    require least <= C
+    return sum(a[c] * b[c] for c)
+"""
 
-def check(f, dim, axes, inputs, result_axis=None, **options):
-    """`axes` gives the split axis of each input that has one. Process 0 holds three elements."""
+
+def check(f, dim, axes, inputs, result_axis=None, cut=3, **options):
+    """`axes` gives the split axis of each input that has one. Process 0 holds `cut` elements."""
 
     def share(x, axis):
-        return x if axis is None else x.tensor_split([3], axis)[dist.get_rank()]
+        return x if axis is None else x.tensor_split([cut], axis)[dist.get_rank()]
 
     floats = [i for i, x in enumerate(inputs) if x.is_floating_point()]
     whole = [x.clone().requires_grad_(i in floats) for i, x in enumerate(inputs)]
@@ -50,6 +56,15 @@ def worker(rank, store, device):
     check(fused, "V", {1: 0}, [hidden, head, y])
     worst = lossc.compile("loss f(x: float[N, C]):\n return max(sum(sin(x[n, c]) for c) for n)").f
     check(worst, "N", {0: 0}, [torch.randn(300, 80).T])
+    bce = losses.binary_cross_entropy_with_logits
+    check(bce, "N", {0: 0, 1: 0}, [x, x.sigmoid(), w])
+    check(bce, "N", {0: 0, 1: 0}, [x, x.sigmoid(), w[None]], cut=1)
+    check(bce, "N", {0: 0, 1: 0, 2: 0}, [x, x.sigmoid(), x.exp()], cut=1)
+    dot = lossc.compile(DOT).f
+    check(dot, "C", {0: 0, 1: 0}, [x[0], x[1]], least=5)
+    a, b = x[0].clone(), x[1].clone()
+    dot.value_and_grad(a, b, wrt=("a", "b"), out=(a, b), shard=Shard("C"))
+    torch.testing.assert_close((a, b), (x[1], x[0]))
     own = x.tensor_split([3], 1)[rank]
     accuracy = f(own, y, outputs="accuracy", shard=Shard("C"))[1]["accuracy"]
     assert torch.equal(accuracy, (x.argmax(1) == y).double())
@@ -60,6 +75,7 @@ def worker(rank, store, device):
             lambda: losses.clip_loss(hidden, hidden, shard=Shard("N")),
             "cannot split the dimension N",
         ),
+        (lambda: dot(own[0], own[1], least=11, shard=Shard("C")), "C = 10"),
         (lambda: f(own, y, shard=Shard("Q")), "the dimensions are C, N"),
         (lambda: f(own, y, shard=Shard("N")), "the processes have C"),
         (lambda: f(own, y.clamp(0) + 1, shard=Shard("C")), "target"),

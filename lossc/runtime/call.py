@@ -20,6 +20,7 @@ from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Provider, picker
 from lossc.runtime.overlap import check_out
+from lossc.runtime.shares import partial_gradients
 from lossc.runtime.signature import Signature
 from lossc.runtime.strides import Placed, find_pieces, merge_alike
 from lossc.runtime.variant import Request, Variant
@@ -129,7 +130,8 @@ class Call(Binding):
             if name.startswith(("$grad", "$hessian")) and name in self.request.results:
                 source = self.views.get(name.partition(":")[2], view)
                 dtypes[name] = names.result_dtype(name, "float", dtypes, wanted.real)
-                if (dtypes[name], source.shape) != (dtype, shape):
+                may_be_partial = self.shard and 1 in shape
+                if (dtypes[name], source.shape) != (dtype, shape) or may_be_partial:
                     final = self.finishing[name] = View(dtypes[name], source.shape, ())
             if name in out and out[name][:2] != final[:2]:
                 raise InputError(
@@ -176,8 +178,12 @@ class Call(Binding):
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
             if witnesses:
                 self._raise_fault(library, witnesses, arrays)
+        partial = partial_gradients(self, arrays[self.lead])
         for name, view in self.finishing.items():
-            results[name] = library.convert(library.sum_to(results[name], view.shape), view.dtype)
+            total = library.sum_to(results[name], view.shape)
+            if self.shard and name in partial:
+                total = self.shard.merge(library.convert(total, self.built.variant.real), "sum")
+            results[name] = library.convert(total, view.dtype)
             if name in out:
                 out[name][...], results[name] = results[name], out[name]
         return [results[name] for name in self.request.results]

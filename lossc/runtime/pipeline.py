@@ -17,6 +17,7 @@ from lossc.runtime.faults import first_fault
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.recycle import release_memory
+from lossc.runtime.shares import whole_sizes
 from lossc.runtime.stages import CHUNK, ROWS, Stage
 from lossc.runtime.strides import Placed, find_pieces
 from lossc.runtime.sweep import Shapes, Sweep
@@ -61,9 +62,9 @@ class Pipeline:
         for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=True):
             run.stage(step, kernel)
             release_memory()  # a chunk's buffers must not outlive the budget's call
-        return {
-            name: run.result(name, view, out.get(name), rounds) for name, view in results.items()
-        }
+        # An array in `out` may be an input that another result is still a view of.
+        found = {n: run.result(n, view, n in out, rounds) for n, view in results.items()}
+        return found | {name: run.algebra.assign(x, ..., found[name]) for name, x in out.items()}
 
 
 class _Run:
@@ -72,40 +73,17 @@ class _Run:
         self.pipeline, self.binding, self.stages = pipeline, pipeline.binding, pipeline.built.stages
         self.library, self.algebra, self.operands = library, library.algebra(), operands
         self.like = operands[self.binding.lead]
-        self.values = self.binding.values | self._shard_values()
+        self.values = self.binding.values | whole_sizes(self.binding, self.like)
         self.budget = plan_budget(self.binding, pipeline.built, self.values)
         self.arrays: dict[str, Any] = {}
+        self.taken = set(
+            operands
+        )  # the caller has these, so no further result may be a view of one
         for name, array in operands.items():
             placed = self.binding.placed[name]
             full = self.algebra.xp.broadcast_to(array, placed.view.shape)
             order = tuple(axis for axes in placed.axes for axis in axes)
             self.arrays[name] = self.algebra.permute(full, order).reshape(flat_shape(placed))
-
-    def _shard_values(self) -> dict[str, Any]:
-        """Learns every process's share, and that the processes agree on all other sizes."""
-        binding, shard = self.binding, self.binding.shard
-        if shard is None:
-            return {}
-        sizes = [name for name in binding.sizes.names if name != shard.dim]
-        own = [binding.values[name] for name in (shard.dim, names.DIVISOR, *sizes)]
-        shares, divisors, *others = zip(*shard.exchange(own, self.like), strict=True)
-        for name, found in zip(sizes, others, strict=True):
-            if len(set(found)) > 1:
-                raise InputError(
-                    f"only {shard.dim} is split, but the processes have {name} = {found}"
-                )
-        values = {
-            shard.dim: sum(shares),
-            names.LOCAL_SIZE: own[0],
-            names.SHARD_OFFSET: sum(shares[: shard.rank]),
-        }
-        dims = binding.signature.value.dims
-        batch = [
-            dim.text for dim, axes in zip(dims, binding.sizes.axes(dims), strict=True) if 0 in axes
-        ]
-        if binding.request.reduction == "batchmean" and batch == [shard.dim]:
-            values[names.DIVISOR] = sum(divisors)
-        return values
 
     def get(self, name: str) -> Any:
         if name not in self.arrays:
@@ -113,22 +91,25 @@ class _Run:
             return self.algebra.permute(self.get(source), order)
         return self.arrays[name]
 
-    def result(self, name: str, view: View, out: Any, rounds: bool) -> Any:
+    def result(self, name: str, view: View, is_copied: bool, rounds: bool) -> Any:
         order = [axis for axes in self.binding.placed[name].axes for axis in axes]
         array = self.get(name).reshape(tuple(view.shape[axis] for axis in order))
         array = self.algebra.permute(array, tuple(map(order.index, range(len(order)))))
-        if out is not None:
-            return self.algebra.assign(out, ..., array)
-        found = self.library.view(array)
+        found, source = self.library.view(array), self._source(name)
+        if is_copied:
+            packed = dense_view(view.dtype, view.shape, memory_order(view), view.device)
+            return self.library.repack(array, packed) if source in self.operands else array
         if not rounds and found.dtype == self.pipeline.built.variant.real:
             view = dense_view(found.dtype, view.shape, memory_order(view), view.device)
         is_final = found.dtype == view.dtype and memory_order(found) == memory_order(view)
-        return array if is_final and self._is_own(name) else self.library.repack(array, view)
+        if not is_final or source in self.taken:
+            return self.library.repack(array, view)
+        self.taken.add(source)
+        return array
 
-    def _is_own(self, name: str) -> bool:
-        """False for what is only another view of an input."""
+    def _source(self, name: str) -> str:
         aliases = self.stages.aliases
-        return self._is_own(aliases[name][0]) if name in aliases else name not in self.operands
+        return self._source(aliases[name][0]) if name in aliases else name
 
     def stage(self, step: Stage, kernel: Kernel) -> None:
         if step.size is None:

@@ -9,7 +9,7 @@ from typing import Any, cast
 from lossc.errors import InputError
 from lossc.runtime.formula import evaluate, extent, names_in
 from lossc.runtime.signature import MAX_RANK, Dim, Parameter, Signature, show_dims
-from lossc.runtime.variant import VALUE, subject
+from lossc.runtime.variant import SHARD, VALUE, subject
 
 Shape = tuple[int | None, ...]
 
@@ -34,7 +34,8 @@ class Sizes:
         for parameter in optional:
             self._learn(parameter, only_new=True)
         self._solve()
-        self._test_requirements()
+        split = options[SHARD].dim if SHARD in options else None  # its whole size is not known yet
+        self.test_requirements({name: x for name, x in self.values.items() if name != split})
         self._compare()
         for parameter in optional:
             self._check_broadcast(parameter)
@@ -153,13 +154,11 @@ class Sizes:
         if len(own) > len(wanted) or any(a not in (1, b, None) and b is not None for a, b in pairs):
             raise InputError(f"{self._name(parameter)} does not broadcast to the shape {wanted}")
 
-    def _test_requirements(self) -> None:
+    def test_requirements(self, values: Mapping[str, Any]) -> None:
         for requirement in self.signature.requirements:
             names = sorted(names_in(requirement.condition))
-            if set(names) <= self.values.keys() and not evaluate(
-                requirement.condition, self.values
-            ):
-                found = ", ".join(f"{name} = {self.values[name]}" for name in names)
+            if set(names) <= values.keys() and not evaluate(requirement.condition, values):
+                found = ", ".join(f"{name} = {values[name]}" for name in names)
                 raise InputError(
                     f"{requirement.message} ({found})" if found else requirement.message
                 )

@@ -159,8 +159,8 @@ class Sweep:
             rows = unit.table.keys[side_of(outer, 1 if pull.role == "left" else 0)]
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = unit.table.body
-            dead = (c for c in _conditions(body, indices) if _vanishes(body, const(0.0), c))
-            live = next((self._mask(indices, condition) for condition in dead), None)
+            vital = [c for c in _conditions(body, indices) if _vanishes(body, const(0.0), c)]
+            live = self._mask(indices, all_of(vital)) if vital else None
             results = self.context.program.results
             viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
             if (
@@ -215,9 +215,13 @@ class Sweep:
             places = self._places(unit)
             if tuple(places) != unit.places or tuple(i.size for i in places) != self.dims:
                 continue
-            for condition in _conditions(unit.table.body, tuple(places)):
-                if all(_vanishes(*term, substitute(condition, places)) for term in terms):
-                    return self._mask(tuple(places), condition)
+            vital = [
+                condition
+                for condition in _conditions(unit.table.body, tuple(places))
+                if all(_vanishes(*term, substitute(condition, places)) for term in terms)
+            ]
+            if vital:
+                return self._mask(tuple(places), all_of(vital))
         return None
 
     def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from lossc.ir.indexing import load
+from lossc.ir.build import all_of, apply, const, identity, in_range, select
+from lossc.ir.indexing import fresh_indices, load
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
     Index,
@@ -28,6 +29,7 @@ from lossc.ir.nodes import (
 from lossc.ir.program import rewrite
 
 Places = tuple[Node, ...]
+_JOINS = {"set": "add", "sum": "add", "max": "max", "peak": "max", "min": "min"}
 
 
 class UnchunkableError(Exception):
@@ -74,6 +76,22 @@ def as_view(table: Table) -> tuple[Tensor, tuple[int, ...]] | None:
     ):
         return None
     return body.tensor, tuple(map(body.subscripts.index, table.keys))
+
+
+def _outside_its_rows(unit: Unit) -> Table | None:
+    """The terms that no chunk visits, since the row that they would read does not exist."""
+    if unit.places is None:
+        return None
+    whole, product = unit.table, unit.products[0]
+    exists = all_of(map(in_range, unit.places, product.dims[side_of(product, unit.side)]))
+    nodes = postorder(whole.children, lambda node: not is_outer(node))
+    reads = [node for node in nodes if isinstance(node, Load) and is_outer(node.tensor)]
+    new = rewrite(whole.children, lambda node: node, dict.fromkeys(reads, const(0.0)))
+    nothing = identity("sum" if whole.op == "set" else whole.op, whole.kind)
+    body, keys = select(exists, nothing, new[whole.body]), tuple(new[key] for key in whole.keys)
+    return (
+        None if body is nothing else Table(whole.kind, whole.dims, whole.op, whole.over, keys, body)
+    )
 
 
 class Units:
@@ -128,12 +146,24 @@ class Units:
         is_read = isinstance(table.body, Load) and is_outer(table.body.tensor)
         self._survey(table.body, self.main)
         is_crosswise = is_read and table.body in self._cuts[self.main]
-        self.units[name] = self._unit(name, table, 1 - self.main if is_crosswise else self.main)
+        unit = self._unit(name, table, 1 - self.main if is_crosswise else self.main)
+        outside = _outside_its_rows(unit)
+        if outside is None:
+            self.units[name] = unit
+            return
+        parts = [unit, Unit(name, outside, 0, None, [], unit.needs)]
+        for part in parts:
+            part.name = f"$part{len(self.dims)}"
+            self.units[part.name], self.dims[part.name] = part, table.dims
+        cell = fresh_indices(table.dims)
+        reads = (load(Input(table.kind, table.dims, part.name), cell) for part in parts)
+        joined = Table(table.kind, table.dims, "set", cell, cell, apply(_JOINS[table.op], *reads))
+        self.units[name] = Unit(name, joined, 0, None, [], [part.name for part in parts])
 
     def _pull(self, name: str, pull: Product) -> None:
         side = int(pull.role != "left") if self.is_crosswise else self.main
         if (pull.left, side) not in self._gradients:
-            gradient = self._unit(f"$upstream{len(self._gradients)}", pull.left, side)
+            gradient = self._unit(f"$upstream{name}", pull.left, side)
             outer = self.outer_of(pull)
             own = pull.left.keys[side_of(outer, side)]
             if gradient.places not in (None, own):

@@ -1,0 +1,62 @@
+"""What the processes of a split call must learn from each other about their shares."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lossc.errors import InputError
+from lossc.runtime import variant as names
+from lossc.runtime.binding import Binding
+
+
+def whole_sizes(binding: Binding, like: Any) -> dict[str, Any]:
+    """Learns every process's share, and that the processes agree on all other sizes."""
+    shard = binding.shard
+    if shard is None:
+        return {}
+    sizes = [name for name in binding.sizes.names if name != shard.dim]
+    own = [binding.values[name] for name in (shard.dim, names.DIVISOR, *sizes)]
+    shares, divisors, *others = zip(*shard.exchange(own, like), strict=True)
+    for name, found in zip(sizes, others, strict=True):
+        if len(set(found)) > 1:
+            raise InputError(f"only {shard.dim} is split, but the processes have {name} = {found}")
+    values = {
+        shard.dim: sum(shares),
+        names.LOCAL_SIZE: own[0],
+        names.SHARD_OFFSET: sum(shares[: shard.rank]),
+    }
+    binding.sizes.test_requirements(binding.values | values)
+    dims = binding.signature.value.dims
+    batch = [
+        dim.text for dim, axes in zip(dims, binding.sizes.axes(dims), strict=True) if 0 in axes
+    ]
+    if binding.request.reduction == "batchmean" and batch == [shard.dim]:
+        values[names.DIVISOR] = sum(divisors)
+    return values
+
+
+def partial_gradients(binding: Binding, like: Any) -> list[str]:
+    """Those of whole inputs that broadcast along the split dimension. Each process has a part.
+
+    A process with a share of one element cannot tell such an input from a share by itself.
+    """
+    shard = binding.shard
+    if shard is None:
+        return []
+    votes: dict[
+        str, int
+    ] = {}  # 1 if the input is a share, -1 if it broadcasts, 0 if it may be either
+    for name in binding.request.results:
+        parameter = binding.signature.by_name.get(name.partition(":")[2])
+        if not (name.startswith("$grad") and parameter) or parameter.default is None:
+            continue
+        placed, given = binding.placed[parameter.name], binding.views[parameter.name].shape
+        for dim, axes in zip(placed.dims, placed.axes, strict=True):
+            if dim.text == shard.dim and axes:
+                axis = axes[0] - len(placed.view.shape)
+                is_full = -axis <= len(given) and given[axis] == placed.view.shape[axis]
+                votes[name] = int(given[axis] != 1) if is_full else -1
+    if not votes:
+        return []
+    ballots = zip(*shard.exchange(list(votes.values()), like), strict=True)
+    return [name for name, cast in zip(votes, ballots, strict=True) if -1 in cast and 1 not in cast]

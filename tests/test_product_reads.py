@@ -1,0 +1,62 @@
+"""Products that are read at shifted rows, feed other products, or meet rows that are left out."""
+
+import numpy as np
+import pytest
+
+import lossc
+
+HEADER = """\
+loss f(x: float[T, H], w: float[V, H], d: float[V, H], y: int[T], k: int = 2):
+    z[t, v] = sum(x[t, h] * w[v, h] for h)
+    lse[t] = logsumexp(z[t, v] for v)
+"""
+BODIES = {
+    "behind": "row[t in T] = lse[t - 1] if t > 0 else log(V)",
+    "ahead": "row[t] = x[t, 0] ** 2 + (lse[t + k] if t + k < T else 0)",
+    "longer": "row[t in range(T + 1)] = lse[t] if t < T else 7",
+    "shorter": "row[t in range(T - k)] = lse[t] - z[t, y[t + k]]",
+    "fixed": "row[t] = w[t, 0] + (z[9 * k, t] if 9 * k < T else 1)",
+    "highest": "row[t in V] = max(z[s + 1, t] if s + 1 < T else 2.0 for s in T)",
+    "chained": "row[t] = logsumexp(sum(z[t, v] * d[v, h] for v) for h)",
+}
+
+
+def loss_of(*lines):
+    return lossc.compile(HEADER + "".join(f"    {line}\n" for line in lines)).f
+
+
+def arrays():
+    random = np.random.default_rng(0)
+    return *(random.normal(size=(n, 4)) for n in (13, 9, 9)), random.integers(9, size=13)
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_rows_that_a_product_lacks_still_count(cpu, name):
+    f = loss_of(BODIES[name], "return row[t]")
+    cpu.agrees(f, *arrays(), wrt=("x", "w"), memory_budget=3000)
+
+
+def test_elements_beyond_a_products_rows(backend):
+    f = loss_of(BODIES["behind"], "return row[t]")
+    backend.agrees(f, *arrays(), reduction="none", memory_budget=3000)
+
+
+@pytest.mark.parametrize(
+    ("lines", "left_out"),
+    [
+        (["return lse[t] where y[t] != -100 and t != 5"], [3, 5]),
+        (["row[t in range(T - 1)] = lse[t]", "next[t in range(T - 1)] = y[t + 1]",
+          "return row[t] where next[t] != -100"], [2, 12]),
+    ],
+)  # fmt: skip
+def test_each_condition_keeps_its_rows_out_of_the_products(backend, lines, left_out):
+    x, w, d, y = arrays()
+    x[left_out], y[3] = np.nan, -100
+    _, gradient = backend.agrees(loss_of(*lines), x, w, d, y, wrt="w")
+    assert np.isfinite(gradient).all()
+
+
+def test_equal_gradients_do_not_share_memory(cpu):
+    f = loss_of("return sum(x[t, h] * (w[v, h] + d[v, h]) for h) ** 2")
+    _, gradients = cpu.agrees(f, *arrays(), wrt=("w", "d"))
+    assert not np.shares_memory(*gradients)
