@@ -149,6 +149,7 @@ def _explain(args: argparse.Namespace) -> int:
     usual = variants.variant(
         signature, wish, {"batchmean": "sum"}.get(args.reduction, args.reduction)
     )
+    usual = variants.with_sized_products(signature, usual)
     stages = args.stage or ["rewrites", "gradient", "kernels"]
     if not args.stage:
         print(signature)

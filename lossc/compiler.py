@@ -78,7 +78,10 @@ def lower(
         try:
             stages, programs = stage(program, variant)
         except UnchunkableError:
-            return lower(spec, signature, replace(variant, chunks=""))
+            fewer = (
+                replace(variant, products=()) if variant.products else replace(variant, chunks="")
+            )
+            return lower(spec, signature, fewer)
         return [schedule(*each) for each in programs], stages
 
 

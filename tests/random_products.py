@@ -1,4 +1,4 @@
-"""Generates specs that fold a square matrix product along both of its sides."""
+"""Generates specs that fold a matrix product, or a batch of them, along any of its sides."""
 
 import numpy as np
 
@@ -38,3 +38,49 @@ def product_case(seed):
     shape = pick([(67, 130), (131, 40)])
     arrays = *random.normal(size=(2, *shape)) / 4, random.integers(shape[0], size=shape[0])
     return text, arrays, pick([130_000, 170_000, 250_000])
+
+
+BATCH_HEADER = """\
+loss f(
+    x: float[*B, N, D, E], y: float[*B, M, D, E], w: float[M, D], t: int[*B, N], m: bool[*B, M],
+    on: bool[*B, D],
+):
+"""
+CONTRACTIONS = [
+    "sum(x[b, n, d, 0] * y[b, j, d, 0] for d)",
+    "mean(x[b, n, d, e] * y[b, j, d, e] for d, e)",
+    "sum(tanh(y[b, j, d, e]) * x[b, n, d, e] / 3 for e, d)",
+    "mean(x[b, n, d, e] * y[b, j, d, e] for d, e if on[b, d])",
+    "mean(x[b, n, d, 0] * w[j, d] for d)",
+    "sum(x[b, n, d, 0] * w[j, d] for d) * sum(x[b, n, d, e] * y[b, j, d, e] for d, e)",
+]
+BATCH_RESULTS = [
+    "logsumexp(z[b, n, j] for j) - z[b, n, t[b, n]] where t[b, n] > 0",
+    "logsumexp(z[b, n, j] for j if m[b, j] or j == 0)",
+    "logsumexp(z[b, n, j] for n) where m[b, j]",
+    "sin(z[b, n, j]) where m[b, j] and t[b, n] != 1",
+    "sum(max(z[b, n, j] for j) for n) ** 2",
+    "z[b, n, j] - logsumexp(z[b, i, j] for i) * logsumexp(z[b, n, k] for k)",
+    "sin(sum(sigmoid(z[b, n, j]) * y[b, j, d, 0] for j))",
+    "sin(z[b, n + 1, j]) + x[b, n, 0, 0] if n + 1 < N else 2",
+]
+
+
+def batch_case(seed):
+    """A spec, its arrays, and a budget beyond the least: for single rows, some, or all."""
+    random = np.random.default_rng(seed)
+
+    def pick(choices):
+        return choices[random.integers(len(choices))]
+
+    def strided(*shape):
+        order = random.permutation(len(shape)) if random.random() < 0.5 else np.arange(len(shape))
+        return random.normal(size=np.array(shape)[order]).transpose(np.argsort(order))
+
+    result = BATCH_RESULTS[seed % len(BATCH_RESULTS)]
+    text = f"{BATCH_HEADER}    z[b, n, j] = {pick(CONTRACTIONS)}\n    return {result}\n"
+    batch, n, m, d, e = pick([(), (3,), (2, 3)]), pick([5, 37]), pick([4, 33]), 6, pick([1, 3])
+    floats = strided(*batch, n, d, e), strided(*batch, m, d, e), strided(m, d)
+    masks = (random.random((*batch, size)) < 0.7 for size in (m, d))
+    arrays = *floats, random.integers(m, size=(*batch, n)), *masks
+    return text, arrays, pick([0, 2_000, 20_000, 5_000_000])

@@ -1,6 +1,8 @@
 """Losses over a matrix product, against unfused PyTorch."""
 
 import copy
+import math
+import tracemalloc
 from dataclasses import replace
 
 import ml_dtypes
@@ -12,6 +14,7 @@ from backends import assert_close
 
 import lossc
 from lossc import losses
+from lossc.runtime import recycle
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.call import Call
 
@@ -139,7 +142,7 @@ def products(monkeypatch):
     sizes, multiply, depth = [], Algebra.multiply, []
 
     def counting(self, a, b, *rest):
-        sizes.extend([] if depth else [a.shape[0] * a.shape[1] * b.shape[1]])
+        sizes.extend([] if depth else [math.prod(a.shape) * b.shape[-1]])
         depth.append(1)
         try:
             return multiply(self, a, b, *rest)
@@ -257,16 +260,22 @@ def test_a_sweep_borrows_the_room_of_a_later_sweeps_result(emulated, products):
     assert 2**15 < products[0] // 256 * 4 <= 2**15 + weight.nbytes  # the first chunk's logits
 
 
-def test_the_budget_bounds_the_working_memory():
-    import tracemalloc
-
-    arrays, wrt = head(rows=2000, classes=3000), ("hidden", "weight")
+@pytest.mark.parametrize("case", ["usual", "crosswise", "transposed", "sliced"])
+def test_the_budget_bounds_the_working_memory(case, monkeypatch):
+    monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
+    f = copy.copy(losses.linear_cross_entropy)
+    hidden, weight, target = head(np.float16 if case == "crosswise" else np.float32, 640, 512, 260)
+    if case == "transposed":
+        hidden, weight = np.asfortranarray(hidden), np.asfortranarray(weight)
+    if case == "sliced":
+        f, weight = OWN.shifted, weight.T
+        hidden, target = hidden.reshape(4, 160, -1)[:, :-1], target.reshape(4, 160)[:, :-1]
     for _ in range(2):
         tracemalloc.start()
-        losses.linear_cross_entropy.value_and_grad(*arrays, wrt=wrt, memory_budget=2**20)
+        f.value_and_grad(hidden, weight, target, wrt=("hidden", "weight"), memory_budget=2**19)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert peak - arrays[0].nbytes - arrays[1].nbytes <= 2**20
+    assert peak - hidden.nbytes - weight.nbytes <= 2**19
 
 
 def test_a_budget_too_small_for_one_row():

@@ -11,7 +11,7 @@ from literal import Literal
 from random_blocks import BlockGenerator
 from random_chains import ChainGenerator
 from random_indices import IndexGenerator
-from random_products import product_case
+from random_products import batch_case, product_case
 from random_specs import Generator
 
 import lossc
@@ -27,6 +27,7 @@ def pytest_generate_tests(metafunc):
             test_random_spec_over_blocks: 2,
             test_random_spec_in_a_chain: 8,
             test_random_spec_over_a_product: 4,
+            test_random_spec_over_a_batch_of_products: 3,
         }
         metafunc.parametrize("seed", range(count // slow.get(metafunc.function, 1)))
 
@@ -80,6 +81,18 @@ def test_random_spec_over_a_product(seed):
     wanted = Reference.of(f).value_and_grad(*arrays, wrt=wrt)
     for ours, theirs in zip((value, *gradients), (wanted[0], *wanted[1]), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
+
+
+def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch):
+    monkeypatch.setattr(binding, "_FEWEST_TERMS", 1)
+    monkeypatch.setattr(binding, "_LEAST_WORK", 1)
+    text, arrays, spare = batch_case(seed)
+    print(text)
+    f, wrt = lossc.compile(text).f, ("x", "y", "w")
+    with pytest.raises(lossc.InputError, match="even one row at a time") as caught:
+        f.value_and_grad(*arrays, wrt=wrt, memory_budget=1)
+    least = int(str(caught.value).split()[-1].replace(",", ""))
+    cpu.agrees(f, *arrays, wrt=wrt, memory_budget=least + spare)
 
 
 def test_random_spec_means_what_it_says(seed):

@@ -145,7 +145,7 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
         case Table(), (body, *keys):
             return Table(body.kind, node.dims, node.op, node.over, tuple(keys), body)
         case Product(), (Table() as left, Table() as right):
-            return Product(node.kind, node.dims, node.role, left, right)
+            return node.of(node.dims, left, right)
         case Merged(), (Tensor() as part,):
             return Merged(node.kind, node.dims, node.op, part)
     raise AssertionError(f"cannot rebuild a {type(node).__name__}")

@@ -124,17 +124,32 @@ class Table(Tensor):
 class Product(Tensor):
     """A matrix product, which the array library computes.
 
-    In the role "outer" it sums over the last dimension of both operands. In the roles "left" and
+    In the role "outer" it sums over the last `inner` dimensions of both operands, and there is one
+    product for each place in their first `batch` dimensions. In the roles "left" and
     "right" it is that operand's gradient, from the product's gradient and the opposite operand.
     """
 
     role: Literal["outer", "left", "right"]
     left: Table
     right: Table
+    batch: int
+    inner: int
 
     @property
     def children(self) -> tuple[Node, ...]:
         return self.left, self.right
+
+    def of(self, dims: tuple[Node, ...], left: Table, right: Table, role: str = "") -> Product:
+        return Product(self.kind, dims, role or self.role, left, right, self.batch, self.inner)  # type: ignore[arg-type]
+
+    def along(self, side: int, items: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Of an outer product's dimensions or subscripts, those of one operand, with the batch."""
+        return items[: self.batch] + self.across(1 - side, items)
+
+    def across(self, side: int, items: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Those that this operand lacks. Side 0 is the left one."""
+        rank = len(self.left.dims) - self.inner
+        return items[self.batch : rank] if side else items[rank:]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -40,9 +40,9 @@ class Assembly:
         self.wanted = {*self.request.results, *(n for p in self.request.pullbacks for n in p.of)}
         absent = {p.name: p.default or 0 for p in signature.tensors if p.name not in self.dtypes}
         integers = frozenset(name for name, dtype in variant.dtypes if "float" not in dtype)
-        self.block = check_block(
-            entry, Knowns(absent | dict(variant.baked), integers, bool(variant.chunks))
-        )
+        constants = absent | dict(variant.baked)
+        knowns = Knowns(constants, integers, bool(variant.chunks), variant.products)
+        self.block = check_block(entry, knowns)
         self.generic = check_block(entry, Knowns())
         self.inputs = _inputs(self.block)
         self.rewrites: list[Rewrite] = []
@@ -111,7 +111,7 @@ class Assembly:
         )
         if not is_plain or self.request.reduction == "sum":
             return None
-        if not isinstance(weights, Reduce) or self.variant.chunks or self.variant.shard:
+        if not isinstance(weights, Reduce) or self.variant.may_be_staged:
             return None
         weight = unmask(weights.body, const(0.0))[1]
         is_whole = all(

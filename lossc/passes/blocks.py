@@ -14,6 +14,7 @@ from lossc.ir.nodes import Index, Node
 from lossc.passes.arguments import bind_block, match_arguments
 from lossc.passes.expressions import CONSTANTS, Frame, fault_unless, reads
 from lossc.passes.modules import Entry, check_name
+from lossc.passes.products import ProductFinder
 from lossc.passes.scope import (
     AlreadyReportedError,
     Axis,
@@ -46,8 +47,8 @@ class Required:
 class Checker:
     """Checks one block, with all that it calls."""
 
-    def __init__(self, finds_products: bool = False) -> None:
-        self.finds_products = finds_products
+    def __init__(self, products: ProductFinder | None = None) -> None:
+        self.products = products or ProductFinder()
         self.errors: list[Diagnostic] = []
         self.required: list[Required] = []
         self.names: dict[Node, str] = {}

@@ -14,8 +14,9 @@ from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.parameters import Knowns, bind_parameters
+from lossc.passes.products import ProductFinder
 from lossc.passes.scope import Definition, Instance, Meaning, Value
-from lossc.runtime.signature import Output, Parameter, Requirement, Signature
+from lossc.runtime.signature import Output, Parameter, Requirement, Signature, SizedProduct
 
 _BAKED_EXPONENTS = (0.5, 1, 2, 3, 4)
 
@@ -28,6 +29,7 @@ class CheckedBlock:
     required: list[Required]
     names: dict[Node, str]
     ordered_groups: set[Node]
+    sized_products: tuple[SizedProduct, ...]
 
     @property
     def results(self) -> list[Definition]:
@@ -36,14 +38,20 @@ class CheckedBlock:
 
 def check_block(entry: Entry, knowns: Knowns) -> CheckedBlock:
     assert isinstance(entry.item, s.Block)
-    checker = Checker(knowns.has_matmul)
+    checker = Checker(ProductFinder(knowns.has_matmul, knowns.products))
     with checker.reporting(entry.item.name.at):
         names, parameters = bind_parameters(entry.item, Frame(checker, entry.module), knowns)
         instance = checker.block(entry, entry.item, dict(names))
     if checker.errors:
         raise SpecError(*checker.errors)
     return CheckedBlock(
-        parameters, names, instance, checker.required, checker.names, checker.ordered_groups
+        parameters,
+        names,
+        instance,
+        checker.required,
+        checker.names,
+        checker.ordered_groups,
+        tuple(checker.products.sized.values()),
     )
 
 
@@ -137,6 +145,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         has_products,
         () if has_products else _alike_dims(checked),
         tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
+        checked.sized_products,
     )
 
 

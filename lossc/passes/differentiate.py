@@ -113,7 +113,7 @@ class Backward:
                 cell = self._cell(node)
                 gradient = Table("float", node.dims, "set", cell, cell, adjoint)
                 for role, own, other in (("left", left, right), ("right", right, left)):
-                    pull = Product("float", own.dims, role, gradient, other)  # type: ignore[arg-type]
+                    pull = node.of(own.dims, gradient, other, role)
                     self._add(own, load(pull, self._cell(own)), frozenset())
 
     def _scatter(self, node: Load, adjoint: Node) -> Node:

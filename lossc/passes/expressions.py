@@ -30,7 +30,7 @@ from lossc.ir.special import INT_MAX
 from lossc.passes.folds import REDUCTIONS, fold, mean_parts
 from lossc.passes.formulas import to_formula
 from lossc.passes.modules import Entry, Module, check_name
-from lossc.passes.products import as_product
+from lossc.passes.products import ProductFinder
 from lossc.passes.scope import (
     NO_FAULT,
     AlreadyReportedError,
@@ -70,7 +70,7 @@ class Calls(Protocol):
     """What an expression needs from the checker of whole blocks."""
 
     ordered_groups: set[Node]
-    finds_products: bool
+    products: ProductFinder
 
     def spend(self, at: s.Position) -> None: ...
     def call(self, entry: Entry, call: s.Call, caller: Frame) -> Value | Instance: ...
@@ -314,11 +314,8 @@ class Frame:
         if function.startswith("arg"):
             self.checker.ordered_groups.update(index.size for index in over)
         faults = merge(condition.faults, only_if(condition.node, body.faults))
-        is_plain_sum = function == "sum" and condition.node is TRUE and len(over) == 1
-        found = None
-        if self.checker.finds_products and is_plain_sum:
-            found = as_product(over[0], body.node, self.indices)
-        node = found or fold(function, over, body.node, condition.node)
+        node = self.checker.products.find(function, over, body.node, condition.node, self.indices)
+        node = node or fold(function, over, body.node, condition.node)
         return Value(node, anywhere(over, faults))
 
 

@@ -30,6 +30,7 @@ class Knowns:
     constants: Mapping[str, float] = field(default_factory=dict)  # options, and absent tensors
     integers: frozenset[str] = frozenset()  # the `number` inputs that hold integers
     has_matmul: bool = False  # the arrays' library can take matrix products over
+    products: tuple[str, ...] = ()  # the sized ones that it takes
 
 
 def bind_parameters(

@@ -27,7 +27,7 @@ def poison(program: Program) -> Program:
             return node
         old = node.left
         new = Table(old.kind, old.dims, old.op, old.over, old.keys, poisoned(old.body, old.over))
-        return Product(node.kind, node.dims, node.role, new, node.right)
+        return node.of(node.dims, new, node.right)
 
     program = program.rewrite(visit)
     results = {

@@ -1,56 +1,123 @@
-"""Recognises a sum that is a matrix product."""
+"""Recognises a sum that is a matrix product, or a batch of them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
-from lossc.ir.build import apply, const
+from lossc.ir.build import all_of, apply, const, mask, product, unmask
 from lossc.ir.indexing import load, table
-from lossc.ir.nodes import Apply, Index, Node, Product
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
+from lossc.ir.printer import show
+from lossc.passes.folds import fold
+from lossc.passes.formulas import to_formula
+from lossc.runtime.signature import SizedProduct
 
 _MOST_FACTORS = 16
 Factor = tuple[str, Node]  # "mul" or "div", and by what
+Indices = frozenset[Index]
 
 
-def as_product(inner: Index, body: Node, outer: Sequence[Index]) -> Node | None:
-    """The sum over `inner` as a read of a product. The side with the first of `outer` is its rows."""
-    factors = _factors(body, inner)
-    if body.kind != "float" or len(factors) > _MOST_FACTORS:
+@dataclass(frozen=True)
+class Contraction:
+    read: Node  # the sum, as a read of a product
+    is_plain: bool  # one unmasked product over one index, which is always left to the library
+    is_lean: bool  # storing its operands takes no more than their inputs do
+    sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
+
+
+class ProductFinder:
+    """Gives a reduction as a read of a product, if the variant leaves it to the library."""
+
+    def __init__(self, takes_plain: bool = False, takes_sized: Container[str] = ()) -> None:
+        self.takes_plain, self.takes_sized = takes_plain, takes_sized
+        self.sized: dict[str, SizedProduct] = {}  # all that it met
+
+    def find(
+        self,
+        function: str,
+        over: Sequence[Index],
+        body: Node,
+        condition: Node,
+        outer: Sequence[Index],
+    ) -> Node | None:
+        found = function in ("sum", "mean") and _contraction(over, mask(condition, body), outer)
+        if not found:
+            return None
+        if found.is_plain and function == "sum":
+            return found.read if self.takes_plain else None
+        if not found.is_lean:
+            return None
+        name = " x ".join(map(show, found.sizes))
+        self.sized[name] = SizedProduct(name, tuple(map(to_formula, found.sizes)))
+        if name not in self.takes_sized:
+            return None
+        count = fold("sum", over, const(1.0), condition)
+        return found.read if function == "sum" else apply("per", found.read, count)
+
+
+def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:
+    """The side with the first of `outer` is the product's rows."""
+    inner = frozenset(over)
+    conditions, term = unmask(body, const(0.0))
+    factors = _factors(term, inner)
+    inside = [factor for factor in factors if factor[1].free & inner]
+    scales = [factor for factor in factors if factor not in inside]
+    shared, sides = _sides([factor.free - inner for _, factor in inside])
+    if body.kind != "float" or len(factors) > _MOST_FACTORS or len(sides) != 2:
         return None
-    sides: list[set[Index]] = []
-    for _, factor in factors:
-        if inner in factor.free and (own := set(factor.free - {inner})):
-            joined = own.union(*(side for side in sides if side & own))
-            sides = [*(side for side in sides if not side & own), joined]
-    if len(sides) != 2:
+    kept = all_of(conditions)
+    is_divided = any(op == "div" for op, _ in scales)  # an empty sum would then be 0 / 0
+    if conditions and (is_divided or not kept.free <= inner | shared):
         return None
+    batch = [index for index in outer if index in shared]
     rows, columns = sorted(
         ([index for index in outer if index in side] for side in sides),
         key=lambda side: outer.index(side[0]),
     )
-    inside = [factor for factor in factors if inner in factor[1].free]
     right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
     left = [factor for factor in inside if factor not in right]
     first, second = (
-        table("set", [index.size for index in keys], keys, keys, _multiply(const(1.0), own))
-        for keys, own in (([*rows, inner], left), ([*columns, inner], right))
+        table("set", [index.size for index in keys], keys, keys, mask(kept, _multiply(own)))
+        for keys, own in (([*batch, *rows, *over], left), ([*batch, *columns, *over], right))
     )
-    product = Product("float", first.dims[:-1] + second.dims[:-1], "outer", first, second)
-    scales = [factor for factor in factors if factor not in inside]
-    return _multiply(load(product, rows + columns), scales)
+    cell = batch + rows + columns
+    dims = tuple(index.size for index in cell)
+    whole = Product("float", dims, "outer", first, second, len(batch), len(over))
+    sizes = (product(index.size for index in some) for some in (rows, columns, over, batch))
+    is_plain = len(over) == 1 and not (batch or conditions)
+    is_lean = all(map(_is_no_larger_than_a_read, (first, second)))
+    return Contraction(_multiply(scales, load(whole, cell)), is_plain, is_lean, tuple(sizes))
 
 
-def _factors(body: Node, inner: Index) -> list[Factor]:
+def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
+    """The indices that the largest factors all have, and the groups that the others form."""
+    largest = {own for own in owns if not any(own < other for other in owns)}
+    shared = frozenset.intersection(*largest) if largest else Indices()
+    sides: list[Indices] = []
+    for own in filter(None, (own - shared for own in owns)):
+        joined = own.union(*(side for side in sides if side & own))
+        sides = [*(side for side in sides if not side & own), joined]
+    return shared, sides
+
+
+def _is_no_larger_than_a_read(operand: Table) -> bool:
+    """False for a convolution's patches and for gathered rows, which loops need not store."""
+    reads = (node for node in postorder([operand.body]) if isinstance(node, Load))
+    return any(set(operand.keys) <= set(read.subscripts) for read in reads)
+
+
+def _factors(body: Node, inner: Indices) -> list[Factor]:
     found: list[Factor] = []
     pending = [body]
     while pending and len(found) + len(pending) <= _MOST_FACTORS:
         node = pending.pop()
         match node:
-            case Apply(op="mul", args=(a, b)) if inner in node.free:
+            case Apply(op="mul", args=(a, b)) if inner & node.free:
                 pending += [b, a]
-            case Apply(op="neg", args=(a,)) if inner in node.free:
+            case Apply(op="neg", args=(a,)) if inner & node.free:
                 pending += [const(-1.0), a]
-            case Apply(op="div", args=(a, b)) if inner in a.free and (
+            case Apply(op="div", args=(a, b)) if inner & a.free and (
                 len(a.free) > 2 or not b.free <= a.free
             ):
                 found.append(("div", b))
@@ -60,7 +127,8 @@ def _factors(body: Node, inner: Index) -> list[Factor]:
     return found + [("mul", node) for node in pending]
 
 
-def _multiply(node: Node, factors: list[Factor]) -> Node:
+def _multiply(factors: list[Factor], start: Node | None = None) -> Node:
+    node = start or const(1.0)
     for op, factor in sorted(factors, key=lambda factor: factor[0] == "div"):
         node = apply(op, node, factor)
     return node

@@ -127,7 +127,7 @@ class _Shard:
         dims = tuple(map(self.dim, node.dims))
         if right.dims[-1] is self.local or dims.count(self.local) > 1:
             raise self.refusal("a matrix product needs elements that other processes hold")
-        part = Product(node.kind, dims, node.role, left, right)
+        part = node.of(dims, left, right)
         if self.local in dims or self.local not in left.dims:
             return part
         return Merged(node.kind, dims, "sum", part)

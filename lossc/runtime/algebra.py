@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
     from lossc.runtime.arrays import Library
 
 FOLDS = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "fmax"}
+
+
+def _halves(count: int) -> tuple[slice, slice]:
+    return slice(count // 2), slice(count // 2, count)
 
 
 class Algebra:
@@ -48,22 +53,26 @@ class Algebra:
         dtype = self.library.dtype(into)
         if self.is_native(a, b, into, adds):
             return self.native(a, b, into, adds)
-        (m, k), n = a.shape, b.shape[1]
-        copied = [x.shape[0] * x.shape[1] for x in (a, b) if self.library.dtype(x) != dtype]
-        if (sum(copied) + m * n * adds) * ITEM_BYTES[dtype] <= scratch or max(m, k, n) <= 16:
+        (m, k), n, batch = a.shape[-2:], b.shape[-1], math.prod(a.shape[:-2])
+        copied = [math.prod(x.shape) for x in (a, b) if self.library.dtype(x) != dtype]
+        size = (sum(copied) + math.prod(into.shape) * adds) * ITEM_BYTES[dtype]
+        if size <= scratch or (batch == 1 and max(m, k, n) <= 16):
             a, b = self.library.convert(a, dtype), self.library.convert(b, dtype)
             if self.is_native(a, b, into, adds):
                 return self.native(a, b, into, adds)
             into += a @ b
+        elif batch > 1:
+            for half in _halves(batch):
+                self.multiply(a[half], b[half], into[half], adds, scratch)
         elif m >= max(k, n):
-            for rows in (slice(m // 2), slice(m // 2, m)):
-                self.multiply(a[rows], b, into[rows], adds, scratch)
+            for rows in _halves(m):
+                self.multiply(a[..., rows, :], b, into[..., rows, :], adds, scratch)
         elif n >= k:
-            for columns in (slice(n // 2), slice(n // 2, n)):
-                self.multiply(a, b[:, columns], into[:, columns], adds, scratch)
+            for columns in _halves(n):
+                self.multiply(a, b[..., columns], into[..., columns], adds, scratch)
         else:
-            self.multiply(a[:, : k // 2], b[: k // 2], into, adds, scratch)
-            self.multiply(a[:, k // 2 :], b[k // 2 :], into, True, scratch)
+            for terms, is_added in zip(_halves(k), (adds, True), strict=True):
+                self.multiply(a[..., terms], b[..., terms, :], into, is_added, scratch)
         return into
 
     def is_native(self, a: Any, b: Any, into: Any, adds: bool) -> bool:

@@ -8,31 +8,32 @@ from typing import Any
 
 from lossc.errors import InputError
 from lossc.runtime.arrays import ITEM_BYTES
+from lossc.runtime.binding import Binding
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Built
+from lossc.runtime.matrices import copied_bytes, transposed_gradients, uneven_operands
 from lossc.runtime.stages import CHUNK, Stage
+from lossc.runtime.strides import Placed
+from lossc.runtime.variant import BUDGET
 
 _DEFAULT_ON_CPU, _DEFAULT_ON_GPU = 2**27, 5 * 2**29
 _FEWEST_GOOD_ROWS = 64  # with fewer, a matrix product waits for memory
 _MOST_SCRATCH_ON_CPU, _MOST_SCRATCH_ON_GPU = 2**22, 2**28
 
 
-class Budget:
-    """Counts every array of a call but its inputs and results. `copied_bytes` is for flattening."""
+def flat_shape(array: Placed) -> tuple[int, ...]:
+    return tuple(math.prod(array.view.shape[axis] for axis in axes) for axes in array.axes)
 
-    def __init__(
-        self,
-        built: Built,
-        values: Mapping[str, Any],
-        inputs: Mapping[str, tuple[int, ...]],
-        copied_bytes: int,
-        asked: int | None,
-        has_out: bool,
-    ) -> None:
+
+class Budget:
+    """Counts every array of a call but its inputs and results."""
+
+    def __init__(self, binding: Binding, built: Built, values: Mapping[str, Any]) -> None:
         assert built.stages
         self.stages, self.real = built.stages, built.variant.real
         sizes = {**values, CHUNK: 1}
-        self.shapes = dict(inputs) | {
+        inputs = {name: flat_shape(binding.placed[name]) for name in binding.views}
+        self.shapes = inputs | {
             name: tuple(extent(size, sizes) for size in dims)
             for name, dims in self.stages.dims.items()
         }
@@ -43,14 +44,17 @@ class Budget:
         self.in_place = {gradient: tile for tile, gradient in heirs.items()}
         chunked = {name for name, dims in self.stages.dims.items() if dims[:1] == (CHUNK,)}
         whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
-        self.fixed = copied_bytes + sum(map(self._bytes, whole))
+        self.uneven = uneven_operands(binding, self.stages)
+        self.transposed = transposed_gradients(binding, self.stages)
+        copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
+        self.fixed = copied + sum(map(self._bytes, whole))
         self.is_asked = asked is not None
         is_on_host = built.variant.target == "c"
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
-        self.total = default if asked is None else asked
+        self.total = default + copied if asked is None else asked
         most_scratch = _MOST_SCRATCH_ON_CPU if is_on_host else _MOST_SCRATCH_ON_GPU
         self.scratch = min(max(self.total - self.fixed, 0) // 8, most_scratch)
-        self.can_borrow = self.total >= self.fixed and not has_out and not is_on_host
+        self.can_borrow = self.total >= self.fixed and not binding.has_out and not is_on_host
 
     def source(self, name: str) -> str:
         """The array that is written, for a result that is a transposition of it in its own type."""
@@ -69,8 +73,8 @@ class Budget:
 
     def row_bytes(self, step: Stage) -> int:
         """A row's tiles and their gradients, and copies of its operands and of their gradients."""
-        widths = [self.shapes[tile.own][-1] for tile in step.tiles]
-        widths += [self.shapes[pull.name][-1] for pull in step.pulls]
+        widths = [math.prod(self.shapes[tile.own][-tile.inner :]) for tile in step.tiles]
+        widths += [math.prod(self.shapes[pull.name][-pull.inner :]) for pull in step.pulls]
         slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
         return (
             sum(map(self._bytes, self.buffers(step)))
@@ -87,9 +91,16 @@ class Budget:
     def _sweeps(self) -> list[Stage]:
         return [step for step in self.stages.steps if step.size is not None]
 
+    def _room(self, step: Stage) -> int:
+        return self.total + self._borrowed(step) - self.fixed - self.scratch
+
+    def masked_bytes(self, step: Stage) -> int:
+        """Of whole copies of the opposite operands without their dead rows; 0 if they do not fit."""
+        size = sum(self._bytes(pull.operand) for pull in step.pulls if pull.is_own and pull.live)
+        return size if 3 * size <= self._room(step) - self.row_bytes(step) else 0
+
     def _fitting_rows(self, step: Stage) -> int:
-        room = self.total + self._borrowed(step) - self.fixed - self.scratch
-        return room // self.row_bytes(step)
+        return (self._room(step) - self.masked_bytes(step)) // self.row_bytes(step)
 
     @property
     def fewest_rows(self) -> float:
@@ -106,7 +117,7 @@ class Budget:
         if not self.is_asked:
             return max(self._fitting_rows(step), _FEWEST_GOOD_ROWS)
         if self._fitting_rows(step) < 1:
-            needed = self.fixed + math.ceil(self.row_bytes(step) * 8 / 7) + 8
+            needed = self.fixed + math.ceil(max(map(self.row_bytes, self._sweeps())) * 8 / 7) + 8
             raise InputError(
                 f"'memory_budget' is {self.total:,} bytes, but even one row at a time needs {needed:,}"
             )

@@ -67,6 +67,8 @@ class Call(Binding):
         is_first_order = len(request.pullbacks) < 2 and "$hessian" not in "".join(request.results)
         if self.signature.has_products and has_matmul and is_first_order:
             wanted = replace(wanted, chunks="rows")
+        if has_matmul and is_first_order and (large := self.large_products()):
+            wanted = replace(wanted, products=large, layout=replace(wanted.layout, sizes=()))
         built = provider.built(wanted, self.device)
         if built.stages and request.pullbacks:
             return self._within_budget(provider, wanted, built)
@@ -86,18 +88,18 @@ class Call(Binding):
 
     def _within_budget(self, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
         """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
-        from lossc.runtime.pipeline import plan_budget
+        from lossc.runtime.budget import Budget
 
         is_narrow = any(self.views[n].dtype != wanted.real for n in self.request.pullbacks[0].wrt)
         if (
             self.shard
             or not is_narrow
-            or not (rows := plan_budget(self, by_rows, self.values)).is_cramped
+            or not (rows := Budget(self, by_rows, self.values)).is_cramped
         ):
             return by_rows
         other = provider.built(replace(wanted, chunks="crosswise"), self.device)
         is_roomier = (
-            other.stages and plan_budget(self, other, self.values).fewest_rows > rows.fewest_rows
+            other.stages and Budget(self, other, self.values).fewest_rows > rows.fewest_rows
         )
         return other if is_roomier else by_rows
 

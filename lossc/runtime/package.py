@@ -110,6 +110,7 @@ class Prebuilt:
     def _distance(self, built: Variant, wanted: Variant) -> tuple[int, ...]:
         ours, theirs = self._named(built.layout), self._named(wanted.layout)
         return (
+            -len(built.products),
             ours[0] != theirs[0],
             len(ours[1] ^ theirs[1]),
             len(ours[2] ^ theirs[2]),
@@ -143,6 +144,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
     return (
         (built.target, built.real, built.chunks, built.shard)
         == (wanted.target, wanted.real, wanted.chunks, wanted.shard)
+        and set(built.products) <= set(wanted.products)
         and built.checks_first >= wanted.checks_first
         and ours.pullbacks == theirs.pullbacks
         and set(theirs.results) <= set(ours.results)

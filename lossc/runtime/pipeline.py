@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Mapping
 from typing import Any
 
 from lossc.errors import InputError
-from lossc.runtime import variant as names
-from lossc.runtime.arrays import ITEM_BYTES, Library, View, dense_view, memory_order
+from lossc.runtime.arrays import Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding
-from lossc.runtime.budget import Budget
+from lossc.runtime.budget import Budget, flat_shape
 from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
 from lossc.runtime.formula import extent
@@ -19,29 +16,10 @@ from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.recycle import release_memory
 from lossc.runtime.shares import whole_sizes
 from lossc.runtime.stages import CHUNK, ROWS, Stage
-from lossc.runtime.strides import Placed, find_pieces
+from lossc.runtime.strides import Placed
 from lossc.runtime.sweep import Shapes, Sweep
 
 _BOUND_KEPT = 64
-
-
-def flat_shape(array: Placed) -> tuple[int, ...]:
-    return tuple(math.prod(array.view.shape[axis] for axis in axes) for axes in array.axes)
-
-
-def plan_budget(binding: Binding, built: Built, values: Mapping[str, Any]) -> Budget:
-    inputs = {name: binding.placed[name] for name in binding.views}
-    copied = sum(
-        math.prod(array.view.shape) * ITEM_BYTES[array.view.dtype]
-        for array in inputs.values()
-        for dim, axes in zip(array.dims, array.axes, strict=True)
-        if dim.is_group
-        if len(find_pieces(dim.text, tuple(array.view.shape[a] for a in axes), [array], True).runs)
-        > 1
-    )
-    shapes = {name: flat_shape(array) for name, array in inputs.items()}
-    asked = binding.values.get(names.BUDGET)
-    return Budget(built, values, shapes, copied, asked, binding.has_out)
 
 
 class Pipeline:
@@ -74,7 +52,7 @@ class _Run:
         self.library, self.algebra, self.operands = library, library.algebra(), operands
         self.like = operands[self.binding.lead]
         self.values = self.binding.values | whole_sizes(self.binding, self.like)
-        self.budget = plan_budget(self.binding, pipeline.built, self.values)
+        self.budget = Budget(self.binding, pipeline.built, self.values)
         self.arrays: dict[str, Any] = {}
         self.taken = set(
             operands

@@ -70,6 +70,14 @@ class Requirement:
 
 
 @dataclass(frozen=True)
+class SizedProduct:
+    """A contraction that loops do better than the library while it is small, such as a batched one."""
+
+    name: str
+    sizes: tuple[Formula, ...]  # of one product's rows, columns and terms, and of the batch
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     is_loss: bool
@@ -82,9 +90,8 @@ class Signature:
     folded_dims: tuple[str, ...]  # those that a row of the computation runs along
     has_products: bool
     alike: tuple[tuple[str, str], ...] = ()  # (outer, inner) neighbours that may run as one
-    sequential_dims: tuple[
-        str, ...
-    ] = ()  # those that a scan runs along, or a read is shifted along
+    sequential_dims: tuple[str, ...] = ()  # those that a scan runs or a read is shifted along
+    sized_products: tuple[SizedProduct, ...] = ()
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

@@ -22,6 +22,8 @@ class Tile:
     own: str
     other: str
     dtype: str
+    batch: int = 0  # how many of both operands' first dimensions count products
+    inner: int = 1  # and how many of their last ones are summed over
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Pull:
     operand: str
     is_own: bool  # it is the chunked operand's, and each chunk gives rows of it
     live: str | None  # the rows of `operand` that count; the others may hold anything
+    batch: int = 0
+    inner: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,13 @@ class Stage:
     merged: tuple[tuple[str, str, str], ...] = ()  # (name, this process's part, op), afterwards
     is_turned: bool = False  # its kernel takes tiles and their gradients with the chunk's axis last
 
+    def operands(self) -> list[tuple[Tile | Pull, str, bool]]:
+        """Each product's use of an array, and whether that is the one whose rows are swept."""
+        uses: list[tuple[Tile | Pull, str, bool]] = []
+        for tile in self.tiles:
+            uses += [(tile, tile.own, True), (tile, tile.other, False)]
+        return uses + [(pull, pull.operand, not pull.is_own) for pull in self.pulls]
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -56,3 +67,7 @@ class Stages:
     aliases: dict[str, tuple[str, tuple[int, ...]]]  # a transposition of another array
     # A product is compared with itself across sweeps, and its last bits depend on a chunk's size.
     chunks_alike: bool = False
+
+    @property
+    def has_batches(self) -> bool:
+        return any(use.batch for step in self.steps for use, _, _ in step.operands())

@@ -8,7 +8,8 @@ from typing import Any
 
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.budget import Budget
-from lossc.runtime.stages import ROWS, Pull, Stage
+from lossc.runtime.matrices import matrix_parts
+from lossc.runtime.stages import ROWS, Pull, Stage, Tile
 
 Arrays = dict[str, Any]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -25,16 +26,33 @@ def _chunk_size(rows: int, most: int) -> int:
     return max(math.ceil(rows / chunks / grain), 1) * grain
 
 
+def _chunks(shape: tuple[int, ...], most: int) -> list[slice]:
+    """Of the flattened rows. Each is whole products of a batch, or lies within one."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    grain, span = math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
+    size = _chunk_size(shape[axis], most // grain) * grain
+    return [
+        slice(start, min(start + size, base + span))
+        for base in range(0, math.prod(shape), span)
+        for start in range(base, base + span, size)
+    ]
+
+
 class Sweep:
     def __init__(
         self, step: Stage, budget: Budget, algebra: Algebra, get: Callable[[str], Any], like: Any
     ) -> None:
         self.step, self.budget, self.algebra, self.get, self.like = step, budget, algebra, get, like
         self.shapes, self.dtypes = budget.shapes, budget.stages.dtypes
-        operands = [name for tile in step.tiles for name in (tile.own, tile.other)]
-        operands += [pull.operand for pull in step.pulls]
-        self.matrices = {name: get(name).reshape(self._as_matrix(name)) for name in operands}
-        self.opposite = {pull: self._live_rows(pull, ...) for pull in step.pulls if pull.is_own}
+        swept = [tile.own for tile in step.tiles]
+        swept += [pull.name if pull.is_own else pull.operand for pull in step.pulls]
+        self.shape = self.shapes[swept[0]][: step.rank]
+        self._matrices: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self.opposite = {
+            pull: self._opposite_rows(pull, ...)
+            for pull in step.pulls
+            if pull.is_own and (pull.live is None or budget.masked_bytes(step))
+        }
 
     def run(self, count: int, launch: Launch) -> Arrays:
         """Sweeps `count` rows, and gives all that the stage computes."""
@@ -44,24 +62,24 @@ class Sweep:
             rows = algebra.nonzero(self.get(step.needed).reshape(-1))
         else:
             rows = algebra.arange(count, self.like)
-        size = _chunk_size(len(rows), most)
+        is_aligned = self.budget.stages.has_batches and len(rows) == count
+        chunks = _chunks(self.shape if is_aligned else (len(rows),), most) if len(rows) else []
         self._start_totals(count, is_filled=len(rows) == count > 0)
+        size = chunks[0].stop if chunks else 0
         self.buffers = {
             name: algebra.empty(
                 (size, math.prod(self.shapes[name][1:])), self.dtypes[name], self.like
             )
             for name in self.budget.buffers(step)
         }
-        for start in range(0, len(rows), size):
-            chosen = rows[start : start + size]
-            where = chosen if len(rows) < count else slice(start, start + size)
-            self._chunk(chosen, where, start > 0, launch)
+        for span in chunks:
+            self._chunk(rows[span], rows[span] if len(rows) < count else span, span.start, launch)
         return {
             name: algebra.library.convert(total, self.dtypes[name]).reshape(self.shapes[name])
             for name, total in self.totals.items()
         }
 
-    def _chunk(self, chosen: Any, where: Any, adds: bool, launch: Launch) -> None:
+    def _chunk(self, chosen: Any, where: Any, start: int, launch: Launch) -> None:
         step, algebra, totals, count = self.step, self.algebra, self.totals, len(chosen)
         gradients = [pull.gradient for pull in step.pulls]
         shapes = dict(self.shapes)
@@ -71,9 +89,11 @@ class Sweep:
         shapes |= {name: (count, *totals[name].shape[1:]) for name in step.sliced}
         chunk = {ROWS: chosen}
         for tile in step.tiles:
-            own, other = self.matrices[tile.own][where], self.matrices[tile.other]
+            own = self._swept_rows(tile.own, tile, chosen, where)
+            other = self._matrix(tile.other, tile)[self._locate(tile, where)[0]]
             left, right = (other, own) if step.is_turned else (own, other)
-            product = self._multiply(left, right.T, self._room(tile.name, count), adds=False)
+            room = self._room(tile.name, count).reshape(*left.shape[:-1], right.shape[-2])
+            product = self._multiply(left, right.swapaxes(-1, -2), room, adds=False)
             chunk[tile.name] = product.reshape(shapes[tile.name])
         homes = {
             name: self._room(self.budget.in_place.get(name, name), count) for name in gradients
@@ -84,48 +104,88 @@ class Sweep:
         for name, op in step.folded:
             totals[name] = algebra.fold(op, totals[name], found[name])
         for pull in step.pulls:
-            name, gradient = pull.name, found[pull.gradient].reshape(homes[pull.gradient].shape)
-            gradient = gradient.T if step.is_turned else gradient
-            if pull.is_own:
-                self._fill_rows(pull, gradient, where)
-            else:
-                totals[name] = self._multiply(
-                    gradient.T, self._live_rows(pull, where), totals[name], adds
-                )
+            gradient = found[pull.gradient].reshape(homes[pull.gradient].shape)
+            self._pull(pull, gradient.T if step.is_turned else gradient, chosen, where, start)
+
+    def _locate(self, use: Tile | Pull, where: Any) -> tuple[Any, Any]:
+        """A chunk's subscripts in the opposite operand, and in the swept one."""
+        if not use.batch:
+            return ..., where
+        rows = math.prod(self.shape[use.batch :])
+        products, first = slice(where.start // rows, -(-where.stop // rows)), where.start % rows
+        return products, (products, slice(first, first + where.stop - where.start))
 
     def _room(self, buffer: str, count: int) -> Any:
         """A dense matrix for a chunk of `count` rows."""
         room = self.buffers[buffer][:count]
         return room.reshape(room.shape[::-1]) if self.step.is_turned else room
 
-    def _fill_rows(self, pull: Pull, gradient: Any, where: Any) -> None:
+    def _pull(self, pull: Pull, gradient: Any, chosen: Any, where: Any, start: int) -> None:
         """The product goes straight to its place, unless it is of a wider type."""
-        algebra, name, opposite = self.algebra, pull.name, self.opposite[pull]
-        total = self.totals[name]
-        if isinstance(where, slice) and gradient.dtype == opposite.dtype == total.dtype:
-            part = total[where]
-            if (filled := self._multiply(gradient, opposite, part, adds=False)) is part:
-                return
+        algebra, total = self.algebra, self.totals[pull.name]
+        products, rows = self._locate(pull, where)
+        if pull.batch:
+            gradient = gradient.reshape(products.stop - products.start, -1, gradient.shape[-1])
+        place, opposite = rows if pull.is_own else products, self.opposite.get(pull)
+        if not pull.is_own:
+            adds, part = start % math.prod(self.shape[pull.batch :]) > 0, total[place]
+            own = self._alive(pull, self._swept_rows(pull.operand, pull, chosen, where), rows)
+            filled = self._multiply(gradient.swapaxes(-1, -2), own, part, adds)
+        elif opposite is None:
+            part, filled = None, self._masked_in_blocks(pull, gradient, products)
+        elif isinstance(where, slice) and gradient.dtype == opposite.dtype == total.dtype:
+            part = total[place]
+            filled = self._multiply(gradient, opposite[products], part, adds=False)
         else:
-            part = algebra.empty((len(gradient), total.shape[1]), self.budget.real, self.like)
-            filled = self._multiply(gradient, opposite, part, adds=False)
-        rounded = algebra.library.convert(filled, self.dtypes[name])
-        self.totals[name] = algebra.assign(total, where, rounded)
+            part, filled = (
+                None,
+                self._multiply(
+                    gradient, opposite[products], self._wide(pull, gradient), adds=False
+                ),
+            )
+        if filled is not part:
+            rounded = algebra.library.convert(filled, self.dtypes[pull.name])
+            self.totals[pull.name] = algebra.assign(total, place, rounded)
+
+    def _wide(self, pull: Pull, gradient: Any) -> Any:
+        shape = *gradient.shape[:-1], self.totals[pull.name].shape[-1]
+        return self.algebra.empty(shape, self.budget.real, self.like)
+
+    def _masked_in_blocks(self, pull: Pull, gradient: Any, products: Any) -> Any:
+        """For an opposite operand whose masked copy the budget has no room for."""
+        total, scratch = self._wide(pull, gradient), self.budget.scratch // 2
+        row_bytes = math.prod(total.shape) // total.shape[-2] * total.dtype.itemsize
+        size = max(scratch // max(row_bytes, 1), 1)
+        for start in range(0, gradient.shape[-1], size):
+            block = slice(start, start + size)
+            rows = self._opposite_rows(pull, (products, block) if pull.batch else block)
+            total = self.algebra.multiply(gradient[..., block], rows, total, start > 0, scratch)
+        return total
 
     def _multiply(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
         return self.algebra.multiply(a, b, into, adds, self.budget.scratch)
 
-    def _as_matrix(self, name: str) -> tuple[int, int]:
-        return math.prod(self.shapes[name][:-1]), self.shapes[name][-1]
+    def _matrix_shape(self, name: str, use: Tile | Pull) -> tuple[int, ...]:
+        return tuple(map(math.prod, matrix_parts(self.shapes[name], use)))
+
+    def _matrix(self, name: str, use: Tile | Pull) -> Any:
+        shape = self._matrix_shape(name, use)
+        if (name, shape) not in self._matrices:  # it may be a copy
+            self._matrices[name, shape] = self.get(name).reshape(shape)
+        return self._matrices[name, shape]
 
     def _start_totals(self, count: int, is_filled: bool) -> None:
         """What the chunks add to. Rows that no chunk fills must be zero."""
         step, algebra = self.step, self.algebra
-        shapes: dict[str, tuple[int, ...]] = {p.name: self._as_matrix(p.name) for p in step.pulls}
+        shapes = {pull.name: self._matrix_shape(pull.name, pull) for pull in step.pulls}
         shapes |= {name: (count, *self.shapes[name][step.rank :]) for name in step.sliced}
         self.totals: Arrays = {}
         for name, shape in shapes.items():
-            total = algebra.empty(shape, self.dtypes[name], self.like)
+            if name in self.budget.transposed:
+                flipped = *shape[:-2], shape[-1], shape[-2]
+                total = algebra.empty(flipped, self.dtypes[name], self.like).swapaxes(-1, -2)
+            else:
+                total = algebra.empty(shape, self.dtypes[name], self.like)
             self.totals[name] = total if is_filled else algebra.assign(total, ..., 0)
         for name, op in step.folded:
             dtype, nothing = self.dtypes[name], _NOTHING[op]
@@ -136,9 +196,18 @@ class Sweep:
             total = algebra.empty(self.shapes[name], dtype, self.like)
             self.totals[name] = algebra.assign(total, ..., nothing)
 
-    def _live_rows(self, pull: Pull, where: Any) -> Any:
+    def _swept_rows(self, name: str, use: Tile | Pull, chosen: Any, where: Any) -> Any:
+        if use.batch or (use, name) not in self.budget.uneven:
+            return self._matrix(name, use)[self._locate(use, where)[1]]
+        places = (chosen // math.prod(self.shape[i + 1 :]) % n for i, n in enumerate(self.shape))
+        return self.get(name)[tuple(places)].reshape(len(chosen), -1)
+
+    def _opposite_rows(self, pull: Pull, where: Any) -> Any:
+        return self._alive(pull, self._matrix(pull.operand, pull)[where], where)
+
+    def _alive(self, pull: Pull, rows: Any, where: Any) -> Any:
         """A row that the loss leaves out may hold NaN, which a zero gradient would not cancel."""
-        rows = self.matrices[pull.operand][where]
         if pull.live is None:
             return rows
-        return self.algebra.xp.where(self.get(pull.live).reshape(-1, 1)[where], rows, 0)
+        live = self.get(pull.live).reshape(*self._matrix_shape(pull.operand, pull)[:-1], 1)
+        return self.algebra.xp.where(live[where], rows, 0)

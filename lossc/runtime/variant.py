@@ -108,6 +108,11 @@ class Variant:
     # sum across chunks for either operand. With "" they are plain loops.
     chunks: str = ""
     shard: str = ""  # the dimension that processes split
+    products: tuple[str, ...] = ()  # those of the signature's `sized_products` that are cut too
+
+    @property
+    def may_be_staged(self) -> bool:
+        return bool(self.chunks or self.products or self.shard)
 
 
 def result_dtype(name: str, kind: str, dtypes: dict[str, str], real: str) -> str:

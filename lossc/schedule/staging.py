@@ -19,7 +19,7 @@ from lossc.runtime.stages import ROWS, Stage, Stages
 from lossc.runtime.variant import Layout, Variant, result_dtype
 from lossc.schedule.compared import compared_across, until_steady
 from lossc.schedule.sweep import Context, Sweep, whole_result
-from lossc.schedule.units import UnchunkableError, Unit, Units, side_of
+from lossc.schedule.units import UnchunkableError, Unit, Units
 from lossc.schedule.untangle import untangled
 
 StageProgram = tuple[Program, Variant]
@@ -131,7 +131,7 @@ class _Stager:
 
     def _swept_dims(self, unit: Unit) -> tuple[Node, ...] | None:
         products = [*unit.products, *map(self.cut.outer_of, unit.pulls.values())]
-        found = {p.dims[side_of(p, unit.side)] for p in products}
+        found = {p.along(unit.side, p.dims) for p in products}
         if len(found) > 1:
             raise UnchunkableError
         return next(iter(found), None)

@@ -37,7 +37,7 @@ from lossc.ir.program import Program, Result, rewrite
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
-from lossc.schedule.units import UnchunkableError, Unit, Units, side_of, solve
+from lossc.schedule.units import UnchunkableError, Unit, Units, solve
 
 _ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
 _CONDITIONS_TRIED = 8
@@ -77,7 +77,9 @@ class Sweep:
         self.tiles: dict[Product, Tile] = {}
         # Across the main side, that side's statistics would otherwise differ in every lane.
         is_across = context.variant.target == "cuda" and self.side != self.cut.main
-        self.is_turned = is_across and all(map(_is_elementwise_gradient, units))
+        self.is_batched = any(p.batch for u in units for p in (*u.products, *u.pulls.values()))
+        can_turn = not self.is_batched and all(map(_is_elementwise_gradient, units))
+        self.is_turned = is_across and can_turn
 
     def _oriented(self, row: Node, others: Iterable[Node]) -> tuple[Node, ...]:
         return (*others, row) if self.is_turned else (row, *others)
@@ -117,7 +119,7 @@ class Sweep:
         step = Stage(
             size,
             len(self.dims),
-            self._needed(terms),
+            None if self.is_batched else self._needed(terms),
             tiles,
             tuple(pulls),
             tuple(sliced),
@@ -136,13 +138,16 @@ class Sweep:
         return step, Program(results, {}, self.context.program.names), layout
 
     def _tile(self, product: Product) -> Input:
-        context, other = self.context, product.dims[side_of(product, 1 - self.side)]
+        context, other = self.context, product.across(self.side, product.dims)
         if product not in self.tiles:
             names = [self.cut.name(operand) for operand in (product.left, product.right)]
             is_native = context.variant.target == "cuda" and context.variant.real == "float32"
             is_native &= all(context.dtype(name) == "bfloat16" for name in names)
             dtype = "bfloat16" if is_native else context.variant.real
-            tile = Tile(f"$tile{len(self.cut.dims)}", names[self.side], names[1 - self.side], dtype)
+            own, opposite = names[self.side], names[1 - self.side]
+            tile = Tile(
+                f"$tile{len(self.cut.dims)}", own, opposite, dtype, product.batch, product.inner
+            )
             self.tiles[product], context.dtypes[tile.name] = tile, dtype
             self.cut.dims[tile.name] = (_ROW.size, *other)
         return Input("float", self._oriented(_ROW.size, other), self.tiles[product].name)
@@ -153,10 +158,10 @@ class Sweep:
         tile = self._tile(outer) if outer in unit.products else None
         name = gradient_name(len(pulls), tile.name) if tile else unit.name
         self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")
-        self.cut.dims[name] = (_ROW.size, *outer.dims[side_of(outer, 1 - self.side)])
+        self.cut.dims[name] = (_ROW.size, *outer.across(self.side, outer.dims))
         for result, pull in unit.pulls.items():
             is_own = (pull.role == "left") == (self.side == 0)
-            rows = unit.table.keys[side_of(outer, 1 if pull.role == "left" else 0)]
+            rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = unit.table.body
             vital = [c for c in _conditions(body, indices) if _vanishes(body, const(0.0), c)]
@@ -172,7 +177,8 @@ class Sweep:
                 self.context.dtypes[result] = self.context.dtypes[
                     viewers[0]
                 ]  # rounded a chunk at a time
-            pulls.append(Pull(result, name, self.cut.name(pull.right), is_own, live))
+            operand = self.cut.name(pull.right)
+            pulls.append(Pull(result, name, operand, is_own, live, pull.batch, pull.inner))
         return name
 
     def _in_chunk(self, unit: Unit) -> Table:
@@ -181,7 +187,7 @@ class Sweep:
 
         def read_tile(node: Node) -> Node:
             if isinstance(node, Load) and isinstance(product := node.tensor, Product):
-                rest = node.subscripts[side_of(product, 1 - self.side)]
+                rest = product.across(self.side, node.subscripts)
                 return load(self._tile(product), self._oriented(_ROW, rest))
             return node
 

@@ -47,11 +47,6 @@ class Unit:
     pulls: dict[str, Product] = field(default_factory=dict)  # if it is a product's gradient
 
 
-def side_of(product: Product, side: int) -> slice:
-    rank = len(product.left.dims) - 1
-    return slice(rank, None) if side else slice(rank)
-
-
 def solve(place: Node) -> Index | None:
     """The index, if a subscript is that plus something fixed."""
     terms = {atom: n for atom, n in linear(place).items() if atom is not None and atom.free}
@@ -83,7 +78,7 @@ def _outside_its_rows(unit: Unit) -> Table | None:
     if unit.places is None:
         return None
     whole, product = unit.table, unit.products[0]
-    exists = all_of(map(in_range, unit.places, product.dims[side_of(product, unit.side)]))
+    exists = all_of(map(in_range, unit.places, product.along(unit.side, product.dims)))
     nodes = postorder(whole.children, lambda node: not is_outer(node))
     reads = [node for node in nodes if isinstance(node, Load) and is_outer(node.tensor)]
     new = rewrite(whole.children, lambda node: node, dict.fromkeys(reads, const(0.0)))
@@ -165,7 +160,7 @@ class Units:
         if (pull.left, side) not in self._gradients:
             gradient = self._unit(f"$upstream{name}", pull.left, side)
             outer = self.outer_of(pull)
-            own = pull.left.keys[side_of(outer, side)]
+            own = outer.along(side, pull.left.keys)
             if gradient.places not in (None, own):
                 raise UnchunkableError
             gradient.places = own
@@ -180,7 +175,8 @@ class Units:
         return next(
             p
             for p in self.outers
-            if p.dims == pull.left.dims and p.children[opposite] is pull.right
+            if (p.dims, p.batch, p.inner) == (pull.left.dims, pull.batch, pull.inner)
+            if p.children[opposite] is pull.right
         )
 
     def _unit(self, name: str, table: Table, side: int) -> Unit:
@@ -226,7 +222,7 @@ class Units:
             is_cut = is_opaque and not is_outer(node)
             match node:
                 case Load(tensor=Product(role="outer") as product):
-                    places = node.subscripts[side_of(product, side)]
+                    places = product.along(side, node.subscripts)
                     indices = [solve(place) for place in places if place.free]
                     is_cut = None in indices or len(set(indices)) < len(indices)
                     found |= {places}

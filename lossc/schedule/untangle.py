@@ -6,14 +6,14 @@ from lossc.ir.build import all_of, apply, const, mask, unmask
 from lossc.ir.indexing import reduce, tabulate
 from lossc.ir.nodes import Apply, Load, Node, Product, Reduce
 from lossc.schedule.jobs import surface
-from lossc.schedule.units import is_outer, side_of
+from lossc.schedule.units import is_outer
 
 
 def untangled(node: Node) -> Node:
     """Stores a product's diagonal or its entries at labels, and sums each addend on its own."""
     match node:
         case Load(tensor=Product() as product) if is_outer(product):
-            sides = (node.subscripts[side_of(product, side)] for side in (0, 1))
+            sides = (product.along(side, node.subscripts) for side in (0, 1))
             if any(node.free == {i for place in side for i in place.free} for side in sides):
                 return tabulate(node)
         case Reduce(op="sum", kind="float"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lossc.runtime.layout import SHORTEST_RUN
 from lossc.runtime.signature import Parameter, Signature
@@ -116,3 +116,11 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         if unswitched and not layout.split:
             yield from general(signature, wish, layout, unswitched)
         yield from general(signature, wish, layout)
+    if signature.sized_products:
+        usual = general(signature, wish, layouts(signature)[0])
+        yield from (with_sized_products(signature, each) for each in usual)
+
+
+def with_sized_products(signature: Signature, plain: Variant) -> Variant:
+    """As for a call in which they are all large."""
+    return replace(plain, products=tuple(each.name for each in signature.sized_products))

@@ -50,7 +50,8 @@ class _Algebra(Algebra):
 
     def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
         widening = {} if a.dtype == into.dtype else {"out_dtype": into.dtype}
-        return torch.addmm(into, a, b, **widening, beta=int(adds), out=into)
+        multiply = torch.baddbmm if a.ndim == 3 else torch.addmm
+        return multiply(into, a, b, **widening, beta=int(adds), out=into)
 
 
 class Torch(Library):
