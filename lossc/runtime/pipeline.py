@@ -26,6 +26,13 @@ class Pipeline:
     def __init__(self, binding: Binding, built: Built) -> None:
         self.binding, self.built = binding, built
         self.bound: dict[tuple[object, ...], Bound] = {}
+        self._budget: tuple[dict[str, Any], Budget] | None = None
+
+    def budget(self, values: dict[str, Any]) -> Budget:
+        """Only the other processes' shares can change from call to call."""
+        if (last := self._budget) is None or last[0] != values:
+            last = self._budget = values, Budget(self.binding, self.built, values)
+        return last[1]
 
     def execute(
         self,
@@ -52,11 +59,9 @@ class _Run:
         self.library, self.algebra, self.operands = library, library.algebra(), operands
         self.like = operands[self.binding.lead]
         self.values = self.binding.values | whole_sizes(self.binding, self.like)
-        self.budget = Budget(self.binding, pipeline.built, self.values)
+        self.budget = pipeline.budget(self.values)
         self.arrays: dict[str, Any] = {}
-        self.taken = set(
-            operands
-        )  # the caller has these, so no further result may be a view of one
+        self.taken = set(operands)  # the caller has these, so no further result may view one
         for name, array in operands.items():
             placed = self.binding.placed[name]
             full = self.algebra.xp.broadcast_to(array, placed.view.shape)
