@@ -21,6 +21,9 @@ loss pointer(query: float[B, N, D], key: float[B, M, D], known: bool[B, M], targ
     lse[b, n] = logsumexp(z[b, n, m] for m if known[b, m])
     return lse[b, n] - z[b, n, target[b, n]] where target[b, n] >= 0
 
+loss quadratic(x: float[N, D], form: float[D, D]):
+    return sqrt(1000 + sum(x[n, i] * form[i, j] * x[n, j] for i, j))
+
 loss crossed(x: float[B, N, D], y: float[B, N, D]):
     z[b, i, j] = sum(x[b, i, d] * y[b, j, d] for d)
     return (z[b, i, j] - z[b, j, i]) ** 2
@@ -62,6 +65,13 @@ def test_padding_stays_out_of_a_batch_of_products(backend, budget):
         OWN.pointer, query, key, known, target, wrt=("query", "key"), memory_budget=budget
     )
     assert all(np.isfinite(gradient).all() for gradient in found[1])
+
+
+def test_a_quadratic_form_holds_a_product(cpu, multiplied):
+    random = np.random.default_rng(0)
+    x, form = random.normal(size=(600, 64)), random.normal(size=(64, 64))
+    cpu.agrees(OWN.quadratic, x, form, wrt=("x", "form"))
+    assert set(multiplied) == {x.shape, form.shape}
 
 
 def test_a_batch_that_no_sweep_fits_takes_loops(cpu, multiplied):

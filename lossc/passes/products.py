@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from lossc.ir.build import all_of, apply, const, mask, product, unmask
-from lossc.ir.indexing import load, table
+from lossc.ir.indexing import load, reduce, table
 from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
 from lossc.ir.printer import show
 from lossc.passes.folds import fold
@@ -41,19 +41,29 @@ class ProductFinder:
         condition: Node,
         outer: Sequence[Index],
     ) -> Node | None:
-        found = function in ("sum", "mean") and _contraction(over, mask(condition, body), outer)
-        if not found:
+        if function not in ("sum", "mean"):
             return None
-        if found.is_plain and function == "sum":
-            return found.read if self.takes_plain else None
-        if not found.is_lean:
-            return None
+        term = mask(condition, body)
+        # All indices at once, or else one of them, as within a quadratic form.
+        for inner in dict.fromkeys([tuple(over), *((index,) for index in reversed(over))]):
+            rest = [index for index in over if index not in inner]
+            found = _contraction(inner, term, [*outer, *rest])
+            if found and found.is_plain and function == "sum" and not rest:
+                return found.read if self.takes_plain else None
+            if found and found.is_lean:
+                if not self._takes(found):
+                    return None
+                total, count = (
+                    reduce("sum", rest, found.read),
+                    fold("sum", over, const(1.0), condition),
+                )
+                return total if function == "sum" else apply("per", total, count)
+        return None
+
+    def _takes(self, found: Contraction) -> bool:
         name = " x ".join(map(show, found.sizes))
         self.sized[name] = SizedProduct(name, tuple(map(to_formula, found.sizes)))
-        if name not in self.takes_sized:
-            return None
-        count = fold("sum", over, const(1.0), condition)
-        return found.read if function == "sum" else apply("per", found.read, count)
+        return name in self.takes_sized
 
 
 def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:

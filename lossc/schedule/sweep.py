@@ -135,6 +135,8 @@ class Sweep:
             None,
         )
         layout = Layout((lead.name, len(lead.dims) - 1)) if lead else Layout()
+        if pulls and not tiles:
+            layout = Layout((pulls[0].gradient, len(results[pulls[0].gradient].dims) - 1))
         return step, Program(results, {}, self.context.program.names), layout
 
     def _tile(self, product: Product) -> Input:
