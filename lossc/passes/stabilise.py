@@ -178,6 +178,8 @@ class _Stabiliser:
                 return reduce("logsumexp", node.over, log)
             case Scan(op="sum") if log := self._log(node.args[0]):
                 return _log_scan(node, log)
+            case Load(tensor=Table(body=Apply(op="exp", args=(Apply(op="gap"),)))):
+                return None  # it is shifted by its peaks already
             case Load(tensor=Table(op="sum" | "set") as table) if log := self._log(table.body):
                 return _log_table(node, table, log)
         return None
