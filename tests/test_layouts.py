@@ -118,3 +118,14 @@ loss f(x: float[N, C], edges: float[C + 1]):
     return sum(x[n, c] * (edges[c + 1] - edges[c]) for c in C)
 """).f
     assert cpu.agrees(f, np.ones((50, 10)), np.arange(11.0))[0] == 10
+
+
+@pytest.mark.parametrize("width", [5, 32, 130])
+def test_gathered_rows_get_their_gradients_whole(backend, width):
+    f = lossc.compile("""
+loss f(x: float[N, D], a: int[E], b: int[E]):
+    return sum((x[a[e], d] - x[b[e], d]) ** 2 for d) where a[e] >= 0
+""").f
+    random = np.random.default_rng(0)
+    a, b = random.integers(-1, 200, size=300), random.integers(200, size=300)
+    backend.agrees(f, random.normal(size=(200, width)), a, b)

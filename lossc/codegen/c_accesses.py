@@ -126,7 +126,11 @@ class AccessPrinter(TilePrinter):
         buffer, vector = access.buffer, self.vector(value)
         storage, put = f"{buffer.kind}_{buffer.dtype}", f"lc_put_{VECTOR_TYPES[value.kind][3:]}"
         is_in_lanes = any(loop.counter.is_lanes for loop in self.loops)
-        is_plain = not access.is_gather and not self._is_inside(access, "0")
+        # A row that a label picks is there for all lanes, or for none.
+        is_plain = (
+            not any(p.is_checked and p.is_lanes for p in access.places) and not access.is_gather
+        )
+        guard = f"if ({inside}) " if is_plain and (inside := self._is_inside(access, "0")) else ""
         if buffer.role == "row" and not access.is_varying:
             self.each(
                 value.is_varying,
@@ -146,7 +150,7 @@ class AccessPrinter(TilePrinter):
         elif buffer.role != "partial":
             self.line(f"lc_put_{storage}({self.start(access)}, {self.scalar(value)});")
         elif is_plain and access.is_varying and buffer.kind == "float":
-            self.line(f"LC_ALL(lc_{buffer.op}_lanes({self._stream(access)}, u, {vector}));")
+            self.line(f"{guard}LC_ALL(lc_{buffer.op}_lanes({self._stream(access)}, u, {vector}));")
         elif is_plain and is_in_lanes and buffer.kind == "float":
             join = "add" if buffer.op == "sum" else buffer.op
             with self.braces(""):
@@ -154,7 +158,7 @@ class AccessPrinter(TilePrinter):
                 dead = f"lc_live(terms[u], LC_LIVE, {neutral(buffer.op, 'float')})"
                 self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
                 total = f"lc_across_{join}(LC_JOINED(lc_{join}, terms))[0]"
-                self.line(f"lc_fold_{buffer.op}_float({self.start(access)}, {total});")
+                self.line(f"{guard}lc_fold_{buffer.op}_float({self.start(access)}, {total});")
         else:
             with self.braces(""):
                 self._spill(access, value)

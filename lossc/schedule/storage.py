@@ -40,13 +40,19 @@ class Storage:
         if job.result:
             self.dtypes[job.result] = result_dtype(job.result, table.kind, self.dtypes, self.real)
             return self.buffer(Input(table.kind, table.dims, job.result))
-        order = sorted(range(len(table.dims)), key=lambda i: self.memory.is_lanes(table.dims[i]))
+        is_scattered = not all(isinstance(key, Index) for key in table.keys)
+
+        def nearness(dim: int) -> tuple[bool, bool]:
+            """The cells that one row scatters to should be neighbours."""
+            moves_in_a_row = is_scattered and not table.keys[dim].free <= set(outer)
+            return moves_in_a_row, self.memory.is_lanes(table.dims[dim])
+
+        order = sorted(range(len(table.dims)), key=nearness)
         dims = tuple(table.dims[i] for i in order)
         if table.op == "set":
             buffer = Buffer(self._name("table"), table.kind, self._dtype(table.kind), dims, "table")
         else:
             shared = tuple(place for place, index in enumerate(outer) if index not in table.keys)
-            is_scattered = not all(isinstance(key, Index) for key in table.keys)
             dtype = "float64" if table.kind == "float" else "int64"
             name = self._name(table.op)
             buffer = Buffer(
