@@ -53,7 +53,10 @@ def worker(rank, store, device):
     check(f, "C", {0: 1, 2: 0}, [x, y, w], label_smoothing=0.1, z_loss=0.01)
     check(f, "C", {0: 1}, [x, y], reduction="none")
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y], 0, reduction="none")
-    check(fused, "V", {1: 0}, [hidden, head, y])
+    for cut in (3, 0):
+        check(fused, "V", {1: 0}, [hidden, head, y], cut=cut)
+    check(fused, "V", {1: 0}, [hidden, head[:1].expand(10, 4), y])  # every class ties
+    check(fused, "N", {0: 0, 2: 0}, [hidden, head, y])
     worst = lossc.compile("loss f(x: float[N, C]):\n return max(sum(sin(x[n, c]) for c) for n)").f
     check(worst, "N", {0: 0}, [torch.randn(300, 80).T])
     bce = losses.binary_cross_entropy_with_logits

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from backends import assert_close
 
 import lossc
-from lossc import losses
+from lossc import compiler, losses
 from lossc.runtime import recycle
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.call import Call
+from lossc.tools import variants
 
 OWN = lossc.compile("""
 loss shifted(hidden: float[B, T, H], weight: float[H, V], token: int[B, T]):
@@ -187,6 +188,28 @@ def head(dtype=np.float32, rows=300, width=16, classes=500):
     random = np.random.default_rng(0)
     hidden, weight = (random.normal(size=(n, width)).astype(dtype) for n in (rows, classes))
     return hidden, weight / np.array(4, dtype), random.integers(classes, size=rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "shard", "count"),
+    [("linear_cross_entropy", "N", 3), ("linear_cross_entropy", "V", 4), ("clip_loss", "", 4)],
+)
+def test_how_many_products_a_split_call_or_a_softmax_down_columns_takes(name, shard, count):
+    f = getattr(losses, name)
+    wish = variants.Wish(wrt=tuple(p.name for p in f.signature.tensors[:2]))
+    variant = replace(variants.variant(f.signature, wish), shard=shard)
+    _, stages = compiler.lower(f.provider.spec, f.signature, variant)
+    assert sum(len(step.tiles) + len(step.pulls) for step in stages.steps) == count
+
+
+def test_a_softmax_down_columns_keeps_its_digits_across_chunks(backend):
+    image = np.eye(40) * 6
+    image[:, 0] += np.arange(40) // 12 / 8  # peaks tie, and rise from chunk to chunk
+    z = image @ image.T
+    wanted = np.log1p((np.exp(z - z.diagonal()) * (1 - np.eye(40))).sum(0))
+    found = backend(losses.clip_loss, image, image, reduction="none", memory_budget=5000)
+    np.testing.assert_allclose(found, wanted, 1e-12)
+    assert 0 < wanted.min() < 1e-13
 
 
 def test_how_many_products_a_call_takes(products):

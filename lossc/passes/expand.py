@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 
-from lossc.ir.build import apply, const, convert, equals, select
-from lossc.ir.indexing import reduce, scan
+from lossc.ir.build import apply, const, equals, select
+from lossc.ir.indexing import scan
 from lossc.ir.nodes import Apply, Const, Node, Reduce, Scan, postorder
+from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.ir.terms import run_rule
@@ -163,11 +164,8 @@ def _exp(x: Node) -> Node:
 
 def _fold_parts(node: Reduce) -> tuple[Node, Node]:
     """The peak's own 1 stays out of the sum, so that a confident row keeps its tiny rest."""
-    peak = reduce("peak", node.over, node.body)
-    is_peak = apply("eq", node.body, peak)
-    others = select(is_peak, const(0.0), _exp(apply("sub", node.body, peak)))
-    ties = apply("sub", reduce("sum", node.over, convert(is_peak, "float")), 1.0)
-    return peak, apply("add", reduce("sum", node.over, others), ties)
+    peak, others, ties = peak_and_sums(node.over, node.body)
+    return peak, apply("add", others, apply("sub", ties, 1.0))
 
 
 def _running_peak(node: Scan) -> Node:

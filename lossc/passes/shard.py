@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lossc.errors import InputError
-from lossc.ir.build import apply
-from lossc.ir.indexing import load, rebuild, reduce, table
+from lossc.ir.build import apply, mask, select
+from lossc.ir.indexing import load, rebuild, reduce, table, tabulate
 from lossc.ir.nodes import (
     Index,
     Input,
@@ -26,6 +26,7 @@ from lossc.ir.nodes import (
     in_order,
     postorder,
 )
+from lossc.ir.peaks import as_peak_sum, peak_and_sums
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import LOCAL_SIZE, SHARD_OFFSET
 
@@ -33,7 +34,8 @@ _OFFSET = Symbol("int", SHARD_OFFSET, "option")
 
 
 def localise(program: Program, whole: Symbol) -> Program:
-    shard, new = _Shard(whole), dict[Node, Node]()
+    shard = _Shard(whole)
+    new = shard.new
     for node in postorder(program.roots):
         new[node] = shard.visit(node, [new[child] for child in node.children])
 
@@ -52,6 +54,7 @@ def localise(program: Program, whole: Symbol) -> Program:
 class _Shard:
     def __init__(self, whole: Symbol) -> None:
         self.whole, self.local = whole, Symbol("int", LOCAL_SIZE, "size")
+        self.new: dict[Node, Node] = {}
 
     def refusal(self, cause: str) -> InputError:
         return InputError(f"'shard' cannot split the dimension {self.whole.name}: {cause}")
@@ -92,7 +95,7 @@ class _Shard:
             case Reduce(), (body,):
                 part = reduce(node.op, map(self.index, node.over), body)
                 is_split = any(index.size is self.whole for index in node.over)
-                return self.merged(node.op, part) if is_split else part
+                return self.merged(node.op, self._rescaled(node) or part) if is_split else part
             case Scan(), _ if self.dim(node.index.size) is self.local:
                 raise self.refusal("the spec has a running sum or maximum along it")
             case Table(), (body, *keys):
@@ -100,6 +103,21 @@ class _Shard:
             case Product(), (Table() as left, Table() as right):
                 return self._product(node, left, right)
         return rebuild(node, children)
+
+    def _rescaled(self, node: Reduce) -> Node | None:
+        """A part of a product's logsumexp, from sums under the process's own peak.
+
+        Waiting for the peak of all would take the product once more.
+        """
+        found = as_peak_sum(node)
+        if not (found and any(isinstance(part, Product) for part in postorder([node]))):
+            return None
+        peak, is_ties = found
+        own = peak_and_sums([*map(self.index, peak.over)], self.new[peak.body])
+        low, others, ties = map(tabulate, own)
+        is_highest, gap = (apply(op, low, self.new[peak]) for op in ("eq", "sub"))
+        lowered = apply("times", apply("add", others, ties), apply("exp", gap))
+        return mask(is_highest, ties) if is_ties else select(is_highest, others, lowered)
 
     def _load(self, node: Load, tensor: Tensor, places: list[Node]) -> Node:
         """A label's class is one process's. The others read out of range, which gives 0."""

@@ -48,6 +48,17 @@ class Algebra:
     def fold(self, op: str, total: Any, part: Any) -> Any:
         return getattr(self.xp, FOLDS[op])(total, part, out=total)
 
+    def sums_under_one_peak(self, parts: list[tuple[Any, Any, Any]]) -> tuple[Any, Any]:
+        """Joins two parts of a logsumexp: (peak, the sum below it, the terms that reach it)."""
+        xp, all_others, all_ties = self.xp, 0, 0
+        highest = xp.fmax(parts[0][0], parts[1][0])
+        for peak, others, ties in parts:
+            with np.errstate(all="ignore"):
+                lowered = (others + ties) * xp.exp(peak - highest)
+            all_others = all_others + xp.where(peak == highest, others, lowered)
+            all_ties = all_ties + xp.where(peak == highest, ties, 0)
+        return all_others, all_ties
+
     def multiply(self, a: Any, b: Any, into: Any, adds: bool, scratch: int) -> Any:
         """`into` = a @ b, or += with `adds`, in blocks that need at most `scratch` bytes besides."""
         dtype = self.library.dtype(into)

@@ -50,6 +50,8 @@ class Stage:
     folded: tuple[tuple[str, str], ...] = ()  # (result, op) that chunks give a part each of
     merged: tuple[tuple[str, str, str], ...] = ()  # (name, this process's part, op), afterwards
     is_turned: bool = False  # its kernel takes tiles and their gradients with the chunk's axis last
+    # (a folded peak, and its two sums of ir/peaks.py), which each chunk gives under its own peak
+    rescaled: tuple[tuple[str, ...], ...] = ()
 
     def operands(self) -> list[tuple[Tile | Pull, str, bool]]:
         """Each product's use of an array, and whether that is the one whose rows are swept."""

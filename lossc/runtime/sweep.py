@@ -101,6 +101,9 @@ class Sweep:
         found = launch(chunk, {name: x.reshape(shapes[name]) for name, x in homes.items()}, shapes)
         for name in step.sliced:
             totals[name] = algebra.assign(totals[name], where, found[name])
+        for peak, below, ties in step.rescaled:
+            parts = [(each[peak], each[below], each[ties]) for each in (totals, found)]
+            totals[below], totals[ties] = algebra.sums_under_one_peak(parts)
         for name, op in step.folded:
             totals[name] = algebra.fold(op, totals[name], found[name])
         for pull in step.pulls:
@@ -187,7 +190,8 @@ class Sweep:
             else:
                 total = algebra.empty(shape, self.dtypes[name], self.like)
             self.totals[name] = total if is_filled else algebra.assign(total, ..., 0)
-        for name, op in step.folded:
+        sums = [(name, "sum") for _, *names in step.rescaled for name in names]
+        for name, op in (*step.folded, *sums):
             dtype, nothing = self.dtypes[name], _NOTHING[op]
             if "float" not in dtype:
                 nothing = max(min(nothing, 2**63 - 1), -(2**63))

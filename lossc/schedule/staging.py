@@ -113,8 +113,8 @@ class _Stager:
         steps: list[_Step] = []
         for unit in units:
             dims, level = self._swept_dims(unit), self._earliest(unit)
-            if dims is None and unit.name in self.program.results and level:
-                level = last  # so that it holds up no sweep
+            if dims is None and level:
+                level = latest[unit]  # so that it holds up no sweep
             fitting = (
                 step
                 for step in steps

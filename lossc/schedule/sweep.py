@@ -33,6 +33,7 @@ from lossc.ir.nodes import (
     Tensor,
     postorder,
 )
+from lossc.ir.peaks import terms_under
 from lossc.ir.program import Program, Result, rewrite
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
@@ -88,7 +89,7 @@ class Sweep:
         results: dict[str, Result] = {}
         pulls: list[Pull] = []
         terms: list[tuple[Node, Node]] = []
-        sliced, folded = [], []
+        sliced, folded, rescaled = [], [], []
         for unit in self.units:
             name, whole, own = unit.name, unit.table, unit.places or ()
             part = self._in_chunk(unit)
@@ -103,7 +104,7 @@ class Sweep:
             if unit.pulls:
                 name = self._gradient(unit, pulls)
             elif is_sliced:
-                sliced.append(name)
+                sliced += [name, *unit.sums]
             else:
                 if whole.kind == "bool":
                     raise UnchunkableError
@@ -113,7 +114,10 @@ class Sweep:
                     self.cut.aliases[unit.name] = name, tuple(range(len(whole.dims)))
                 part = Table(part.kind, part.dims, op, part.over, part.keys, part.body)
                 folded.append((name, op))
+                rescaled += [(name, *unit.sums)] if unit.sums else []
             results[name] = whole_result(part)
+            if unit.sums:
+                results |= zip(unit.sums, _sums_under(part), strict=True)
         size = to_formula(product(map(extent, self.dims)))
         tiles = tuple(self.tiles.values())
         step = Stage(
@@ -125,6 +129,7 @@ class Sweep:
             tuple(sliced),
             tuple(folded),
             is_turned=self.is_turned,
+            rescaled=tuple(rescaled),
         )
         lead = next(
             (
@@ -243,6 +248,13 @@ def _is_elementwise_gradient(unit: Unit) -> bool:
     nodes = postorder([unit.table.body], lambda node: not isinstance(node, Product))
     folded = postorder(node for node in nodes if isinstance(node, Reduce | Scan | Table))
     return bool(unit.pulls) and not any(isinstance(node, Product) for node in folded)
+
+
+def _sums_under(peaks: Table) -> list[Result]:
+    terms = terms_under(load(peaks, peaks.keys), peaks.body)
+    return [
+        whole_result(Table("float", peaks.dims, "sum", peaks.over, peaks.keys, t)) for t in terms
+    ]
 
 
 def _with_cells(part: Table, dims: tuple[Node, ...], keys: tuple[Node, ...]) -> Table:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+from lossc.ir import indexing
 from lossc.ir.build import all_of, apply, const, identity, in_range, select
 from lossc.ir.indexing import fresh_indices, load
 from lossc.ir.linear import linear
@@ -26,6 +27,7 @@ from lossc.ir.nodes import (
     in_order,
     postorder,
 )
+from lossc.ir.peaks import as_peak_sum
 from lossc.ir.program import rewrite
 
 Places = tuple[Node, ...]
@@ -45,6 +47,9 @@ class Unit:
     products: list[Product]
     needs: list[str]
     pulls: dict[str, Product] = field(default_factory=dict)  # if it is a product's gradient
+    sums: tuple[
+        str, ...
+    ] = ()  # if it is a logsumexp's peak, the two sums that its sweep also takes
 
 
 def solve(place: Node) -> Index | None:
@@ -101,7 +106,7 @@ class Units:
         self.dims: dict[str, tuple[Node, ...]] = {}
         self.aliases: dict[str, tuple[str, tuple[int, ...]]] = {}
         self.merges: dict[str, tuple[str, str]] = {}
-        self.makers: dict[str, Unit] = {}  # of each operand's gradient
+        self.makers: dict[str, Unit] = {}  # of each operand's gradient, and each sum under a peak
         self.outers = [
             node for node in postorder(roots) if isinstance(node, Product) and is_outer(node)
         ]
@@ -200,11 +205,27 @@ class Units:
         if isinstance(node, Tensor):
             return Input(node.kind, node.dims, self.name(node))
         cell = in_order(node.free)
+        if (found := as_peak_sum(node)) and (sums := self._sums_under(found[0])):
+            return load(Input("float", tuple(index.size for index in cell), sums[found[1]]), cell)
         op, over, body = ("set", cell, node)
         if isinstance(node, Reduce):
             op, over, body = node.op, cell + node.over, node.body
-        table = Table(node.kind, tuple(index.size for index in cell), op, over, cell, body)
-        return load(Input(node.kind, table.dims, self.name(table)), cell)
+        stored = indexing.table(op, [index.size for index in cell], over, cell, body)
+        return load(Input(node.kind, stored.dims, self.name(stored)), cell)
+
+    def _sums_under(self, peak: Reduce) -> tuple[str, ...]:
+        """Waiting for the peak of all chunks would take the product once more."""
+        if peak not in self.cuts:
+            return ()
+        read = self._stored(peak)
+        assert isinstance(read, Load)
+        assert isinstance(read.tensor, Input)
+        unit = self.units[read.tensor.name]
+        if unit.places is not None and not unit.sums:
+            unit.sums = f"{unit.name}others", f"{unit.name}ties"
+            self.dims |= dict.fromkeys(unit.sums, unit.table.dims)
+            self.makers |= dict.fromkeys(unit.sums, unit)
+        return unit.sums
 
     def _survey(self, root: Node, side: int) -> None:
         """Notes the subscripts by which each node reads that side, and the nodes that end a sweep."""
