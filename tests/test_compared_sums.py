@@ -45,6 +45,25 @@ def test_gradients_and_counts(name, layout, backend, monkeypatch):
     backend.agrees(loss(name), *arrays(), wrt=("x", "y"))
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "sum(x[n, k] for k if c - 40 < k <= c)",
+        "sum(x[n, (c + k) % C] * w[k] for k)",
+        "sum(x[n, 2 * c + k] * w[k] for k if 2 * c + k < C)",
+    ],
+)
+def test_a_sliding_sum_at_a_label_equals_itself(formula, backend):
+    f = lossc.compile(f"""
+op f(x: float[N, C], w: float[K], y: int[N]):
+    m[n, c in C] = {formula}
+    return sum(m[n, c] == m[n, y[n] + 1] for c)
+""").f
+    random = np.random.default_rng(0)
+    arrays = random.normal(size=(30, 200)), random.normal(size=45), random.integers(60, size=30)
+    assert (backend(f, *arrays) == 1).all()
+
+
 def test_a_running_maximum_of_row_sums_in_column_major_order():
     x, y, t = arrays()
     sums = np.sin(x).sum(1)

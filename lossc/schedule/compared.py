@@ -7,12 +7,11 @@ different orders would differ in its last bits, and the maximum would then equal
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
-from lossc.ir.indexing import substitute, table
+from lossc.ir.matching import as_read_of
 from lossc.ir.nodes import (
     Apply,
     Load,
@@ -21,8 +20,6 @@ from lossc.ir.nodes import (
     Reduce,
     Scan,
     Table,
-    Tensor,
-    in_order,
     is_group,
     postorder,
 )
@@ -142,31 +139,6 @@ def _spellings(tests: list[Node]) -> list[dict[Node, Load]]:
     folds.sort(key=lambda fold: (-len(fold.free), len([*postorder([fold])]), fold.digest))
     by_table: dict[Node, dict[Node, Load]] = defaultdict(dict)
     for fold in folds:
-        read = next(read for general in folds if (read := _as_read_of(general, fold)))
+        read = next(read for general in folds if (read := as_read_of(general, fold)))
         by_table[read.tensor][fold] = read
     return list(by_table.values())
-
-
-def _outline(fold: Node) -> Hashable:
-    assert isinstance(fold, Reduce | Scan)
-    return fold.op, isinstance(fold, Reduce) and tuple(index.size for index in fold.over)
-
-
-def _as_read_of(general: Node, fold: Node) -> Load | None:
-    """The fold as a read of another's table, if it is that one at some subscripts."""
-    if _outline(general) != _outline(fold):
-        return None
-    indices = in_order(general.free)
-    places: dict[Node, set[Node]] = defaultdict(set)  # by the size that they run over
-    for index in fold.free:
-        places[index.size].add(index)
-    for node in postorder([fold], lambda node: not isinstance(node, Tensor)):
-        if isinstance(node, Load):
-            for place, size in zip(node.subscripts, node.tensor.dims, strict=True):
-                places[size] |= {place} if place.free <= fold.free else set()
-    choices = (sorted(places[index.size], key=lambda place: place.digest) for index in indices)
-    for chosen in itertools.product(*choices):
-        if substitute(general, dict(zip(indices, chosen, strict=True))) is fold:
-            whole = table("set", [index.size for index in indices], indices, indices, general)
-            return Load(fold.kind, whole, chosen)
-    return None
