@@ -56,6 +56,11 @@ def test_each_condition_keeps_its_rows_out_of_the_products(backend, lines, left_
     assert np.isfinite(gradient).all()
 
 
+def test_a_softmax_over_a_whole_product(backend):
+    f = loss_of("return logsumexp(z[t, v] for t, v) - z[0, 0]")
+    backend.agrees(f, *arrays(), wrt=("x", "w"), memory_budget=1000)
+
+
 def test_equal_gradients_do_not_share_memory(cpu):
     f = loss_of("return sum(x[t, h] * (w[v, h] + d[v, h]) for h) ** 2")
     _, gradients = cpu.agrees(f, *arrays(), wrt=("w", "d"))

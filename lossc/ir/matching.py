@@ -62,9 +62,9 @@ def _shifted_places(index: Index, general: Node, fold: Node) -> Iterator[Node]:
 
 
 def _offsets(fold: Node) -> Iterator[tuple[list[int], Linear]]:
-    """For each integer sum that moves within the fold, its steps and the part that stays."""
+    """For each integer sum, the steps of what the fold binds, and the rest."""
     for node in _parts(fold):
-        if isinstance(node, Apply) and node.kind == "int" and not node.free <= fold.free:
+        if isinstance(node, Apply) and node.kind == "int":
             form = linear(node)
             fixed = {atom: n for atom, n in form.items() if not atom or atom.free <= fold.free}
             yield sorted(n for atom, n in form.items() if atom not in fixed), fixed

@@ -103,7 +103,8 @@ class Sweep:
             totals[name] = algebra.assign(totals[name], where, found[name])
         for peak, below, ties in step.rescaled:
             parts = [(each[peak], each[below], each[ties]) for each in (totals, found)]
-            totals[below], totals[ties] = algebra.sums_under_one_peak(parts)
+            for name, joined in zip((below, ties), algebra.sums_under_one_peak(parts), strict=True):
+                totals[name] = algebra.assign(totals[name], ..., joined)
         for name, op in step.folded:
             totals[name] = algebra.fold(op, totals[name], found[name])
         for pull in step.pulls:
