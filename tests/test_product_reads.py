@@ -61,6 +61,12 @@ def test_a_softmax_over_a_whole_product(backend):
     backend.agrees(f, *arrays(), wrt=("x", "w"), memory_budget=1000)
 
 
+def test_a_masked_product_with_no_columns_gives_a_zero_gradient(emulated):
+    f = loss_of("return sum(sin(z[t, v]) for v if d[v, 0] > 0)")
+    x, w, d, y = arrays()
+    assert not emulated(f.value_and_grad, x, w[:0], d[:0], y)[1].any()
+
+
 def test_equal_gradients_do_not_share_memory(cpu):
     f = loss_of("return sum(x[t, h] * (w[v, h] + d[v, h]) for h) ** 2")
     _, gradients = cpu.agrees(f, *arrays(), wrt=("w", "d"))

@@ -160,7 +160,7 @@ class Sweep:
         total, scratch = self._wide(pull, gradient), self.budget.scratch // 2
         row_bytes = math.prod(total.shape) // total.shape[-2] * total.dtype.itemsize
         size = max(scratch // max(row_bytes, 1), 1)
-        for start in range(0, gradient.shape[-1], size):
+        for start in range(0, max(gradient.shape[-1], 1), size):  # an empty product gives zeros
             block = slice(start, start + size)
             rows = self._opposite_rows(pull, (products, block) if pull.batch else block)
             total = self.algebra.multiply(gradient[..., block], rows, total, start > 0, scratch)
