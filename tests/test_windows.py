@@ -81,3 +81,29 @@ def test_no_element_folds_over_a_whole_dimension(name):
     assert folds
     for size in (index.size for fold in folds for index in fold.over):
         assert evaluate(to_formula(size), {"H": 1000, "W": 1000, "r": 4}) < 10
+
+
+def over_a_log_softmax(definition):
+    return lossc.compile(f"""
+loss f(x: float[H, W], r: int = 2):
+    share[i, k] = x[i, k] - logsumexp(x[i, q] for q)
+    {definition}
+    return m[i, j]
+""").f
+
+
+def test_the_highest_of_a_window_gets_its_gradient(cpu):
+    f = over_a_log_softmax("m[i, j in range(W - 4)] = max(share[i, j + u] for u in range(5))")
+    cpu.agrees(f, np.random.default_rng(0).normal(size=(64, 40)))
+
+
+@pytest.mark.parametrize("term", ["x", "share"])
+def test_a_windows_logsumexp_keeps_its_digits_under_an_offset(term):
+    f = over_a_log_softmax(f"m[i, j in W] = logsumexp({term}[i, k] for k if abs(k - j) <= 2)")
+    x = np.random.default_rng(0).integers(-16, 16, (4, 40)).astype(np.float32) / 8
+    assert_close(f.value_and_grad(x + 10**6)[1], f.value_and_grad(x)[1])
+
+
+def test_a_window_that_slides_backwards_has_a_hessian(cpu):
+    f = over_a_log_softmax("m[i, j in W] = sum(x[i, k] for k if abs(k - (W - 1 - j)) <= r) ** 2")
+    cpu.agrees(f, np.random.default_rng(0).normal(size=(2, 7)), method="grad_and_hessian")

@@ -84,6 +84,8 @@ def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | Non
             last = apply("mul", step, apply("sub", index.size, 1))
             after = apply("min", after, apply("sub", last, _extreme(centre, -1)))
             width = total([before, after, const(1)])
+            if _is_long(width, centre, over):  # a dimension had cancelled between the bounds
+                continue
         else:
             continue
         return Window(index, *(_divided_up(n, step) for n in (apply("sub", centre, before), width)))

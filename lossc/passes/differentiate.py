@@ -166,10 +166,12 @@ def _once_a_window(adjoint: Node, indices: frozenset[Index]) -> Node:
     def surface(root: Node, is_open: Callable[[Node], bool]) -> Iterator[Node]:
         return postorder([root], lambda node: isinstance(node, Apply) and is_open(node))
 
+    # What is compared must round as it does in the value, and so keeps its spelling.
+    compared = set(postorder(node for node in surface(adjoint, bool) if node.kind == "bool"))
     stored = {
         part: tabulate(part)
         for part in surface(adjoint, lambda node: node.free == indices)
-        if part.kind == "float" and part.free and part.free < indices
+        if part.kind == "float" and part.free and part.free < indices and part not in compared
         if any(isinstance(n, Reduce) and n.free == part.free for n in surface(part, bool))
     }
     return rewrite([adjoint], lambda node: node, stored)[adjoint]

@@ -8,8 +8,8 @@ from __future__ import annotations
 import functools
 
 from lossc.ir.build import apply, const, equals, select
-from lossc.ir.indexing import scan
-from lossc.ir.nodes import Apply, Const, Node, Reduce, Scan, postorder
+from lossc.ir.indexing import load, scan
+from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
@@ -42,9 +42,14 @@ class _Expander:
     def _expand(self, node: Node) -> Node:
         if isinstance(node, Reduce | Scan) and node.op == "logsumexp":
             peak, rest = _fold_parts(node) if isinstance(node, Reduce) else _scan_parts(node)
-            whole = apply("add", peak, apply("log1p", rest))
-            self.log_sums[whole] = peak, rest
-            return whole
+            return self._log_sum(peak, rest)
+        match node:  # a stored one keeps its parts apart too
+            case Load(tensor=Table(op="set") as whole) if whole.body in self.log_sums:
+                parts = self.log_sums[whole.body]
+                tables = (
+                    Table("float", whole.dims, "set", whole.over, whole.keys, p) for p in parts
+                )
+                return self._log_sum(*(load(each, node.subscripts) for each in tables))
         if isinstance(node, Scan) and node.op == "peak" and not node.exclusive:
             return _running_peak(node)
         if not isinstance(node, Apply):
@@ -82,6 +87,11 @@ class _Expander:
             case "pow", (base, Const(value=power)):
                 return _constant_power(base, power) or node
         return node
+
+    def _log_sum(self, peak: Node, rest: Node) -> Node:
+        whole = apply("add", peak, apply("log1p", rest))
+        self.log_sums[whole] = peak, rest
+        return whole
 
     def _expand_again(self, root: Node) -> Node:
         """An expansion may use primitives that have expansions themselves."""
