@@ -67,7 +67,6 @@ BATCH_RESULTS = [
 
 
 def batch_case(seed):
-    """A spec, its arrays, and a budget beyond the least: for single rows, some, or all."""
     random = np.random.default_rng(seed)
 
     def pick(choices):
@@ -83,4 +82,4 @@ def batch_case(seed):
     floats = strided(*batch, n, d, e), strided(*batch, m, d, e), strided(m, d)
     masks = (random.random((*batch, size)) < 0.7 for size in (m, d))
     arrays = *floats, random.integers(m, size=(*batch, n)), *masks
-    return text, arrays, pick([0, 2_000, 20_000, 5_000_000])
+    return text, arrays

@@ -17,6 +17,7 @@ BODIES = {
     "shorter": "row[t in range(T - k)] = lse[t] - z[t, y[t + k]]",
     "fixed": "row[t] = w[t, 0] + (z[9 * k, t] if 9 * k < T else 1)",
     "highest": "row[t in V] = max(z[s + 1, t] if s + 1 < T else 2.0 for s in T)",
+    "smoothed": "row[t in T] = mean(lse[s] for s if abs(s - t) <= 1) ** 2",
     "chained": "row[t] = logsumexp(sum(z[t, v] * d[v, h] for v) for h)",
 }
 
@@ -45,6 +46,7 @@ def test_elements_beyond_a_products_rows(backend):
     ("lines", "left_out"),
     [
         (["return lse[t] where y[t] != -100 and t != 5"], [3, 5]),
+        (["require w[v, h] < 9", "return lse[t] where y[t] != -100"], [3]),
         (["row[t in range(T - 1)] = lse[t]", "next[t in range(T - 1)] = y[t + 1]",
           "return row[t] where next[t] != -100"], [2, 12]),
     ],
@@ -62,7 +64,7 @@ def test_a_softmax_over_a_whole_product(backend):
 
 
 def test_a_masked_product_with_no_columns_gives_a_zero_gradient(emulated):
-    f = loss_of("return sum(sin(z[t, v]) for v if d[v, 0] > 0)")
+    f = loss_of("return sin(z[t, v]) where d[v, 0] > 0")
     x, w, d, y = arrays()
     assert not emulated(f.value_and_grad, x, w[:0], d[:0], y)[1].any()
 

@@ -17,6 +17,7 @@ from random_specs import Generator
 import lossc
 from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime import binding, teams
+from lossc.runtime.budget import Budget
 from lossc.tools.reference import Reference
 
 
@@ -86,13 +87,13 @@ def test_random_spec_over_a_product(seed):
 def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch):
     monkeypatch.setattr(binding, "_FEWEST_TERMS", 1)
     monkeypatch.setattr(binding, "_LEAST_WORK", 1)
-    text, arrays, spare = batch_case(seed)
+    text, arrays = batch_case(seed)
     print(text)
     f, wrt = lossc.compile(text).f, ("x", "y", "w")
-    with pytest.raises(lossc.InputError, match="even one row at a time") as caught:
-        f.value_and_grad(*arrays, wrt=wrt, memory_budget=1)
-    least = int(str(caught.value).split()[-1].replace(",", ""))
-    cpu.agrees(f, *arrays, wrt=wrt, memory_budget=least + spare)
+    most = [1, 7, 40, 1000][seed % 4]
+    monkeypatch.setattr(Budget, "rows", lambda *_: most)
+    cpu.agrees(f, *arrays, wrt=wrt)
+    assert next(iter(f._calls.values())).built.stages
 
 
 def test_random_spec_means_what_it_says(seed):

@@ -54,17 +54,31 @@ def test_only_a_large_gram_matrix_goes_to_the_library(channels, products, multip
     assert len(multiplied) == products
 
 
-@pytest.mark.parametrize("budget", [30_000, 10**7])
-def test_padding_stays_out_of_a_batch_of_products(backend, budget):
+@pytest.mark.parametrize("budget", [100, 30_000, 10**7])
+@pytest.mark.parametrize("padded", ["query", "key"])
+def test_padding_leaves_no_trace_in_a_batch_of_products(cpu, budget, padded):
     random = np.random.default_rng(0)
     query, key = random.normal(size=(9, 70, 48)), random.normal(size=(9, 72, 48))
     known, target = random.random((9, 72)) < 0.8, random.integers(-1, 3, size=(9, 70))
     known[:, :3] = True
-    query[target < 0] = np.nan
-    found = backend.agrees(
+    query[target < 0], key[~known] = (np.nan, 1) if padded == "query" else (1, np.nan)
+    found = cpu.agrees(
         OWN.pointer, query, key, known, target, wrt=("query", "key"), memory_budget=budget
     )
     assert all(np.isfinite(gradient).all() for gradient in found[1])
+
+
+@pytest.mark.parametrize(
+    "term", ["exp(x[b, n, d]) * exp(y[b, m, d])", "p[b, n, d] * y[0, 0, 0] * w[m, d]"]
+)
+def test_a_contraction_of_exponentials_stays_stable(cpu, term):
+    f = lossc.compile(f"""
+loss f(x: float[B, N, D], y: float[B, M, D], w: float[M, D]):
+    p[b, n, d] = exp(x[b, n, d]) / sum(exp(x[b, n, k]) for k)
+    return log(sum({term} for d))
+""").f
+    x, y = np.abs(np.random.default_rng(0).normal(size=(2, 8, 64, 64))) * 400
+    assert np.isfinite(cpu.agrees(f, x, y, y[0])[0])
 
 
 def test_a_quadratic_form_holds_a_product(cpu, multiplied):

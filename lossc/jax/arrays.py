@@ -54,6 +54,7 @@ class _Algebra(Algebra):
 
 class Jax(Library):
     name = "JAX"
+    has_values = False
 
     def evaluate(
         self,

@@ -22,7 +22,7 @@ Indices = frozenset[Index]
 class Contraction:
     read: Node  # the sum, as a read of a product
     is_plain: bool  # one unmasked product over one index, which is always left to the library
-    is_lean: bool  # storing its operands takes no more than their inputs do
+    is_optional: bool  # it may be: its operands are worth storing, and no rewrite spans them
     sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
 
 
@@ -50,7 +50,7 @@ class ProductFinder:
             found = _contraction(inner, term, [*outer, *rest])
             if found and found.is_plain and function == "sum" and not rest:
                 return found.read if self.takes_plain else None
-            if found and found.is_lean:
+            if found and found.is_optional:
                 if not self._takes(found):
                     return None
                 total, count = (
@@ -97,7 +97,8 @@ def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> C
     sizes = (product(index.size for index in some) for some in (rows, columns, over, batch))
     is_plain = len(over) == 1 and not (batch or conditions)
     is_lean = all(map(_is_no_larger_than_a_read, (first, second)))
-    return Contraction(_multiply(scales, load(whole, cell)), is_plain, is_lean, tuple(sizes))
+    is_optional = is_lean and not any(_has_exponential(factor) for _, factor in inside)
+    return Contraction(_multiply(scales, load(whole, cell)), is_plain, is_optional, tuple(sizes))
 
 
 def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
@@ -117,6 +118,12 @@ def _is_no_larger_than_a_read(operand: Table) -> bool:
     return any(set(operand.keys) <= set(read.subscripts) for read in reads)
 
 
+def _has_exponential(factor: Node) -> bool:
+    """True if a stable spelling may need the quotient or the logarithm around it."""
+    parts = postorder([factor], lambda node: isinstance(node, Apply))
+    return any(isinstance(part, Apply) and part.op in ("exp", "sigmoid") for part in parts)
+
+
 def _factors(body: Node, inner: Indices) -> list[Factor]:
     found: list[Factor] = []
     pending = [body]
@@ -128,7 +135,7 @@ def _factors(body: Node, inner: Indices) -> list[Factor]:
             case Apply(op="neg", args=(a,)) if inner & node.free:
                 pending += [const(-1.0), a]
             case Apply(op="div", args=(a, b)) if inner & a.free and (
-                len(a.free) > 2 or not b.free <= a.free
+                not b.free <= a.free or (len(a.free) > 2 and not _has_exponential(a))
             ):
                 found.append(("div", b))
                 pending.append(a)

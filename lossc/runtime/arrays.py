@@ -59,6 +59,7 @@ class Library:
 
     name = "NumPy"
     has_matmul = True
+    has_values = True  # False where an array may only stand for a result to come
 
     def evaluate(
         self,

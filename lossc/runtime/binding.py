@@ -119,7 +119,7 @@ class Binding:
             is_thick = min(rows, columns) >= _SHORTEST_SIDE and terms >= _FEWEST_TERMS
             return is_thick and rows * columns * terms * batch >= _LEAST_WORK
 
-        sized = () if self.shard else self.signature.sized_products
+        sized = () if self.shard or self.device is not None else self.signature.sized_products
         return tuple(each.name for each in sized if is_large(each.sizes))
 
     def _reduction_options(self) -> dict[str, Any]:

@@ -53,7 +53,10 @@ class Budget:
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
         self.total = default + copied if asked is None else asked
         most_scratch = _MOST_SCRATCH_ON_CPU if is_on_host else _MOST_SCRATCH_ON_GPU
-        self.scratch = min(max(self.total - self.fixed, 0) // 8, most_scratch)
+        self.spare = (
+            0 if self.is_asked else default // 4
+        )  # for arrays that fill the default by themselves
+        self.scratch = min(max(self.total - self.fixed, self.spare // 8) // 8, most_scratch)
         self.can_borrow = self.total >= self.fixed and not binding.has_out and not is_on_host
 
     def source(self, name: str) -> str:
@@ -115,7 +118,9 @@ class Budget:
         if self.stages.chunks_alike:
             step = min(self._sweeps(), key=self._fitting_rows)
         if not self.is_asked:
-            return max(self._fitting_rows(step), _FEWEST_GOOD_ROWS)
+            rows = self._fitting_rows(step)
+            rows = rows if rows >= _FEWEST_GOOD_ROWS else self.spare // self.row_bytes(step)
+            return max(rows, _FEWEST_GOOD_ROWS)
         if self._fitting_rows(step) < 1:
             needed = self.fixed + math.ceil(max(map(self.row_bytes, self._sweeps())) * 8 / 7) + 8
             raise InputError(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
     from lossc.runtime.cuda import BoundCuda
 
 
+def _is_finite(array: Any) -> bool:
+    with np.errstate(all="ignore"):
+        return 0 in array.shape or all(map(math.isfinite, (array.min(), array.max())))
+
+
 class Call(Binding):
     def __init__(
         self,
@@ -39,11 +45,16 @@ class Call(Binding):
         views: Mapping[str, View],
         options: Mapping[str, Any],
         out: Mapping[str, View],
+        takes_sized: bool = True,
     ) -> None:
         super().__init__(signature, request, views, options)
         check_types(signature, {**views, **out})
         wanted, self.has_out = self.variant(), bool(out)
-        self.built = built = self._choose(provider, wanted, library.has_matmul, bool(out))
+        self._in_loops = functools.cache(
+            lambda: Call(signature, provider, library, request, views, options, out, False)
+        )
+        sized = self.large_products() if takes_sized and library.has_values else ()
+        self.built = built = self._choose(provider, wanted, library.has_matmul, sized)
         self._adapt_inputs()
         self._place_results(wanted, out)
         self.pipeline = None
@@ -61,19 +72,19 @@ class Call(Binding):
             self.bound = Bound(built.kernels[0], values, self.placed, self.pieces, self.device)
 
     def _choose(
-        self, provider: Provider, wanted: Variant, has_matmul: bool, has_out: bool
+        self, provider: Provider, wanted: Variant, has_matmul: bool, sized: tuple[str, ...]
     ) -> Built:
         request = self.request
         is_first_order = len(request.pullbacks) < 2 and "$hessian" not in "".join(request.results)
         if self.signature.has_products and has_matmul and is_first_order:
             wanted = replace(wanted, chunks="rows")
-        if has_matmul and is_first_order and (large := self.large_products()):
-            wanted = replace(wanted, products=large, layout=replace(wanted.layout, sizes=()))
+        if sized and is_first_order and (staged := self._with_sized(provider, wanted, sized)):
+            return staged
         built = provider.built(wanted, self.device)
         if built.stages and request.pullbacks:
             return self._within_budget(provider, wanted, built)
         if (
-            has_out
+            self.has_out
             and self.device is None
             and not built.stages
             and not built.kernels[0].plan.checks_first
@@ -85,6 +96,21 @@ class Call(Binding):
                 "second derivative, or reads the product across its rows)"
             )
         return built
+
+    def _with_sized(
+        self, provider: Provider, wanted: Variant, sized: tuple[str, ...]
+    ) -> Built | None:
+        """None where no sweep fits them, or the budget has no room for their operands."""
+        from lossc.runtime.budget import Budget
+
+        wanted = replace(wanted, products=sized, layout=replace(wanted.layout, sizes=()))
+        built = provider.built(wanted, self.device)
+        if built.stages and self.request.pullbacks:
+            built = self._within_budget(provider, wanted, built)
+        if not (built.stages and built.variant.products):
+            return None
+        budget = Budget(self, built, self.values)
+        return None if budget.is_asked and budget.fewest_rows < 1 else built
 
     def _within_budget(self, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
         """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
@@ -172,10 +198,16 @@ class Call(Binding):
         if out:  # a staged call fills `out` last of all, so it may be any input
             check_out(library, arrays, out, None if self.pipeline else self.bound.plan)
             direct = {name: x for name, x in out.items() if name not in self.finishing}
+        given = arrays
         if self.constants or self.conversions:
             arrays = self._operands(library, arrays)
         if self.pipeline:
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
+            # Zero does not win in the library's products, and a call's size must not change its result.
+            if self.built.variant.products and not all(map(_is_finite, results.values())):
+                return self._in_loops().run(library, given, out, rounds)
+            for name, array in direct.items():  # last of all, since a result may be a view of one
+                results[name] = library.algebra().assign(array, ..., results[name])
         else:
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
             if witnesses:

@@ -47,9 +47,7 @@ class Pipeline:
         for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=True):
             run.stage(step, kernel)
             release_memory()  # a chunk's buffers must not outlive the budget's call
-        # An array in `out` may be an input that another result is still a view of.
-        found = {n: run.result(n, view, n in out, rounds) for n, view in results.items()}
-        return found | {name: run.algebra.assign(x, ..., found[name]) for name, x in out.items()}
+        return {name: run.result(name, view, name in out, rounds) for name, view in results.items()}
 
 
 class _Run:

@@ -41,6 +41,7 @@ from lossc.runtime.variant import Layout, Variant, gradient_name
 from lossc.schedule.units import UnchunkableError, Unit, Units, solve
 
 _ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
+_NAN = const(float("nan"))
 _CONDITIONS_TRIED = 8
 
 
@@ -78,9 +79,7 @@ class Sweep:
         self.tiles: dict[Product, Tile] = {}
         # Across the main side, that side's statistics would otherwise differ in every lane.
         is_across = context.variant.target == "cuda" and self.side != self.cut.main
-        self.is_batched = any(p.batch for u in units for p in (*u.products, *u.pulls.values()))
-        can_turn = not self.is_batched and all(map(_is_elementwise_gradient, units))
-        self.is_turned = is_across and can_turn
+        self.is_turned = is_across and all(map(_is_elementwise_gradient, units))
 
     def _oriented(self, row: Node, others: Iterable[Node]) -> tuple[Node, ...]:
         return (*others, row) if self.is_turned else (row, *others)
@@ -120,10 +119,11 @@ class Sweep:
                 results |= zip(unit.sums, _sums_under(part), strict=True)
         size = to_formula(product(map(extent, self.dims)))
         tiles = tuple(self.tiles.values())
+        is_batched = any(tile.batch for tile in tiles) or any(pull.batch for pull in pulls)
         step = Stage(
             size,
             len(self.dims),
-            None if self.is_batched else self._needed(terms),
+            None if is_batched else self._needed(terms),
             tiles,
             tuple(pulls),
             tuple(sliced),
@@ -170,7 +170,7 @@ class Sweep:
             is_own = (pull.role == "left") == (self.side == 0)
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
             indices = tuple(index for index in rows if isinstance(index, Index))
-            body = unit.table.body
+            body = _unpoisoned(unit.table.body)
             vital = [c for c in _conditions(body, indices) if _vanishes(body, const(0.0), c)]
             live = self._mask(indices, all_of(vital)) if vital else None
             results = self.context.program.results
@@ -248,6 +248,13 @@ def _is_elementwise_gradient(unit: Unit) -> bool:
     nodes = postorder([unit.table.body], lambda node: not isinstance(node, Product))
     folded = postorder(node for node in nodes if isinstance(node, Reduce | Scan | Table))
     return bool(unit.pulls) and not any(isinstance(node, Product) for node in folded)
+
+
+def _unpoisoned(gradient: Node) -> Node:
+    """The NaN that reports bad data passes through a zeroed row as well as through any other."""
+    while isinstance(gradient, Apply) and gradient.op == "select" and gradient.args[1] is _NAN:
+        gradient = gradient.args[2]
+    return gradient
 
 
 def _sums_under(peaks: Table) -> list[Result]:

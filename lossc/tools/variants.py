@@ -116,7 +116,7 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         if unswitched and not layout.split:
             yield from general(signature, wish, layout, unswitched)
         yield from general(signature, wish, layout)
-    if signature.sized_products:
+    if signature.sized_products and wish.target == "c":
         usual = general(signature, wish, layouts(signature)[0])
         yield from (with_sized_products(signature, each) for each in usual)
 
