@@ -5,7 +5,7 @@ import emulation
 import pytest
 from backends import Backend, RealDevice, has_gpu
 
-from lossc.runtime import teams
+from lossc.runtime import teams, toolchain
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +49,9 @@ def backend(request, monkeypatch):
 def fresh_environment(tmp_path):
     """For a child process with an empty cache."""
     return os.environ | {"LOSSC_CACHE_DIR": str(tmp_path / "cache")}
+
+
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """For tests of schedules on small arrays, whose time would all go to the C optimiser."""
+    monkeypatch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, "-O0"])

@@ -14,10 +14,11 @@ from backends import assert_close
 
 import lossc
 from lossc import compiler, losses
-from lossc.runtime import recycle
+from lossc.runtime import choice, recycle
 from lossc.runtime.algebra import Algebra
-from lossc.runtime.call import Call
 from lossc.tools import variants
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 OWN = lossc.compile("""
 loss shifted(hidden: float[B, T, H], weight: float[H, V], token: int[B, T]):
@@ -261,7 +262,7 @@ def test_a_sweep_across_the_classes_turns_its_tiles_on_a_device(name, cuda, monk
         chosen.append(provider.built(replace(wanted, chunks="crosswise"), call.device))
         return chosen[-1]
 
-    monkeypatch.setattr(Call, "_within_budget", crosswise)
+    monkeypatch.setattr(choice, "_within_budget", crosswise)
     f = copy.copy(getattr(OWN, name, None) or getattr(losses, name))  # with no calls kept
     torch.manual_seed(0)
     make, options, unfused = CASES[name]

@@ -22,7 +22,7 @@ Indices = frozenset[Index]
 class Contraction:
     read: Node  # the sum, as a read of a product
     is_plain: bool  # one unmasked product over one index, which is always left to the library
-    is_optional: bool  # it may be: its operands are worth storing, and no rewrite spans them
+    is_optional: bool  # its operands are worth storing, and no stable rewrite spans them
     sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
 
 
@@ -53,10 +53,8 @@ class ProductFinder:
             if found and found.is_optional:
                 if not self._takes(found):
                     return None
-                total, count = (
-                    reduce("sum", rest, found.read),
-                    fold("sum", over, const(1.0), condition),
-                )
+                total = reduce("sum", rest, found.read)
+                count = fold("sum", over, const(1.0), condition)
                 return total if function == "sum" else apply("per", total, count)
         return None
 

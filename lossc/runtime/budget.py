@@ -53,9 +53,8 @@ class Budget:
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
         self.total = default + copied if asked is None else asked
         most_scratch = _MOST_SCRATCH_ON_CPU if is_on_host else _MOST_SCRATCH_ON_GPU
-        self.spare = (
-            0 if self.is_asked else default // 4
-        )  # for arrays that fill the default by themselves
+        # What chunks still get where whole arrays fill the default budget.
+        self.spare = 0 if self.is_asked else default // 4
         self.scratch = min(max(self.total - self.fixed, self.spare // 8) // 8, most_scratch)
         self.can_borrow = self.total >= self.fixed and not binding.has_out and not is_on_host
 

@@ -9,7 +9,6 @@ import copy
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -18,8 +17,9 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
+from lossc.runtime.choice import choose
 from lossc.runtime.faults import first_fault
-from lossc.runtime.kernel import Bound, Built, Provider, picker
+from lossc.runtime.kernel import Bound, Provider, picker
 from lossc.runtime.overlap import check_out
 from lossc.runtime.shares import partial_gradients
 from lossc.runtime.signature import Signature
@@ -54,7 +54,7 @@ class Call(Binding):
             lambda: Call(signature, provider, library, request, views, options, out, False)
         )
         sized = self.large_products() if takes_sized and library.has_values else ()
-        self.built = built = self._choose(provider, wanted, library.has_matmul, sized)
+        self.built = built = choose(self, provider, wanted, library.has_matmul, sized)
         self._adapt_inputs()
         self._place_results(wanted, out)
         self.pipeline = None
@@ -70,64 +70,6 @@ class Call(Binding):
             }
             values = self.values | merge_alike(signature, self.placed.values())
             self.bound = Bound(built.kernels[0], values, self.placed, self.pieces, self.device)
-
-    def _choose(
-        self, provider: Provider, wanted: Variant, has_matmul: bool, sized: tuple[str, ...]
-    ) -> Built:
-        request = self.request
-        is_first_order = len(request.pullbacks) < 2 and "$hessian" not in "".join(request.results)
-        if self.signature.has_products and has_matmul and is_first_order:
-            wanted = replace(wanted, chunks="rows")
-        if sized and is_first_order and (staged := self._with_sized(provider, wanted, sized)):
-            return staged
-        built = provider.built(wanted, self.device)
-        if built.stages and request.pullbacks:
-            return self._within_budget(provider, wanted, built)
-        if (
-            self.has_out
-            and self.device is None
-            and not built.stages
-            and not built.kernels[0].plan.checks_first
-        ):
-            return provider.built(replace(wanted, checks_first=True), self.device)
-        if names.BUDGET in self.values and self.signature.has_products and not built.stages:
-            raise InputError(
-                "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
-                "second derivative, or reads the product across its rows)"
-            )
-        return built
-
-    def _with_sized(
-        self, provider: Provider, wanted: Variant, sized: tuple[str, ...]
-    ) -> Built | None:
-        """None where no sweep fits them, or the budget has no room for their operands."""
-        from lossc.runtime.budget import Budget
-
-        wanted = replace(wanted, products=sized, layout=replace(wanted.layout, sizes=()))
-        built = provider.built(wanted, self.device)
-        if built.stages and self.request.pullbacks:
-            built = self._within_budget(provider, wanted, built)
-        if not (built.stages and built.variant.products):
-            return None
-        budget = Budget(self, built, self.values)
-        return None if budget.is_asked and budget.fewest_rows < 1 else built
-
-    def _within_budget(self, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
-        """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
-        from lossc.runtime.budget import Budget
-
-        is_narrow = any(self.views[n].dtype != wanted.real for n in self.request.pullbacks[0].wrt)
-        if (
-            self.shard
-            or not is_narrow
-            or not (rows := Budget(self, by_rows, self.values)).is_cramped
-        ):
-            return by_rows
-        other = provider.built(replace(wanted, chunks="crosswise"), self.device)
-        is_roomier = (
-            other.stages and Budget(self, other, self.values).fewest_rows > rows.fewest_rows
-        )
-        return other if is_roomier else by_rows
 
     def _adapt_inputs(self) -> None:
         """A package's kernel may take other types than the call has, and inputs that it left out."""
