@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import lossc
 from lossc import losses
+from lossc.runtime import toolchain
 from lossc.torch import Shard
 
 DOT = """
@@ -42,6 +43,7 @@ def worker(rank, store, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     lossc.set_num_threads(1)
+    toolchain.C_FLAGS.append("-O0")  # as the fixture `unoptimised` does
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     torch.set_default_device(device)

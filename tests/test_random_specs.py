@@ -67,11 +67,11 @@ def test_random_spec_over_blocks(seed, cpu, monkeypatch):
     check(BlockGenerator(seed), [cpu], monkeypatch)
 
 
-def test_random_spec_in_a_chain(seed, cpu, monkeypatch):
+def test_random_spec_in_a_chain(seed, cpu, monkeypatch, unoptimised):
     check(ChainGenerator(seed), [cpu], monkeypatch)
 
 
-def test_random_spec_over_a_product(seed):
+def test_random_spec_over_a_product(seed, unoptimised):
     text, arrays, budget = product_case(seed)
     print(text)
     f, wrt = lossc.compile(text).f, ("x", "y")
@@ -84,7 +84,7 @@ def test_random_spec_over_a_product(seed):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
-def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch):
+def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch, unoptimised):
     monkeypatch.setattr(binding, "_FEWEST_TERMS", 1)
     monkeypatch.setattr(binding, "_LEAST_WORK", 1)
     text, arrays = batch_case(seed)

@@ -11,6 +11,8 @@ import lossc
 from lossc.cli import main
 from lossc.runtime.algebra import Algebra
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 TEXT = """
 loss style(x: float[B, C, H, W], goal: float[B, C, C]):
     gram[b, i, j] = mean(x[b, i, h, w] * x[b, j, h, w] for h, w)
@@ -54,7 +56,7 @@ def test_only_a_large_gram_matrix_goes_to_the_library(channels, products, multip
     assert len(multiplied) == products
 
 
-@pytest.mark.parametrize("budget", [100, 30_000, 10**7])
+@pytest.mark.parametrize("budget", [100, 100_000, 10**7])
 @pytest.mark.parametrize("padded", ["query", "key"])
 def test_padding_leaves_no_trace_in_a_batch_of_products(cpu, budget, padded):
     random = np.random.default_rng(0)
