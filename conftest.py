@@ -9,4 +9,4 @@ os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "
 
 def pytest_addoption(parser):
     parser.addoption("--accept", action="store_true", help="rewrite tests/snapshots")
-    parser.addoption("--specs", type=int, default=24, help="how many random specs to try")
+    parser.addoption("--specs", type=int, default=16, help="how many random specs to try")

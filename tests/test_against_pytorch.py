@@ -13,6 +13,8 @@ import lossc
 from lossc import losses
 from lossc.torch import functional
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 REDUCTIONS = ("none", "sum", "mean")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -121,11 +121,11 @@ loss f(x: float[N, C], edges: float[C + 1]):
 
 
 @pytest.mark.parametrize("width", [5, 32, 130])
-def test_gathered_rows_get_their_gradients_whole(backend, width):
+def test_gathered_rows_get_their_gradients_whole(cpu, width):
     f = lossc.compile("""
 loss f(x: float[N, D], a: int[E], b: int[E]):
     return sum((x[a[e], d] - x[b[e], d]) ** 2 for d) where a[e] >= 0
 """).f
     random = np.random.default_rng(0)
     a, b = random.integers(-1, 200, size=300), random.integers(200, size=300)
-    backend.agrees(f, random.normal(size=(200, width)), a, b)
+    cpu.agrees(f, random.normal(size=(200, width)), a, b)

@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
             test_random_spec_over_blocks: 2,
             test_random_spec_in_a_chain: 8,
             test_random_spec_over_a_product: 4,
-            test_random_spec_over_a_batch_of_products: 3,
+            test_random_spec_over_a_batch_of_products: 2,
         }
         metafunc.parametrize("seed", range(count // slow.get(metafunc.function, 1)))
 
@@ -63,7 +63,7 @@ def test_random_spec(seed, cpu, emulated, monkeypatch):
     check(Generator(seed), [cpu, emulated], monkeypatch)
 
 
-def test_random_spec_over_blocks(seed, cpu, monkeypatch):
+def test_random_spec_over_blocks(seed, cpu, monkeypatch, unoptimised):
     check(BlockGenerator(seed), [cpu], monkeypatch)
 
 
