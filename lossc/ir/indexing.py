@@ -102,7 +102,7 @@ def _substitute_fold(node: Reduce | Scan, mapping: dict[Index, Node]) -> Node:
     is_cheap = free <= frozenset().union(*reached)
     # And so is one over a product, whose rows a chunk must meet under one set of subscripts.
     if not all(new.free for new in mapping.values()):
-        is_cheap &= not _has_product(node)
+        is_cheap &= not has_product(node)
     if isinstance(node, Reduce) and (is_cheap or _has_placeholder(node.free)):
         over = fresh_indices((index.size for index in node.over), free)
         body = substitute(node.body, mapping | dict(zip(node.over, over, strict=True)))
@@ -117,7 +117,7 @@ def _substitute_fold(node: Reduce | Scan, mapping: dict[Index, Node]) -> Node:
     return substitute(tabulate(node), mapping)
 
 
-def _has_product(node: Node) -> bool:
+def has_product(node: Node) -> bool:
     return any(isinstance(part, Product) for part in postorder([node]))
 
 
@@ -232,7 +232,7 @@ class _Filtered:
         """Bounds that slide together leave only the terms between them."""
         window = find_window(self.over, self._tests("lt", "le"))
         # A sweep must meet a product's row under a plain subscript.
-        if not window or _has_product(self.value):
+        if not window or has_product(self.value):
             return None
         place, over = window.first, [i for i in self.over if i is not window.index]
         if not equals(window.count, 1):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from lossc.errors import InputError
 from lossc.ir.build import apply, mask, select
-from lossc.ir.indexing import load, rebuild, reduce, table, tabulate
+from lossc.ir.indexing import has_product, load, rebuild, reduce, table, tabulate
 from lossc.ir.nodes import (
     Index,
     Input,
@@ -110,7 +110,7 @@ class _Shard:
         Waiting for the peak of all would take the product once more.
         """
         found = as_peak_sum(node)
-        if not (found and any(isinstance(part, Product) for part in postorder([node]))):
+        if not (found and has_product(node)):
             return None
         peak, is_ties = found
         own = peak_and_sums([*map(self.index, peak.over)], self.new[peak.body])
