@@ -13,10 +13,11 @@ import lossc
 from lossc import losses
 from lossc.torch import functional
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
+pytestmark = [
+    pytest.mark.usefixtures("unoptimised"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 REDUCTIONS = ("none", "sum", "mean")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def normal(*shape):

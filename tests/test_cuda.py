@@ -53,13 +53,14 @@ def test_every_library_kernel_compiles(share, tmp_path):
     ]
     for layout in variants.layouts(getattr(losses, name).signature, "cuda")[:4]:
         texts += sources(name, dtype, layout)
+    has_quick_mode = "--Ofast-compile" in subprocess.check_output(["nvcc", "--help"], text=True)
     # No code differs between these two, so they share the slow front end.
     built = nvcc(
         texts,
         tmp_path,
         "--fatbin",
         "--no-compress",
-        "-Xptxas=-O0",
+        "--Ofast-compile=max" if has_quick_mode else "-Xptxas=-O0",
         "-gencode=arch=compute_80,code=[sm_80,sm_90]",
     )
     assert built.count(b"\x7fELF") == 2

@@ -85,7 +85,7 @@ def test_a_package_serves_any_call_without_a_compiler(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def test_awkward_names_and_text_stay_harmless(tmp_path, emulated):
+def test_awkward_names_and_text_stay_harmless(tmp_path, emulated, unoptimised):
     folder = compiled(tmp_path, AWKWARD, "--outputs", "lc_exp")
     code = "import mine; print(mine.double([[1, 5]], [1], outputs='lc_exp')[0], repr(mine.double.signature.doc))"
     doc = r'Ends */ a comment, "quotes" \n and {{ braces }} ' + "\\"

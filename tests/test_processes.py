@@ -171,7 +171,7 @@ def test_ragged_sizes_under_the_sanitizers(fresh_environment):
         pytest.skip("gcc has no AddressSanitizer")
     checked = script(
         Path(fresh_environment["LOSSC_CACHE_DIR"]).with_name("cc"),
-        'LD_PRELOAD= exec gcc "$@" -O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all',
+        'LD_PRELOAD= exec gcc "$@" -O0 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all',
     )
     done = python(
         RAGGED, fresh_environment, CC=checked, LD_PRELOAD=runtime, ASAN_OPTIONS="detect_leaks=0"

@@ -1,8 +1,10 @@
 """A CUDA device on the host: the emitted source, the launch planning and the driver calls are real."""
 
 import ctypes
+import functools
 import mmap
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -20,13 +22,23 @@ _ASYNCHRONOUS = {
     "*(uint4 *)stage = *(const uint4 *)from;": "machine->start_copy(stage, from);",
     "void lc_await_stage() {": "void lc_await_stage() { machine->await_copies();",
 }
+_COMPILER = ["c++", "-std=c++17", "-w", "-fPIC", "-ffp-contract=off"]
 _protect = ctypes.CDLL(None).mprotect
+
+
+@functools.cache
+def _precompiled():
+    """A folder with device.h, whose <math.h> takes longer to parse than a kernel to build."""
+    folder = tempfile.TemporaryDirectory()
+    header = shutil.copy(HERE / "device.h", folder.name)
+    subprocess.run([*_COMPILER, "-xc++-header", header, "-o", f"{header}.gch"], check=True)
+    return folder
 
 
 def _compile(source, *flags):
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "built.so")
-        command = ["c++", "-std=c++17", "-w", "-shared", "-fPIC", *flags, "-xc++", "-", "-o", built]
+        command = [*_COMPILER, "-shared", *flags, "-xc++", "-", "-o", built]
         subprocess.run(command, input=source, text=True, check=True)
         return built.read_bytes()
 
@@ -40,7 +52,7 @@ def compile_for_host(source, architecture):
         for name in re.findall(r"^LC_KERNEL\((\w+)", source, re.M)
     )
     size = f'extern "C" {{ size_t parameter_bytes = sizeof({struct_name}) + sizeof(int); }}'
-    library = _compile(source + entries + size, "-ffp-contract=off", "-include", HERE / "device.h")
+    library = _compile(source + entries + size, "-include", Path(_precompiled().name, "device.h"))
     return struct.pack("Q", len(library)) + library
 
 
