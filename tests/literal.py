@@ -110,6 +110,7 @@ def sigmoid(v):
 SMOOTH = {
     "exp": lambda v: (np.exp(v),) * 3,
     "log": lambda v: (np.log(v), 1 / v, -1 / v**2),
+    "sqrt": lambda v: (np.sqrt(v), 0.5 / np.sqrt(v), -0.25 / v**1.5),
     "sin": lambda v: (np.sin(v), np.cos(v), -np.sin(v)),
     "tanh": lambda v: (np.tanh(v), np.cosh(v) ** -2, -2 * np.tanh(v) / np.cosh(v) ** 2),
     "sigmoid": lambda v: (sigmoid(v), (d := sigmoid(v) * sigmoid(-v)), -d * np.tanh(v / 2)),

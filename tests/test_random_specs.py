@@ -10,6 +10,7 @@ import pytest
 from literal import Literal
 from random_blocks import BlockGenerator
 from random_chains import ChainGenerator
+from random_exponentials import exponential_case
 from random_indices import IndexGenerator
 from random_products import batch_case, product_case
 from random_specs import Generator
@@ -112,6 +113,18 @@ def test_random_spec_means_what_it_says(seed):
     pairs = zip([found, *slopes, curve], [value, *gradients, hessians[seed % 3]], strict=True)
     for ours, theirs in pairs:
         np.testing.assert_allclose(np.ravel(ours), theirs, rtol=1e-9, atol=1e-10)
+
+
+def test_random_spec_keeps_its_meaning_when_stabilised(seed):
+    for case in range(8 * seed, 8 * seed + 8):
+        (text, arguments), wrt = exponential_case(case), ("x", "w", "u")
+        value, gradients, _ = Literal(text, arguments, wrt).run("sum")
+        f = Reference.of(lossc.compile(text).f)
+        found, slopes = f.value_and_grad(**arguments, wrt=wrt, reduction="sum")
+        assert np.isfinite(found) == np.isfinite(value), text
+        for ours, theirs in zip([found, *slopes], [value, *gradients], strict=True):
+            if np.isfinite(value):
+                np.testing.assert_allclose(np.ravel(ours), theirs, 1e-8, 1e-9, err_msg=text)
 
 
 @pytest.mark.gpu

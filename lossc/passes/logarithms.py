@@ -1,0 +1,152 @@
+"""Finds the logarithm of an expression that is built from exponentials, without taking them."""
+
+from __future__ import annotations
+
+from lossc.ir.build import apply, const, equals, identity, select, unmask
+from lossc.ir.indexing import load, reduce, scan, substitute
+from lossc.ir.linear import is_nonnegative, linear
+from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table
+
+NOTHING = identity("logsumexp", "float")
+_ARITHMETIC = ("neg", "add", "sub", "mul", "div", "per", "pow", "sqrt", "select", "stop_gradient")
+
+
+class Logarithms:
+    """Call `meet` from the leaves up, so that nothing recurses far."""
+
+    def __init__(self) -> None:
+        self._logs: dict[Node, Node | None] = {}
+        self._overflows: dict[Node, bool] = {}
+
+    def meet(self, node: Node) -> None:
+        self.log(node)
+        self.may_overflow(node)
+
+    def log(self, node: Node) -> Node | None:
+        if node not in self._logs:
+            self._logs[node] = self._find_log(node) if node.kind == "float" else None
+        return self._logs[node]
+
+    def may_overflow(self, node: Node) -> bool:
+        """True if it is built from an exponential other than a sigmoid or a softmax."""
+        if node not in self._overflows:
+            match node:
+                case Apply(op="exp" | "expm1", args=(x,)):
+                    found = not _is_log_of_chance(x)
+                case Apply() if node.op not in _ARITHMETIC:
+                    found = False
+                case _:
+                    found = node.kind == "float" and any(map(self.may_overflow, node.children))
+            self._overflows[node] = found and getattr(node, "op", "") not in ("logsumexp", "peak")
+        return self._overflows[node]
+
+    def _all(self, *nodes: Node) -> list[Node] | None:
+        """The logarithms of operands that are all nonnegative, if one is an exponential."""
+        logs = [self.log(node) for node in nodes]
+        if not any(logs) or not all(
+            log or _is_nonnegative(n) for log, n in zip(logs, nodes, strict=True)
+        ):
+            return None
+        return [log or apply("log", node) for log, node in zip(logs, nodes, strict=True)]
+
+    def _find_log(self, node: Node) -> Node | None:
+        match node:
+            case Apply(op="exp", args=(x,)):
+                return x
+            case Apply(op="sigmoid", args=(x,)):
+                return apply("log_sigmoid", x)
+            case Apply(op="add") if logs := self._all(*node.args):
+                if equals(logs[0], 0) or equals(logs[1], 0):
+                    return apply("softplus", apply("add", *logs))
+                return apply("logaddexp", *logs)
+            case Apply(op="mul") if logs := self._all(*node.args):
+                return apply("add", *logs)
+            case Apply(op="div") if logs := self._all(*node.args):
+                return subtract(*logs)
+            case Apply(op="per", args=(_, count)) if logs := self._all(*node.args):
+                return select(apply("ne", count, 0), subtract(*logs), NOTHING)
+            case Apply(op="pow", args=(base, power)) if log := self.log(base):
+                return apply("mul", power, log)
+            case Apply(op="sqrt", args=(x,)) if log := self.log(x):
+                return apply("mul", 0.5, log)
+            case Apply(op="stop_gradient", args=(x,)) if log := self.log(x):
+                return apply("stop_gradient", log)
+            case Apply(op="select", args=(kept, *branches)) if logs := self._all(*branches):
+                return select(kept, *logs)
+            case Reduce(op="sum") if log := self.log(node.body):
+                return reduce("logsumexp", node.over, log)
+            case Scan(op="sum") if log := self.log(node.args[0]):
+                running = scan("logsumexp", node.index, log, reverse=node.reverse)
+                return as_far_as(node, running, NOTHING)
+            case Load(tensor=Table(op="sum" | "set") as table) if not is_shifted(table):
+                log = self.log(table.body)
+                return log and _log_table(node, table, log)
+        return None
+
+
+def is_shifted(table: Table) -> bool:
+    """True for a histogram of exponentials under each cell's own peak."""
+    match table.body:
+        case Apply(op="exp", args=(Apply(op="gap"),)):
+            return True
+    return False
+
+
+def as_far_as(node: Scan, running: Node, nothing: Node) -> Node:
+    """An inclusive running value, at the last term that this scan takes."""
+    if not node.exclusive:
+        return running
+    place = apply("add", node.index, 1 if node.reverse else -1)
+    has_terms = apply("lt", place, node.index.size) if node.reverse else apply("le", 0, place)
+    return select(has_terms, substitute(running, {node.index: place}), nothing)
+
+
+def table_like(table: Table, op: str, body: Node) -> Table:
+    return Table("float", table.dims, op, table.over, table.keys, body)
+
+
+def _log_table(node: Load, table: Table, log: Node) -> Node:
+    if table.op == "set":
+        return load(table_like(table, "set", log), node.subscripts)
+    peaks = table_like(table, "peak", log)
+    weights = table_like(table, "sum", apply("exp", apply("gap", log, load(peaks, table.keys))))
+    return apply("add", load(peaks, node.subscripts), apply("log", load(weights, node.subscripts)))
+
+
+def subtract(a: Node, b: Node) -> Node:
+    """a - b, in a form that keeps its digits when b is a smooth maximum of a and something."""
+    match b:
+        case Apply(op="softplus", args=(x,)) if equals(a, 0) or a is x:
+            return apply("log_sigmoid", x if a is x else apply("neg", x))
+        case Apply(op="logaddexp", args=(x, y)) if a in (x, y):
+            return apply("log_sigmoid", apply("sub", a, y if a is x else x))
+    return apply("sub", a, b)
+
+
+def exponential(x: Node) -> Node:
+    is_sigmoid = isinstance(x, Apply) and x.op == "log_sigmoid"
+    return apply("sigmoid", *x.children) if is_sigmoid else apply("exp", x)
+
+
+def _is_log_of_chance(node: Node, may_be_scaled: bool = True) -> bool:
+    match node:
+        case Apply(op="sub", args=(_, Reduce(op="logsumexp"))) | Apply(op="log_sigmoid"):
+            return True
+        case Apply(op="mul") if may_be_scaled:
+            return any(_is_log_of_chance(arg, False) for arg in node.args)
+    return False
+
+
+def _is_nonnegative(node: Node) -> bool:
+    """True for constants, sizes and counts."""
+    match node:
+        case Const():
+            return node.value >= 0
+        case Apply(op="float", args=(count,)):
+            return is_nonnegative(linear(count))
+        case Apply(op="div" | "mul", args=(Const() as factor, Apply(op="float") as count)):
+            return _is_nonnegative(factor) and _is_nonnegative(count)
+        case Reduce(op="sum") | Scan(op="sum"):
+            term = unmask(node.children[0], const(0.0))[1]
+            return isinstance(term, Const) and term.value >= 0
+    return False

@@ -1,0 +1,123 @@
+"""Takes an exponential denominator into the exponentials of its numerator."""
+
+from __future__ import annotations
+
+from lossc.ir.build import apply, const, equals, mask, unmask
+from lossc.ir.indexing import load, reduce, substitute
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Product, Reduce, Scan, Table, postorder
+from lossc.passes.logarithms import NOTHING, exponential, subtract, table_like
+from lossc.passes.weighted import DEEPEST, Splitter
+
+
+def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | None:
+    logs = splitter.logs
+    may_overflow = logs.may_overflow(denominator)
+    is_plain = logs.log(denominator) or isinstance(denominator, Reduce)
+    if _is_sum_of_chances(denominator) or not (may_overflow or is_plain):
+        return None
+    if not (below := splitter.split(denominator)):
+        return None
+    divider = _Divider(splitter, below.log)
+    found = divider.by_factor(numerator)
+    if not found and may_overflow:
+        found = divider.throughout(numerator, DEEPEST)
+        if found and any(isinstance(n, Reduce | Scan | Table) for n in postorder([below.log])):
+            # A sum of nothing must still give 0 / 0, where zero would now win.
+            found = apply("div", found, apply("lt", NOTHING, below.log))
+    if not found and isinstance(below.log, Apply) and below.log.op == "softplus":
+        found = apply("mul", numerator, divider.reciprocal)
+    return found and apply("div", found, below.weight)
+
+
+class _Divider:
+    """Each method gives its node over exp(log), or None if it finds no exponential for that."""
+
+    def __init__(self, splitter: Splitter, log: Node) -> None:
+        self.splitter, self.log = splitter, log
+        self.reciprocal = exponential(subtract(const(0.0), log))
+
+    def by_factor(self, node: Node) -> Node | None:
+        if equals(node, 1):
+            return self.reciprocal
+        if log := self.splitter.logs.log(node):
+            return exponential(subtract(log, self.log))
+        match node:
+            case Apply(op="neg", args=(x,)) if found := self.by_factor(x):
+                return apply("neg", found)
+            case Apply(op="select", args=(kept, x, Const(value=0))) if found := self.by_factor(x):
+                return mask(kept, found)
+            case Apply(op="mul", args=args):
+                for other, factor in (args, args[::-1]):
+                    if log := self.splitter.logs.log(factor):
+                        return apply("mul", other, exponential(subtract(log, self.log)))
+        return None
+
+    def throughout(self, node: Node, depth: int) -> Node | None:
+        """Goes into sums too, whose terms then share the exponentials of a softmax."""
+        if not (depth and self.splitter.logs.may_overflow(node)):
+            return None
+        if self.log.free <= node.free and (found := self._into(node, depth - 1)):
+            return found
+        part = self.splitter.split(node, depth)
+        return part and apply("mul", part.weight, exponential(subtract(part.log, self.log)))
+
+    def _either(self, node: Node, depth: int) -> Node | None:
+        return self.by_factor(node) or self.throughout(node, depth)
+
+    def _into(self, node: Node, depth: int) -> Node | None:
+        may_overflow = self.splitter.logs.may_overflow
+        match node:
+            case Apply(op="add" | "sub"):
+                terms = [
+                    self._either(x, depth) or apply("mul", x, self.reciprocal) for x in node.args
+                ]
+                return apply(node.op, *terms)
+            case Apply(op="neg" | "mul" | "div" | "per", args=(x, *rest)) if not any(
+                map(may_overflow, rest)
+            ):
+                found = self._either(x, depth)
+                return found and apply(node.op, found, *rest)
+            case Apply(op="mul", args=(other, x)) if not may_overflow(other):
+                found = self._either(x, depth)
+                return found and apply("mul", other, found)
+            case Apply(op="select", args=(kept, x, Const(value=0))):
+                found = self._either(x, depth)
+                return found and mask(kept, found)
+            case Reduce(op="sum"):
+                found = self._either(node.body, depth)
+                return found and reduce("sum", node.over, found)
+            case Load(tensor=Product(role="outer") as product):
+                return self._into_product(node, product, depth)
+        return None
+
+    def _into_product(self, node: Load, product: Product, depth: int) -> Node | None:
+        operands = [product.left, product.right]
+        for side, operand in enumerate(operands):
+            places = product.along(side, node.subscripts)
+            keys = {
+                p: k for p, k in zip(places, operand.keys, strict=False) if isinstance(p, Index)
+            }
+            if self.log.free <= keys.keys():
+                divider = _Divider(self.splitter, substitute(self.log, keys))
+                if body := divider._either(operand.body, depth):
+                    operands[side] = table_like(operand, "set", body)
+                    return load(product.of(product.dims, operands[0], operands[1]), node.subscripts)
+        return None
+
+
+def _is_sum_of_chances(node: Node) -> bool:
+    """True for a constant plus a sum of sigmoids or of softmax values, as under a Dice score.
+
+    It can neither overflow nor vanish, and taking its logarithm would cost further passes.
+    """
+    match node:
+        case Apply(
+            op="add",
+            args=(Const(), Reduce(op="sum") as total) | (Reduce(op="sum") as total, Const()),
+        ):
+            match unmask(total.body, const(0.0))[1]:
+                case Apply(op="exp", args=(Apply(op="sub", args=(_, Reduce(op="logsumexp"))),)):
+                    return True
+                case Apply(op="sigmoid"):
+                    return True
+    return False

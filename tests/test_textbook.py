@@ -1,0 +1,108 @@
+"""Formulas as papers print them, where float32 overflows, against mpmath running the same words."""
+
+import math
+
+import mpmath
+import numpy as np
+import pytest
+
+import lossc
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+SIZE = 4
+TOTAL = "sum(exp(x[k]) for k in C)"
+# Each is an element c, and is valid Python as well.
+FORMULAS = {
+    "attention pooling": f"sum(exp(x[k]) * (w[k] - 1) for k in C) / {TOTAL} * c",
+    "weighted pooling": "sum(w[k] * exp(x[k]) * k for k in C) / sum(w[k] * exp(x[k]) for k in C) * c",
+    "several positives": f"-log(sum(w[k] * exp(x[k]) for k in C) / {TOTAL}) * c",
+    "a reciprocal": f"exp(x[c]) * {TOTAL} ** -1 + exp(x[c]) * (1 / {TOTAL})",
+    "forward KL": f"(w[c] + 1) * log((w[c] + 1) / (exp(x[c]) / {TOTAL}))",
+    "Bhattacharyya": f"log(sum(sqrt(exp(x[k] / 2) / {TOTAL} * exp(-x[k])) for k in C)) * c",
+    "N pairs": "log(1 + sum(w[k] * exp(x[k]) for k in C)) * c + log(1 + w[c] * exp(x[c]))",
+    "a mixture density": "log(sum(w[k] * exp(-x[k] ** 2 / 50) / (k + 1) for k in C)) * c",
+    "weighted Cox": "log(exp(x[c]) / (sum(w[k] * exp(x[k]) for k in C if k >= c)))",
+    "an exclusive scan": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k < c))",
+    "weighted groups": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k * k % 3 == c))",
+    "zero inflation": "log(w[c] / 4 + (1 - w[c] / 4) * exp(-x[c]))",
+    "tanh": "(exp(x[c]) - exp(-x[c])) / (exp(x[c]) + exp(-x[c])) + (exp(x[c]) - 1) / (exp(x[c]) + 1)",
+    "an ordinal class": "log(sigmoid(w[c] + 1 - x[c]) - sigmoid(-x[c]))",
+    "probit": "log(0.5 * (1 + erf(x[c] / 8))) + log(1 - erf(x[c] / 16))",
+    "a squashed action": "log(1 - tanh(x[c]) ** 2)",
+    "a softplus rate": "log(softplus(x[c]))",
+}
+ROWS = [[0.5, -1, 2, 0], [130, 120, 131, 129], [-130, -120, -140, -128], [-20, 100, 30, 20]]
+WEIGHTS = [0, 1.5, 0.5, 2]
+
+
+def literally(formula, x, w):
+    names = vars(mpmath) | {"x": x, "w": w, "C": range(SIZE)}
+    names |= {"sigmoid": mpmath.sigmoid, "softplus": lambda v: mpmath.log1p(mpmath.exp(v))}
+    return [eval(formula, names | {"c": c}) for c in range(SIZE)]
+
+
+def exact(formula, row):
+    """The elements, and their sum's gradient by x."""
+    with mpmath.workdps(300):
+        x, w, step = [*map(mpmath.mpf, row)], [*map(mpmath.mpf, WEIGHTS)], mpmath.mpf(1e-30)
+        values = literally(formula, x, w)
+        moved = ([v + step * (i == k) for i, v in enumerate(x)] for k in range(SIZE))
+        slopes = [(sum(literally(formula, each, w)) - sum(values)) / step for each in moved]
+        return np.array([values, slopes], float)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formula_far_from_zero(name, backend):
+    formula = FORMULAS[name]
+    f = lossc.compile(f"op f(x: float[C], w: float[C]):\n e[c in C] = {formula}\n return e[c]").f
+    for row in ROWS:
+        found = backend(f.value_and_grad, *np.array([row, WEIGHTS], "f"))
+        np.testing.assert_allclose(found, exact(formula, row), 2e-5, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("formula", "wanted"),
+    [
+        ("log(sum(w[k] * exp(x[k]) for k if k <= c)) where c == 1", [0.5, 0.5]),
+        ("log(sum(exp(x[k]) for k if k < c) + w[c] * exp(x[c]) + exp(x[c])) where c == 0", [1, 0]),
+    ],
+)
+def test_a_zero_weight_before_any_term_has_its_gradient(formula, wanted):
+    term, condition = formula.split(" where ")
+    text = f"op f(x: float[C], w: float[C]):\n e[c in C] = {term}\n return e[c] where {condition}"
+    _, gradient = lossc.compile(text).f.value_and_grad([900.0, 900], [0.0, 2], wrt="w")
+    np.testing.assert_allclose(gradient, wanted)
+
+
+def test_padding_of_zero_weight_and_a_row_of_nothing():
+    f = lossc.compile("""
+        op f(x: float[N, C], w: float[N, C], m: bool[N, C]):
+            pairs[n] = log(1 + sum(w[n, c] * exp(x[n, c]) for c))
+            first[n] = log(2 + w[n, 1] * exp(x[n, 1]))
+            output pairs, first
+            return sum(w[n, c] * exp(x[n, c]) for c if m[n, c]) / sum(exp(x[n, c]) for c if m[n, c])
+    """).f
+    arrays = [[-50, math.nan]] * 2, [[3.0, 0]] * 2, [[True, False], [False, False]]
+    value, outputs = f(*arrays, outputs=("pairs", "first"))
+    np.testing.assert_allclose(value, [3, math.nan])
+    np.testing.assert_allclose(outputs["pairs"], 3 * math.exp(-50))
+    np.testing.assert_allclose(outputs["first"], math.log(2))
+
+
+def test_a_normal_tail_in_float64():
+    x = np.array([7.9, 8.01, 12, 1e3])
+    found = lossc.compile("op f(x: float[N]):\n return log(erfc(x[n]))").f(x)
+    np.testing.assert_allclose(found, [float(mpmath.log(mpmath.erfc(v))) for v in x], 1e-15)
+
+
+def test_attention_that_is_normalised_after_its_product():
+    f = lossc.compile("""
+        op f(s: float[N, K], v: float[K, D]):
+            return sum(exp(s[n, k]) * v[k, d] for k) / sum(exp(s[n, k]) for k)
+    """).f
+    s, v = np.array([[900, 900], [-900, 0]], "f"), np.array([[1, 2], [3, 6]], "f")
+    value, (by_s, by_v) = f.value_and_grad(s, v, wrt=("s", "v"), memory_budget=2**20)
+    np.testing.assert_allclose(value, [[2, 4], [3, 6]], 1e-6)
+    np.testing.assert_allclose(by_s, [[-1.5, 1.5], [0, 0]], 1e-6)
+    np.testing.assert_allclose(by_v, [[0.5, 0.5], [1.5, 1.5]], 1e-6)
