@@ -16,6 +16,7 @@ from lossc.passes.differentiate import gradients
 from lossc.passes.expand import expand
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
+from lossc.passes.labels import pin_to_labels
 from lossc.passes.modules import Entry
 from lossc.passes.parameters import Knowns
 from lossc.passes.poison import poison
@@ -50,6 +51,7 @@ class Assembly:
         passes: dict[str, Callable[[Program], Program]] = {
             "checked": lambda program: program,
             "stabilised": lambda program: stabilise(program, self.rewrites.append),
+            "pinned": pin_to_labels,
             "differentiated": self._differentiate,
         }
         if variant.target == "cuda":

@@ -16,6 +16,8 @@ from lossc.ir.nodes import (
     Apply,
     Const,
     Index,
+    Input,
+    Load,
     Node,
     Reduce,
     Scan,
@@ -125,6 +127,37 @@ def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
     return is_slow and any(isinstance(n, Reduce) and n.free == node.free for n in parts)
 
 
+def _repeated(roots: Iterable[Node], loops: Rows, innermost: Rows, memory: Memory) -> set[Node]:
+    """Costly functions of the innermost index that an outer loop repeats, as a class's weight is.
+
+    Their tables are no larger than one dimension, or than an input.
+    """
+    costly: set[Node] = set()
+    folded: set[Node] = set()
+    reads: dict[Node, set[Rows]] = {}
+    for node in surface(*roots):
+        args = node.args if isinstance(node, Apply) else ()
+        reads[node] = set[Rows]().union(*(reads[arg] for arg in args))
+        match node:
+            case Load(tensor=Input(name=name)) if not name.startswith("$"):
+                reads[node].add(Rows(i for i in node.subscripts if isinstance(i, Index)))
+            case Reduce() | Scan():
+                folded.add(node)
+            case Apply() if not folded.isdisjoint(args):
+                folded.add(node)
+            case Apply(kind="float") if PRIMITIVES[node.op].is_costly or any(
+                arg in costly and arg.free == node.free for arg in args
+            ):
+                costly.add(node)
+    return {
+        node
+        for node in costly
+        if node.free and memory.nest(innermost)[-1] in node.free
+        if not all(memory.is_short(index.size) for index in loops - node.free)
+        if len(node.free) == 1 or node.free in reads[node]
+    }
+
+
 def _nestable(folds: Iterable[Node], bound: Rows) -> set[Node]:
     """Those folds for which one order of loops, within those over `bound`, binds just their indices."""
     chosen: set[Node] = set()
@@ -172,6 +205,7 @@ class Cutter:
         while pending:
             roots, bound, nest = pending.pop()
             tabled = {node for node in surface(*roots) if self._is_tabled(node, rows, domain)}
+            tabled |= _repeated(roots, bound | nest, nest or bound, self.memory)
             nodes = list(surface(*roots, stops=tabled))
             job.nodes.update(nodes)
             inline = self._inline(nodes, rows, bound, nest)

@@ -1,0 +1,43 @@
+"""Computes a costly branch that only a label takes at that label, rather than for every class."""
+
+from __future__ import annotations
+
+import itertools
+
+from lossc.ir.build import conjuncts, select
+from lossc.ir.indexing import substitute
+from lossc.ir.nodes import Apply, Index, Load, Node, postorder
+from lossc.ir.primitives import PRIMITIVES
+from lossc.ir.program import Program
+
+
+def pin_to_labels(program: Program) -> Program:
+    return program.rewrite(_pinned)
+
+
+def _pinned(node: Node) -> Node:
+    if not (isinstance(node, Apply) and node.op == "select" and node.kind == "float"):
+        return node
+    condition, then, otherwise = node.args
+    for test in conjuncts(condition):
+        then = _at_label(test, "eq", then, otherwise)
+    return select(condition, then, _at_label(condition, "ne", otherwise, then))
+
+
+def _at_label(test: Node, op: str, branch: Node, other: Node) -> Node:
+    if isinstance(test, Apply) and test.op == op:
+        for index, label in itertools.permutations(test.args):
+            is_label = isinstance(label, Load) and index not in label.free
+            if (
+                isinstance(index, Index)
+                and is_label
+                and _costly(branch, index) - _costly(other, index)
+            ):
+                return substitute(branch, {index: label})
+    return branch
+
+
+def _costly(root: Node, index: Index) -> set[Node]:
+    nodes = postorder([root], lambda node: isinstance(node, Apply) and index in node.free)
+    steps = (node for node in nodes if isinstance(node, Apply) and index in node.free)
+    return {step for step in steps if PRIMITIVES[step.op].is_costly}
