@@ -10,7 +10,7 @@ from lossc.runtime.arrays import dense_view
 from lossc.runtime.binding import Binding
 from lossc.runtime.variant import Request
 from lossc.schedule import loops as ir
-from lossc.tools import variants
+from lossc.tools import explain, variants
 
 SPEC = lossc.compile("""
     loss masked(x: float[B, T, K], m: float[B, T]):
@@ -70,6 +70,26 @@ def test_the_layout_for_a_shape(name, shape, lanes, split, inner):
     layout = layout_of(getattr(SPEC, name), shape)
     found = [layout.lanes[1:], layout.split, layout.inner]
     assert ["".join("BTK"[i] for i in dims) for dims in found] == [lanes, split, inner]
+
+
+SCALED = lossc.compile("""
+    loss f(x: float[N, D], s: float[D]):
+        return (x[n, d] * exp(-s[d])) ** 2 + s[d]
+""").f
+
+
+@pytest.mark.parametrize("shape", [(5000, 10), (5000, 300), (30, 2000)])
+def test_a_columns_gradient_joins_the_one_pass(shape, backend):
+    random, wrt = np.random.default_rng(0), ("x", "s")
+    x, s = random.standard_normal(shape, "f"), random.standard_normal(shape[1], "f")
+    backend.agrees(SCALED, x, s, wrt=wrt)
+    call = list(SCALED._calls.values())[-1]
+    if call.device is None:
+        (schedule,), _ = compiler.lower(SCALED.provider.spec, SCALED.signature, call.built.variant)
+        (summary,) = (s for s in map(explain.summarise, schedule.kernels) if "x" in s.reads)
+        assert not summary.costly
+        assert call.built.variant.layout in variants.layouts(SCALED.signature, "c", wrt)
+    assert call.built.variant.layout.split == ((0,) if call.device is None or len(x) > 4096 else ())
 
 
 def test_a_package_has_the_layout_for_few_tall_columns():

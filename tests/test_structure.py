@@ -65,6 +65,16 @@ def test_kernels_passes_and_transcendentals(name, kernels, passes, costly):
     assert all(len(table.dims) < len(schedule.results[1].dims) for table in tables)
 
 
+@pytest.mark.parametrize("target", ["c", "cuda"])
+@pytest.mark.parametrize("name", ["arcface", "adjusted_logits"])
+def test_a_margin_or_a_prior_costs_nothing_for_each_element(name, target):
+    def costly(name):
+        lead, schedule = lowered(name, Wish(target))
+        return [s.costly for s in map(explain.summarise, schedule.kernels) if lead in s.reads]
+
+    assert costly(name) == costly("cross_entropy")
+
+
 def test_what_all_rows_share_is_divided_once():
     _, schedule = lowered("dice_loss", layout=Layout(("logits", 2), (2,)))
     (kernel,) = (k for k in schedule.kernels if schedule.results[1] in k.written("argument"))

@@ -1,10 +1,12 @@
-"""Formulas as papers print them, where float32 overflows, against mpmath running the same words."""
+"""Formulas as papers print them, against mpmath or PyTorch running the same words."""
 
 import math
 
 import mpmath
 import numpy as np
 import pytest
+import torch
+from backends import assert_close
 
 import lossc
 
@@ -106,3 +108,21 @@ def test_attention_that_is_normalised_after_its_product():
     np.testing.assert_allclose(value, [[2, 4], [3, 6]], 1e-6)
     np.testing.assert_allclose(by_s, [[-1.5, 1.5], [0, 0]], 1e-6)
     np.testing.assert_allclose(by_v, [[0.5, 0.5], [1.5, 1.5]], 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(70, 5), (4, 200)])
+def test_a_margin_at_the_label(shape, backend):
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: int[N], size: float[C]):
+            z[n, c] = x[n, c] if c != y[n] else cos(acos(x[n, c]) + size[c] ** -0.25)
+            return logsumexp(z[n, c] + log(size[c]) for c) - z[n, y[n]] where y[n] >= 0
+    """).f
+    torch.manual_seed(0)
+    x, size = torch.rand(shape).double().requires_grad_(), (1 + torch.rand(shape[1])).double()
+    y = torch.randint(shape[1], shape[:1]).index_fill(0, torch.tensor(1), -1)
+    is_label = torch.arange(shape[1]) == y[:, None]
+    z = torch.where(is_label, (x.acos() + size.requires_grad_() ** -0.25).cos(), x)
+    wanted = ((z + size.log()).logsumexp(1) - (z * is_label).sum(1))[y >= 0].mean()
+    gradients = tuple(g.numpy() for g in torch.autograd.grad(wanted, (x, size)))
+    arrays = (each.detach().numpy() for each in (x, y, size))
+    assert_close(backend(f.value_and_grad, *arrays, wrt=("x", "size")), (wanted.item(), gradients))

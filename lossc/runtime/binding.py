@@ -90,7 +90,8 @@ class Binding:
         request = self.request
         dtypes = {name: view.dtype for name, view in self.views.items()}
         real = arithmetic_type(dtypes)
-        for name in (name for pullback in request.pullbacks for name in pullback.wrt):
+        wrt = [name for pullback in request.pullbacks for name in pullback.wrt]
+        for name in wrt:
             if self._is_broadcast(name) and names.hessian_name(name) in request.results:
                 raise InputError(f"the Hessian needs '{name}' at its full shape {self.shape(name)}")
             if self._is_broadcast(name):  # its gradient is summed first, and rounded after
@@ -98,7 +99,7 @@ class Binding:
         baked = [(p.name, self.values[p.name]) for p in self.signature.options]
         reduction = "sum" if request.reduction == "batchmean" else request.reduction
         merged = {} if self.shard else merge_alike(self.signature, self.placed.values())
-        layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged)
+        layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged, wrt)
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",

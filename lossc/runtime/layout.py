@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lossc.runtime.signature import Signature
+from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import SHORT_ROW, Placed, find_pieces
 from lossc.runtime.variant import Layout
 
@@ -62,12 +63,24 @@ class _Axis:
     is_merged: bool
 
 
-def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[str, int]) -> Layout:
+def folded_dims(signature: Signature, dims: Sequence[Dim], wrt: Iterable[str]) -> set[str]:
+    """The spec's own, and those of `dims` that a gradient sums over, as a bias's does the rows."""
+    texts, folded = {dim.text for dim in dims}, set(signature.folded_dims)
+    for name in () if signature.has_products else signature.by_name.keys() & wrt:
+        if own := texts.intersection(dim.text for dim in signature.by_name[name].dims or ()):
+            folded |= texts - own
+    return folded
+
+
+def choose_layout(
+    signature: Signature, name: str, lead: Placed, merged: dict[str, int], wrt: Iterable[str]
+) -> Layout:
     """It is also right if the results' strides then keep the `merged` dimensions apart."""
     if not lead.dims:
         return Layout()
     limits = _CPU if lead.view.device is None else _GPU
-    axes = [_measure(signature, lead, number, merged) for number in range(len(lead.dims))]
+    folded = folded_dims(signature, lead.dims, wrt)
+    axes = [_measure(signature, lead, number, merged, folded) for number in range(len(lead.dims))]
     lanes, inner = _choose_lanes(limits, axes), list[_Axis]()
     fastest, *slower = sorted(axes, key=lambda axis: axis.step)
     slower = [axis for axis in slower if axis.step < math.inf]
@@ -87,6 +100,9 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
     def is_too_long(axis: _Axis) -> bool:
         if near and axis not in near and not axis.is_sequential:
             return axis.size >= limits.near_row  # each near column would read all memory again
+        is_for_a_gradient = lead.dims[axis.number].text not in signature.folded_dims
+        if is_for_a_gradient and limits is _CPU and lanes.step < axis.step:
+            return True  # the sum can join the one pass that everything else takes
         if axis is not lanes:
             return axis.size >= limits.strided_row
         is_lonely = near or elements < limits.few_rows * axis.size
@@ -106,7 +122,9 @@ def choose_layout(signature: Signature, name: str, lead: Placed, merged: dict[st
     )
 
 
-def _measure(signature: Signature, lead: Placed, number: int, merged: dict[str, int]) -> _Axis:
+def _measure(
+    signature: Signature, lead: Placed, number: int, merged: dict[str, int], folded: set[str]
+) -> _Axis:
     dim, shape = lead.dims[number], tuple(lead.view.shape[axis] for axis in lead.axes[number])
     if dim.text in merged:
         shape = (merged[dim.text],)
@@ -120,7 +138,7 @@ def _measure(signature: Signature, lead: Placed, number: int, merged: dict[str, 
         run,
         (run != 1 and abs(lead.strides_of(number)[axis])) or math.inf,
         dim.is_group,
-        dim.text in signature.folded_dims,
+        dim.text in folded,
         dim.text in signature.sequential_dims,
         dim.text in merged,
     )

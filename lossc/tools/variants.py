@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lossc.runtime.layout import SHORTEST_RUN
+from lossc.runtime.layout import SHORTEST_RUN, folded_dims
 from lossc.runtime.signature import Parameter, Signature
 from lossc.runtime.variant import VALUE, Layout, Variant, seed_name, value_and_gradients
 
@@ -26,11 +26,12 @@ def _lead(signature: Signature) -> Parameter:
     return max(signature.tensors, key=lambda p: (p.default is None, len(p.dims or ())))
 
 
-def layouts(signature: Signature, target: str = "c") -> list[Layout]:
+def layouts(signature: Signature, target: str = "c", wrt: Sequence[str] = ()) -> list[Layout]:
     """A layout near each that the runtime can choose for the main input; the usual one is first."""
     lead = _lead(signature)
     places = range(len(lead.dims or ()))
-    folded = [(i,) for i, dim in enumerate(lead.dims or ()) if dim.text in signature.folded_dims]
+    texts = folded_dims(signature, lead.dims or (), wrt)
+    folded = [(i,) for i, dim in enumerate(lead.dims or ()) if dim.text in texts]
     if not places or signature.has_products:  # a product's chunks have a layout of their own
         return [Layout((lead.name, places[-1])) if places else Layout()]
     sizes = [dim.size for dim in lead.dims or ()]
@@ -110,7 +111,7 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     switches = [p for p in signature.options if p.is_switch and p.kind != "bool"]
     unswitched = [(p.name, p.default) for p in switches if p.default is not None]
     has_defaults = any(p.default is not None and p.kind != "axis" for p in signature.parameters)
-    for layout in layouts(signature, wish.target):
+    for layout in layouts(signature, wish.target, wish.wrt or ()):
         if has_defaults and not layout.split:
             yield from (variant(signature, wish, r, layout) for r in _reductions(signature))
         if unswitched and not layout.split:
