@@ -79,6 +79,8 @@ def twins() -> str:
     cases = [
         ("poly_loss", "cross_entropy", rows),
         ("margin_softmax", "cross_entropy", rows),
+        ("arcface", "cross_entropy", rows),
+        ("adjusted_logits", "cross_entropy", rows),
         ("textbook_logistic", "binary_cross_entropy_with_logits", (pairs[0], hard)),
         ("charbonnier", "huber_loss", pairs),
         ("reverse_kl", "distillation_loss", wide),
