@@ -20,6 +20,8 @@ BODIES = {
     "fixed": "row[t] = w[t, 0] + (z[9 * k, t] if 9 * k < T else 1)",
     "highest": "row[t in V] = max(z[s + 1, t] if s + 1 < T else 2.0 for s in T)",
     "smoothed": "row[t in T] = mean(lse[s] for s if abs(s - t) <= 1) ** 2",
+    "own label": "row[t] = lse[t] - z[t, argmax(z[t, v] for v)]",
+    "nearest": "row[t] = sum((x[t, h] - w[argmin(-z[t, v] for v), h]) ** 2 for h)",
     "chained": "row[t] = logsumexp(sum(z[t, v] * d[v, h] for v) for h)",
 }
 
@@ -37,6 +39,14 @@ def arrays():
 def test_rows_that_a_product_lacks_still_count(cpu, name):
     f = loss_of(BODIES[name], "return row[t]")
     cpu.agrees(f, *arrays(), wrt=("x", "w"), memory_budget=3000)
+
+
+def test_the_best_of_nothing_or_of_a_filter_is_still_checked():
+    x, w, d, y = arrays()
+    with pytest.raises(lossc.InputError, match="out of range"):
+        loss_of("return z[t, argmax(z[t, v] for v)]")(x, w[:0], d[:0], y)
+    with pytest.raises(lossc.InputError, match="out of range"):
+        loss_of("return z[t, argmax(z[t, v] for v if v < t)]")(x, w, d, y)
 
 
 def test_elements_beyond_a_products_rows(backend):

@@ -16,7 +16,7 @@ import lossc
 from lossc import compiler, losses
 from lossc.runtime import choice, recycle
 from lossc.runtime.algebra import Algebra
-from lossc.tools import variants
+from lossc.tools import explain, variants
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -30,6 +30,12 @@ loss cosine(x: float[N, H], centre: float[V, H], y: int[N]):
     unit[v, h] = centre[v, h] / sqrt(sum(centre[v, k] ** 2 for k))
     z[v, n] = 3 * sum(unit[v, h] * x[n, h] for h) / sqrt(sum(x[n, h] ** 2 for h))
     return logsumexp(z[v, n] for v) - z[y[n], n]
+
+loss arcface(x: float[N, H], centre: float[V, H], y: int[N]):
+    lengths[n, v] = sqrt(sum(x[n, h] ** 2 for h)) * sqrt(sum(centre[v, h] ** 2 for h))
+    cosine[n, v] = sum(x[n, h] * centre[v, h] for h) / lengths[n, v]
+    z[n, v] = 3 * (cos(acos(cosine[n, v]) + 0.5) if v == y[n] else cosine[n, v])
+    return logsumexp(z[n, v] for v) - z[n, y[n]]
 
 loss paired(a: float[N, H], b: float[N, H], w: float[V, H]):
     y[n, v] = sum(a[n, h] * w[v, h] for h)
@@ -54,6 +60,12 @@ def tokens(*shape, ignored=False):
     found = torch.randint(40, shape)
     found.view(-1)[1::3] = -100 if ignored else 0
     return found
+
+
+def arcface(x, centre, y):
+    cosine = F.normalize(x) @ F.normalize(centre).T
+    z = torch.where(F.one_hot(y, 40) > 0, (cosine.acos() + 0.5).cos(), cosine)
+    return F.cross_entropy(3 * z, y, reduction="none")
 
 
 def picked(hidden, weight, target):
@@ -129,6 +141,7 @@ CASES = {
         {},
         lambda x, c, y: -picked(3 * F.normalize(x), F.normalize(c), y),
     ),
+    "arcface": (lambda: (normal(21, 6), normal(40, 6), tokens(21)), {}, arcface),
     "paired": (
         lambda: (normal(21, 6), normal(21, 6), normal(40, 6)),
         {},
@@ -183,6 +196,15 @@ def test_values_and_all_gradients(name, backend, products):
     )
     assert_close(found, (wanted.detach().numpy(), gradients))
     assert len(products) > 5 or torch.cuda.is_available()
+
+
+def test_norms_after_a_product_cost_no_product_and_no_pass_down_the_tile():
+    f = OWN.arcface
+    variant = variants.variant(f.signature, variants.Wish(wrt=("x", "centre")))
+    schedules, stages = compiler.lower(f.provider.spec, f.signature, variant)
+    assert sum(len(step.tiles) + len(step.pulls) for step in stages.steps) == 3
+    reads = (explain.summarise(kernel).reads for each in schedules for kernel in each.kernels)
+    assert sum(any(name.startswith("$tile") for name in names) for names in reads) == 1
 
 
 def head(dtype=np.float32, rows=300, width=16, classes=500):

@@ -27,7 +27,7 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.printer import show
 from lossc.ir.program import Fault
 from lossc.ir.special import INT_MAX
-from lossc.passes.folds import REDUCTIONS, fold, mean_parts
+from lossc.passes.folds import REDUCTIONS, fold, is_best_of_all, mean_parts
 from lossc.passes.formulas import to_formula
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.products import ProductFinder
@@ -366,6 +366,8 @@ def _range_fault(position: Node, axis: Axis, subscript: s.Expr, read: s.Read) ->
             "a subscript must be an integer", "declare labels as int[...], or use int(x) or //"
         )
     size, position = product(axis), convert(position, "int")
+    if is_best_of_all(position, size):  # a check that read a product would need all of it
+        position = select(apply("lt", 0, size), const(0), const(-1))
     holds = in_range(position, size)
     if isinstance(subscript, s.Number) and holds is const(False) and isinstance(size, Const):
         raise subscript.at.error(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lossc.ir.build import apply, const, convert, flat_position, identity, mask, select
+from lossc.ir.build import TRUE, apply, const, convert, flat_position, identity, mask, select
 from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Index, Node
+from lossc.ir.nodes import Apply, Index, Node, Reduce, postorder
 from lossc.passes.scope import Instance
 
 REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp", "argmax", "argmin")
@@ -26,6 +26,16 @@ def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> N
         first = fold("min", over, position, apply("and", condition, is_best))
         return select(apply("eq", first, identity("min", "int")), const(-1), first)
     return reduce(function, over, select(condition, body, identity(function, body.kind)))
+
+
+def is_best_of_all(position: Node, size: Node) -> bool:
+    """True for an argmax or argmin over a whole dimension, which is in range unless that is empty."""
+    return any(
+        position is fold(f"arg{best.op}", best.over, best.body, TRUE)
+        for best in (postorder([position]) if isinstance(position, Apply) else ())
+        if isinstance(best, Reduce) and best.op in ("max", "min") and best.kind == "float"
+        if [index.size for index in best.over] == [size]
+    )
 
 
 def mean_parts(instance: Instance) -> tuple[Node, Node]:

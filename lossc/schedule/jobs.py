@@ -174,6 +174,8 @@ class Cutter:
         reached: dict[Node, set[Node]] = {}  # such folds at each node's surface
         for node in postorder(roots):
             below = set[Node]().union(*(reached[child] for child in node.children))
+            if isinstance(node, Reduce):
+                below = {fold for fold in below if not self._is_foreign(fold, node.free)}
             if isinstance(node, Reduce | Scan) and self._runs_in_a_row(node, below):
                 rows_below = Rows().union(*(self.rows[fold] for fold in below))
                 self.rows[node] = rows_of(node) - (memory.enclosed(node) - rows_below)
@@ -181,6 +183,18 @@ class Cutter:
             elif isinstance(node, Reduce | Scan | Tensor):
                 below = set()
             reached[node] = below
+
+    def _is_foreign(self, fold: Node, indices: Rows) -> bool:
+        """True for a fold that differs in each lane, and never meets one of these dimensions.
+
+        A class's norm within each sample's softmax is one. It shares no data, and is best stored.
+        """
+        met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
+        sizes = {index.size for index in indices if not self.memory.is_short(index.size)}
+        is_across = any(self.memory.is_lanes(index.size) for index in fold.free)
+        return is_across and any(
+            not any(_is_along(a, b) or _is_along(b, a) for b in met) for a in sizes
+        )
 
     def _runs_in_a_row(self, fold: Reduce | Scan, below: set[Node]) -> bool:
         if isinstance(fold, Scan):
@@ -247,6 +261,7 @@ class Cutter:
             for node in surface(*table.children)
             if isinstance(node, Reduce | Scan) and node in self.rows
             if isinstance(node, Reduce) or node.free == domain
+            if not self._is_foreign(node, domain)
         ]
 
         def merit(fold: Reduce | Scan) -> tuple[int, bool]:

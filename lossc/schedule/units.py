@@ -14,6 +14,7 @@ from lossc.ir.build import all_of, apply, const, identity, in_range, select
 from lossc.ir.indexing import fresh_indices, load
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
+    Apply,
     Index,
     Input,
     Load,
@@ -143,6 +144,7 @@ class Units:
         if view := as_view(table):
             self.aliases[name] = self.name(view[0]), view[1]
             return
+        table = self._apart_from_pulls(table)
         is_read = isinstance(table.body, Load) and is_outer(table.body.tensor)
         self._survey(table.body, self.main)
         is_crosswise = is_read and table.body in self._cuts[self.main]
@@ -159,6 +161,28 @@ class Units:
         reads = (load(Input(table.kind, table.dims, part.name), cell) for part in parts)
         joined = Table(table.kind, table.dims, "set", cell, cell, apply(_JOINS[table.op], *reads))
         self.units[name] = Unit(name, joined, 0, None, [], [part.name for part in parts])
+
+    def _apart_from_pulls(self, table: Table) -> Table:
+        """Stores the rows' values that join an operand's gradient, as those behind a norm do.
+
+        That gradient is ready only after its sweep, so they would take the product once more.
+        """
+        self._survey(table.body, self.main)
+        along = self._along[self.main]
+
+        def is_row_value(node: Node) -> bool:
+            rows = {index for places in along[node] for place in places for index in place.free}
+            return bool(rows) and node.free == rows < table.body.free
+
+        nodes = list(
+            postorder([table.body], lambda n: isinstance(n, Apply) and not is_row_value(n))
+        )
+        tensors = (node.tensor for node in nodes if isinstance(node, Load))
+        if not any(isinstance(tensor, Product) and not is_outer(tensor) for tensor in tensors):
+            return table
+        stored = {node: indexing.tabulate(node) for node in filter(is_row_value, nodes)}
+        body = rewrite([table.body], lambda node: node, stored)[table.body]
+        return Table(table.kind, table.dims, table.op, table.over, table.keys, body)
 
     def _pull(self, name: str, pull: Product) -> None:
         side = int(pull.role != "left") if self.is_crosswise else self.main
