@@ -70,6 +70,19 @@ def test_each_condition_keeps_its_rows_out_of_the_products(backend, lines, left_
     assert np.isfinite(gradient).all()
 
 
+def test_a_head_behind_a_projection_drops_its_rows_and_computes_its_logits_once(backend):
+    f = loss_of(
+        "top[t, u] = sum(tanh(z[t, v]) * d[v, u] for v)",
+        "return logsumexp(top[t, u] for u) where y[t] != -100",
+    )
+    x, w, d, y = arrays()
+    x[3], y[3] = np.nan, -100
+    _, gradients = backend.agrees(f, x, w, d, y, wrt=("x", "w", "d"))
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    (call,) = f._calls.values()
+    assert sum(len(step.tiles) for step in call.built.stages.steps) == 3  # `z` twice
+
+
 def test_a_softmax_over_a_whole_product(backend):
     f = loss_of("return logsumexp(z[t, v] for t, v) - z[0, 0]")
     backend.agrees(f, *arrays(), wrt=("x", "w"), memory_budget=1000)

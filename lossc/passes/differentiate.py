@@ -21,7 +21,8 @@ from lossc.ir.build import (
     total,
     unmask,
 )
-from lossc.ir.indexing import fresh_indices, load, reduce, scan, substitute, tabulate
+from lossc.ir.conditions import row_conditions, vanishes
+from lossc.ir.indexing import fresh_indices, has_product, load, reduce, scan, substitute, tabulate
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
     Apply,
@@ -109,12 +110,20 @@ class Backward:
                 self._add(node.args[0], self._scan_share(node, adjoint), node.free)
             case Table():
                 self._add(node.body, self._gather(node, adjoint), frozenset(node.over))
-            case Product(role="outer", left=left, right=right):
-                cell = self._cell(node)
-                gradient = Table("float", node.dims, "set", cell, cell, adjoint)
-                for role, own, other in (("left", left, right), ("right", right, left)):
-                    pull = node.of(own.dims, gradient, other, role)
-                    self._add(own, load(pull, self._cell(own)), frozenset())
+            case Product(role="outer"):
+                self._pull(node, adjoint)
+
+    def _pull(self, node: Product, adjoint: Node) -> None:
+        cell = self._cell(node)
+        gradient = Table("float", node.dims, "set", cell, cell, adjoint)
+        for side, (own, other) in enumerate([(node.left, node.right), (node.right, node.left)]):
+            pull = node.of(own.dims, gradient, other, ("left", "right")[side])
+            share = load(pull, self._cell(own))
+            if has_product(own):
+                rows = [index for index in cell if index in node.along(side, cell)]
+                places = dict(zip(rows, self._cell(own), strict=False))
+                share = mask(substitute(_live(adjoint, rows), places), share)
+            self._add(own, share, frozenset())
 
     def _scatter(self, node: Load, adjoint: Node) -> Node:
         if not (self.kept or self.has_products) and any(map(_slides, node.subscripts)):
@@ -154,6 +163,11 @@ class Backward:
         ties = scan("segment", node.index, convert(hit, "float"), level, reverse=node.reverse)
         each = apply("per", adjoint, ties)
         return mask(hit, self.transposed_scan(node, "segment", each, level))
+
+
+def _live(gradient: Node, rows: list[Index]) -> Node:
+    """The rows in which a product's gradient is not 0, so that an earlier product drops the others."""
+    return all_of(c for c in row_conditions(gradient, rows) if vanishes(gradient, const(0.0), c))
 
 
 def _slides(subscript: Node) -> bool:

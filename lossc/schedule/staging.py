@@ -53,11 +53,15 @@ def _steady(program: Program, variant: Variant, main: int) -> _Stager:
     return until_steady(program, attempt)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Step:
     level: int
     units: list[Unit]
     dims: tuple[Node, ...] | None  # those that a sweep runs along
+
+    @property
+    def products(self) -> set[Product]:
+        return {product for unit in self.units for product in unit.products}
 
 
 class _Stager:
@@ -79,7 +83,7 @@ class _Stager:
             raise UnchunkableError
         self.levels: dict[str, int] = {}
         self.steps = self._order()
-        self.sweeps = sum(len({p for u in step.units for p in u.products}) for step in self.steps)
+        self.sweeps = sum(len(step.products) for step in self.steps)
         self.built = self._build()
 
     def _level(self, name: str) -> int:
@@ -107,7 +111,7 @@ class _Stager:
 
     def _order(self) -> list[_Step]:
         """Swept units run as late as they may, where they can share a sweep and its products."""
-        units = sorted(self.cut.units.values(), key=lambda unit: -self._earliest(unit))
+        units = sorted(self.cut.units.values(), key=lambda u: (-self._earliest(u), not u.pulls))
         last = max(map(self._earliest, units), default=0) + 1
         latest = dict.fromkeys(units, last)
         steps: list[_Step] = []
@@ -121,7 +125,8 @@ class _Stager:
                 if step.dims == dims and (dims is None or step.units[0].side == unit.side)
                 if level <= step.level <= (level if dims is None else latest[unit])
             )
-            step = next(fitting, None) or _Step(level, [], dims)
+            shared = {step: len(step.products.intersection(unit.products)) for step in fitting}
+            step = max(shared, key=shared.__getitem__, default=_Step(level, [], dims))
             if not step.units:
                 steps.append(step)
             step.units.append(unit)

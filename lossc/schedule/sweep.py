@@ -6,10 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lossc.ir.build import (
-    FALSE,
     all_of,
     apply,
-    conjuncts,
     const,
     extent,
     identity,
@@ -18,6 +16,7 @@ from lossc.ir.build import (
     select,
     unravel,
 )
+from lossc.ir.conditions import row_conditions, vanishes
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
 from lossc.ir.nodes import (
     Apply,
@@ -30,7 +29,6 @@ from lossc.ir.nodes import (
     Scan,
     Symbol,
     Table,
-    Tensor,
     postorder,
 )
 from lossc.ir.peaks import terms_under
@@ -42,7 +40,6 @@ from lossc.schedule.units import UnchunkableError, Unit, Units, solve
 
 _ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
 _NAN = const(float("nan"))
-_CONDITIONS_TRIED = 8
 
 
 @dataclass
@@ -171,7 +168,7 @@ class Sweep:
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = _unpoisoned(unit.table.body)
-            vital = [c for c in _conditions(body, indices) if _vanishes(body, const(0.0), c)]
+            vital = [c for c in row_conditions(body, indices) if vanishes(body, const(0.0), c)]
             live = self._mask(indices, all_of(vital)) if vital else None
             results = self.context.program.results
             viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
@@ -230,8 +227,8 @@ class Sweep:
                 continue
             vital = [
                 condition
-                for condition in _conditions(unit.table.body, tuple(places))
-                if all(_vanishes(*term, substitute(condition, places)) for term in terms)
+                for condition in row_conditions(unit.table.body, tuple(places))
+                if all(vanishes(*term, substitute(condition, places)) for term in terms)
             ]
             if vital:
                 return self._mask(tuple(places), all_of(vital))
@@ -266,31 +263,3 @@ def _sums_under(peaks: Table) -> list[Result]:
 
 def _with_cells(part: Table, dims: tuple[Node, ...], keys: tuple[Node, ...]) -> Table:
     return Table(part.kind, dims, part.op, part.over, keys, part.body)
-
-
-def _conditions(body: Node, indices: tuple[Index, ...]) -> list[Node]:
-    """Conditions on these indices that depend on the call's inputs alone."""
-    nodes = postorder([body], lambda node: not isinstance(node, Tensor))
-    masks = [n.args[0] for n in nodes if isinstance(n, Apply) and n.op == "select"]
-    found = dict.fromkeys(c for mask in reversed(masks) for c in conjuncts(mask))
-    return [c for c in found if c.free and c.free <= set(indices) and _is_early(c)][
-        :_CONDITIONS_TRIED
-    ]
-
-
-def _is_early(condition: Node) -> bool:
-    return not any(
-        isinstance(node, Product) or (isinstance(node, Input) and node.name.startswith("$t"))
-        for node in postorder([condition])
-    )
-
-
-def _vanishes(term: Node, nothing: Node, condition: Node) -> bool:
-    """Within a fold along the condition's indices, it speaks of other rows than this one."""
-    elsewhere: dict[Node, Node] = {
-        node: node
-        for node in postorder([term])
-        if not condition.free <= node.free
-        or (isinstance(node, Scan) and node.index in condition.free)
-    }
-    return rewrite([term], lambda node: node, {**elsewhere, condition: FALSE})[term] is nothing
