@@ -75,6 +75,22 @@ def test_a_margin_or_a_prior_costs_nothing_for_each_element(name, target):
     assert costly(name) == costly("cross_entropy")
 
 
+@pytest.mark.parametrize(
+    ("body", "passes", "costly"),
+    [
+        ("logsumexp(sum(x[k, n, c] ** 2 for c) for k)", 2, 2),
+        ("logsumexp(x[k, n, c] - mean(x[k, m, c] for m) for c)", 3, 2),
+        ("sum(c * exp(x[k, n, c]) for c) / sum(exp(x[k, n, c]) for c)", 1, 1),
+    ],
+)
+def test_no_row_is_computed_again_for_a_fold_around_it(body, passes, costly):
+    f = lossc.compile(f"loss f(x: float[K, N, C]):\n return {body}").f
+    variant = variants.variant(f.signature, Wish())
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    heavy = [s for s in map(explain.summarise, schedule.kernels) if "x" in s.reads]
+    assert (len(heavy), sum(s.costly.total() for s in heavy)) == (passes, costly)
+
+
 def test_what_all_rows_share_is_divided_once():
     _, schedule = lowered("dice_loss", layout=Layout(("logits", 2), (2,)))
     (kernel,) = (k for k in schedule.kernels if schedule.results[1] in k.written("argument"))

@@ -18,7 +18,8 @@ def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | N
     if not (below := splitter.split(denominator)):
         return None
     divider = _Divider(splitter, below.log)
-    found = divider.by_factor(numerator)
+    is_a_moment = isinstance(numerator, Reduce) and _is_weighted_by_position(numerator.body)
+    found = None if may_overflow and is_a_moment else divider.by_factor(numerator)
     if not found and may_overflow:
         found = divider.throughout(numerator, DEEPEST)
         if found and any(isinstance(n, Reduce | Scan | Table) for n in postorder([below.log])):
@@ -62,6 +63,8 @@ class _Divider:
         return part and apply("mul", part.weight, exponential(subtract(part.log, self.log)))
 
     def _either(self, node: Node, depth: int) -> Node | None:
+        if _is_weighted_by_position(node):
+            return self.throughout(node, depth)
         return self.by_factor(node) or self.throughout(node, depth)
 
     def _into(self, node: Node, depth: int) -> Node | None:
@@ -103,6 +106,14 @@ class _Divider:
                     operands[side] = table_like(operand, "set", body)
                     return load(product.of(product.dims, operands[0], operands[1]), node.subscripts)
         return None
+
+
+def _is_weighted_by_position(term: Node) -> bool:
+    """As in a soft argmax, whose terms would not share the softmax if they took in log(position)."""
+    match unmask(term, const(0.0))[1]:
+        case Apply(op="mul", args=args):
+            return any(isinstance(x, Apply) and x.op == "float" and x.free for x in args)
+    return False
 
 
 def _is_sum_of_chances(node: Node) -> bool:

@@ -16,15 +16,17 @@ from lossc.schedule.jobs import Cutter, Job, Memory
 from lossc.schedule.loops import Kernel, Schedule
 from lossc.schedule.lower import Lowering
 from lossc.schedule.retry import relax_guards
+from lossc.schedule.revisits import without_revisits
 from lossc.schedule.storage import Storage
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
+    program = without_revisits(program, _memory(program, variant)[0])
     return until_steady(program, lambda spelling, _: _attempt(spelling, variant))
 
 
-def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
-    """A schedule, and the compared sums that it adds up in several orders."""
+def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]]:
+    """The layout in the program's own dimensions, and the sizes that it fixes."""
     inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
     shapes = {subject(name): result.dims for name, result in program.results.items()} | inputs
     memory, sizes = Memory(), {}
@@ -33,6 +35,12 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
         inner = tuple(dims[i] for i in variant.layout.inner)
         memory = Memory(dims, dims[variant.layout.lanes[1]], split, inner, variant.target == "c")
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
+    return memory, sizes
+
+
+def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
+    """A schedule, and the compared sums that it adds up in several orders."""
+    memory, sizes = _memory(program, variant)
     cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]
     checks = {
