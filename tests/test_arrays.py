@@ -61,6 +61,28 @@ def test_label_types(dtype, backend):
     backend.agrees(losses.nll_loss, X, Y.astype(dtype))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "real"),
+    [("i1", "f"), ("u1", "d"), ("i2", "d"), ("u4", "f"), ("i8", "f"), ("i8", "d")],
+)
+def test_integers_and_positions_convert_exactly(dtype, real):
+    f = lossc.compile("""
+        op f(x: float[N], y: int[N], z: float[N]):
+            whole[n] = y[n]
+            widened[n] = z[n]
+            place[n] = n + x[n]
+            output whole, widened, place
+            return x[n] + y[n]
+    """).f
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    y = random.integers(limits.min, limits.max, 203, dtype, endpoint=True)
+    y >>= random.integers(limits.bits, size=203, dtype=dtype)
+    y[:2] = limits.min, limits.max
+    value, outputs = f(np.zeros(203, real), y, y, outputs=("whole", "widened", "place"))
+    np.testing.assert_array_equal([value, outputs["widened"]], [y.astype(real)] * 2)
+    np.testing.assert_array_equal([outputs["whole"], outputs["place"]], [y, np.arange(203)])
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_16_bit_conversions_round_to_nearest_even(dtype, backend):
     f = lossc.compile("op f(x: float[N], y: float[N]):\n return x[n] * y[n]").f
