@@ -92,6 +92,17 @@ def test_a_columns_gradient_joins_the_one_pass(shape, backend):
     assert call.built.variant.layout.split == ((0,) if call.device is None or len(x) > 4096 else ())
 
 
+def test_a_few_long_rows_take_no_tables_and_no_split():
+    _, gradients = SCALED.value_and_grad(
+        np.ones((2, 2**20 + 1), "f"), np.zeros(2**20 + 1, "f"), wrt=("x", "s"), reduction="sum"
+    )
+    assert [np.unique(gradient).tolist() for gradient in gradients] == [[2], [-2]]
+    variant = list(SCALED._calls.values())[-1].built.variant
+    (schedule,), _ = compiler.lower(SCALED.provider.spec, SCALED.signature, variant)
+    assert not variant.layout.split
+    assert not any(kernel.written("table") for kernel in schedule.kernels)
+
+
 def test_a_package_has_the_layout_for_few_tall_columns():
     assert layout_of(SPEC.spread, (1, 50000, 10)) in variants.layouts(SPEC.spread.signature)
 

@@ -83,6 +83,13 @@ def test_a_head_behind_a_projection_drops_its_rows_and_computes_its_logits_once(
     assert sum(len(step.tiles) for step in call.built.stages.steps) == 3  # `z` twice
 
 
+def test_weighted_sums_down_the_columns_take_the_product_no_more_often(cpu):
+    f = loss_of("return log(1 + sum(d[v, 0] ** 2 * exp(z[t, v]) for t))")
+    cpu.agrees(f, *arrays(), wrt=("x", "w"))
+    (call,) = f._calls.values()
+    assert sum(len(step.tiles) for step in call.built.stages.steps) == 1
+
+
 def test_a_softmax_over_a_whole_product(backend):
     f = loss_of("return logsumexp(z[t, v] for t, v) - z[0, 0]")
     backend.agrees(f, *arrays(), wrt=("x", "w"), memory_budget=1000)

@@ -27,10 +27,11 @@ FORMULAS = {
     "weighted Cox": "log(exp(x[c]) / (sum(w[k] * exp(x[k]) for k in C if k >= c)))",
     "an exclusive scan": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k < c))",
     "weighted groups": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k * k % 3 == c))",
-    "zero inflation": "log(w[c] / 4 + (1 - w[c] / 4) * exp(-x[c]))",
+    "two components": "log(w[c] / 4 * exp(x[c]) + (1 - w[c] / 4) * exp(-x[c] ** 2 / 99))",
     "tanh": "(exp(x[c]) - exp(-x[c])) / (exp(x[c]) + exp(-x[c])) + (exp(x[c]) - 1) / (exp(x[c]) + 1)",
     "an ordinal class": "log(sigmoid(w[c] + 1 - x[c]) - sigmoid(-x[c]))",
     "probit": "log(0.5 * (1 + erf(x[c] / 8))) + log(1 - erf(x[c] / 16))",
+    "the other tail": "log(1 - (1 + erf(x[c] / 8)) / 2)",
     "a squashed action": "log(1 - tanh(x[c]) ** 2)",
     "a softplus rate": "log(softplus(x[c]))",
 }
@@ -77,6 +78,37 @@ def test_a_zero_weight_before_any_term_has_its_gradient(formula, wanted):
     np.testing.assert_allclose(gradient, wanted)
 
 
+def test_a_tiny_weight_beside_one():
+    f = lossc.compile("op f(x: float[N], w: float[N]):\n return log(1 + w[n] * exp(x[n]))").f
+    x, w = np.array([[35, 45, 30, 42, 200], [1e-14, 1e-18, 1e-20, 1e-17, 1e-9]], "f")
+    term = w * np.exp(x.astype(float))
+    np.testing.assert_allclose(f.value_and_grad(x, w), [np.log1p(term), term / (1 + term)], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        "exp(x[0]) + w[0]",
+        "sum(exp(x[k]) for k) + w[0]",
+        "sum(w[k] * exp(x[k] + 900 * (k == 0)) for k)",
+    ],
+)
+def test_a_zero_beside_vanishing_exponentials_has_its_gradient(total):
+    f = lossc.compile(f"op f(x: float[C], w: float[C]):\n return log({total} + 0.001)").f
+    _, gradient = f.value_and_grad([-900.0, -900], [0.0, 1], wrt="w")
+    np.testing.assert_allclose(gradient, [1000, 0])
+
+
+def test_a_branch_at_the_label_still_runs_in_place():
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: int[N]):
+            return softplus(-x[n, c]) * tanh(x[n, c]) if c == y[n] else softplus(x[n, c])
+    """).f
+    x, y = np.random.default_rng(0).standard_normal((40, 80), "f"), np.arange(40)
+    _, wanted = f.value_and_grad(x, y)
+    np.testing.assert_array_equal(f.value_and_grad(x, y, out=x)[1], wanted)
+
+
 def test_padding_of_zero_weight_and_a_row_of_nothing():
     f = lossc.compile("""
         op f(x: float[N, C], w: float[N, C], m: bool[N, C]):
@@ -93,7 +125,7 @@ def test_padding_of_zero_weight_and_a_row_of_nothing():
 
 
 def test_a_normal_tail_in_float64():
-    x = np.array([7.9, 8.01, 12, 1e3])
+    x = np.array([8, 23.9, 24.01, 30, 1e3])
     found = lossc.compile("op f(x: float[N]):\n return log(erfc(x[n]))").f(x)
     np.testing.assert_allclose(found, [float(mpmath.log(mpmath.erfc(v))) for v in x], 1e-15)
 

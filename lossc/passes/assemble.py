@@ -50,7 +50,7 @@ class Assembly:
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
             "checked": lambda program: program,
-            "stabilised": lambda program: stabilise(program, self.rewrites.append),
+            "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "pinned": pin_to_labels,
             "differentiated": self._differentiate,
         }

@@ -12,19 +12,21 @@ from lossc.ir.program import Program
 
 
 def pin_to_labels(program: Program) -> Program:
-    return program.rewrite(_pinned)
+    """Only where that label's value is needed anyway, so that `out=` may still be the input."""
+    needed = set(postorder(program.roots))
+    return program.rewrite(lambda node: _pinned(node, needed))
 
 
-def _pinned(node: Node) -> Node:
+def _pinned(node: Node, needed: set[Node]) -> Node:
     if not (isinstance(node, Apply) and node.op == "select" and node.kind == "float"):
         return node
     condition, then, otherwise = node.args
     for test in conjuncts(condition):
-        then = _at_label(test, "eq", then, otherwise)
-    return select(condition, then, _at_label(condition, "ne", otherwise, then))
+        then = _at_label(test, "eq", then, otherwise, needed)
+    return select(condition, then, _at_label(condition, "ne", otherwise, then, needed))
 
 
-def _at_label(test: Node, op: str, branch: Node, other: Node) -> Node:
+def _at_label(test: Node, op: str, branch: Node, other: Node, needed: set[Node]) -> Node:
     if isinstance(test, Apply) and test.op == op:
         for index, label in itertools.permutations(test.args):
             is_label = isinstance(label, Load) and index not in label.free
@@ -33,7 +35,8 @@ def _at_label(test: Node, op: str, branch: Node, other: Node) -> Node:
                 and is_label
                 and _costly(branch, index) - _costly(other, index)
             ):
-                return substitute(branch, {index: label})
+                pinned = substitute(branch, {index: label})
+                return pinned if pinned in needed else branch
     return branch
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from lossc.ir.build import apply, const, equals, mask, unmask
+from lossc.ir.build import apply, const, convert, equals, mask, unmask
 from lossc.ir.indexing import load, reduce, substitute
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Product, Reduce, Scan, Table, postorder
 from lossc.passes.logarithms import NOTHING, exponential, subtract, table_like
-from lossc.passes.weighted import DEEPEST, Splitter
+from lossc.passes.weighted import DEEPEST, Splitter, runs_down_a_product
 
 
 def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | None:
@@ -21,10 +21,11 @@ def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | N
     is_a_moment = isinstance(numerator, Reduce) and _is_weighted_by_position(numerator.body)
     found = None if may_overflow and is_a_moment else divider.by_factor(numerator)
     if not found and may_overflow:
-        found = divider.throughout(numerator, DEEPEST)
+        found = divider.throughout(numerator, DEEPEST - 1)
         if found and any(isinstance(n, Reduce | Scan | Table) for n in postorder([below.log])):
             # A sum of nothing must still give 0 / 0, where zero would now win.
-            found = apply("div", found, apply("lt", NOTHING, below.log))
+            one_or_zero = convert(apply("lt", NOTHING, below.log), "float")
+            found = apply("div", found, one_or_zero)
     if not found and isinstance(below.log, Apply) and below.log.op == "softplus":
         found = apply("mul", numerator, divider.reciprocal)
     return found and apply("div", found, below.weight)
@@ -86,7 +87,7 @@ class _Divider:
             case Apply(op="select", args=(kept, x, Const(value=0))):
                 found = self._either(x, depth)
                 return found and mask(kept, found)
-            case Reduce(op="sum"):
+            case Reduce(op="sum") if not runs_down_a_product(node):
                 found = self._either(node.body, depth)
                 return found and reduce("sum", node.over, found)
             case Load(tensor=Product(role="outer") as product):

@@ -14,7 +14,6 @@ from lossc.passes.quotients import quotient
 from lossc.passes.weighted import Splitter, Weighted, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
-_HEADROOM = 20.0
 _QUOTIENT = "a quotient of exponentials is one exponential"
 
 
@@ -25,15 +24,15 @@ class Rewrite:
     after: Node
 
 
-def stabilise(program: Program, note: Callable[[Rewrite], None] = lambda rewrite: None) -> Program:
-    return program.rewrite(_Stabiliser(note).visit)
+def stabilise(program: Program, real: str, note: Callable[[Rewrite], None]) -> Program:
+    return program.rewrite(_Stabiliser(real, note).visit)
 
 
 class _Stabiliser:
-    def __init__(self, note: Callable[[Rewrite], None]) -> None:
+    def __init__(self, real: str, note: Callable[[Rewrite], None]) -> None:
         self.note = note
         self.logs = Logarithms()
-        self.splitter = Splitter(self.logs)
+        self.splitter = Splitter(self.logs, real)
 
     def visit(self, node: Node) -> Node:
         if found := self._rewrite(node):
@@ -52,7 +51,9 @@ class _Stabiliser:
                 return self._rewrite_log(self.visit(apply("sub", 1.0, x)))
             case "log1p", (x,) if log := self.logs.log(x):
                 return "log(1 + exp(x)) is softplus(x)", apply("softplus", log)
-            case "log1p", (x,) if self.logs.may_overflow(x) and (part := self.splitter.split(x)):
+            case "log1p", (x,) if self.logs.may_overflow(x) and (
+                part := self.splitter.beside_one(x)
+            ):
                 return "log(1 + w * exp(x)) is shifted where x is large", _shifted_log1p(part)
             case "exp", (Apply(op="log_sigmoid", args=(x,)),):
                 return "exp(log_sigmoid(x)) is sigmoid(x)", apply("sigmoid", x)
@@ -67,6 +68,12 @@ class _Stabiliser:
                 halves = (apply("sigmoid", apply("mul", sign, angle)) for sign in (2.0, -2.0))
                 product = apply("mul", 4.0, apply("mul", *halves))
                 return "1 - tanh(x) ** 2 is 4 * sigmoid(2 * x) * sigmoid(-2 * x)", product
+            case "sub", (
+                Const(value=1),
+                Apply(op="mul", args=(Const(value=0.5), Apply(op="erfc", args=(x,)))),
+            ):
+                other_tail = apply("mul", 0.5, apply("erfc", apply("neg", x)))
+                return "1 - erfc(x) / 2 is erfc(-x) / 2", other_tail
             case "sub", (Const(value=1), Apply(op="erf", args=(x,))):
                 return "1 - erf(x) is erfc(x)", apply("erfc", x)
             case "add", (
@@ -133,9 +140,10 @@ class _Stabiliser:
 
 def _shifted_log1p(part: Weighted) -> Node:
     """Exactly as written, until the exponential has grown far past 1."""
-    excess = apply("sub", part.log, _HEADROOM)
+    excess = apply("sub", part.log, _NEGLIGIBLE)
     is_large = apply("and", apply("lt", 0, excess), apply("lt", excess, math.inf))
-    shift = apply("stop_gradient", mask(apply("and", part.counts, is_large), excess))
+    stays_above_one = apply("lt", math.exp(-_NEGLIGIBLE), part.weight)
+    shift = apply("stop_gradient", mask(apply("and", stays_above_one, is_large), excess))
     rest = apply("sub", apply("exp", apply("neg", shift)), 1.0)
     return apply("add", shift, apply("log1p", apply("add", part.under(shift), rest)))
 

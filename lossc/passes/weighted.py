@@ -1,17 +1,19 @@
 """Splits an expression into weight * exp(log), where the weight may be zero or negative.
 
-A term of weight zero never sets the scale, since it may be padding. Each split is exact for any
-scale, so the gradient of a zero weight is right too.
+A term of weight zero never sets the scale, since it may be padding. It is still computed, for the
+sake of its weight's gradient.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from lossc.ir.build import all_of, apply, const, equals, mask, select, unmask
+from lossc.ir.build import TRUE, all_of, apply, const, equals, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan
-from lossc.ir.nodes import Apply, Load, Node, Reduce, Scan, Table, postorder
+from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, Scan, Table, postorder
 from lossc.passes.logarithms import (
     NOTHING,
     Logarithms,
@@ -22,7 +24,8 @@ from lossc.passes.logarithms import (
 )
 
 DEEPEST = 10  # shared subexpressions can make the terms of a deep formula countless
-_FAR_TAIL, _TAIL_TERMS = 8.0, 16  # the next term is then below float64's rounding
+# Where erfc is about to underflow, and how many terms of its series reach the rounding from there.
+_TAILS = {"float32": (8.0, 4), "float64": (24.0, 7)}
 _ZERO, _ONE = const(0.0), const(1.0)
 
 
@@ -32,7 +35,8 @@ class Weighted(NamedTuple):
 
     @property
     def counts(self) -> Node:
-        return apply("ne", self.weight, 0)
+        """A plain term always does, so that the scale never sinks far below it."""
+        return TRUE if self.log is _ZERO else apply("ne", self.weight, 0)
 
     def under(self, log: Node) -> Node:
         """Its value over exp(log)."""
@@ -40,80 +44,138 @@ class Weighted(NamedTuple):
 
 
 class Splitter:
-    def __init__(self, logs: Logarithms) -> None:
-        self.logs = logs
-        self._settled: set[Node] = set()  # weights that have been shifted into range
+    """With `floored`, no sum is scaled up: beside a plain term that would gain nothing."""
 
-    def split(self, node: Node, depth: int = DEEPEST) -> Weighted | None:
+    def __init__(self, logs: Logarithms, real: str) -> None:
+        self.logs, self._tail = logs, _TAILS[real]
+        self._settled: set[Node] = set()  # weights that it made, whose exponentials are in range
+
+    def split(self, node: Node, depth: int = DEEPEST, floored: bool = False) -> Weighted | None:
         """None if it has no exponential to take out."""
         if log := self.logs.log(node):
             return Weighted(_ONE, log)
         if node.kind != "float" or node in self._settled or not depth:
             return None
-        found = (self._apply if isinstance(node, Apply) else self._fold)(node, depth - 1)
-        if found and found.weight.children:
+        if depth < DEEPEST and runs_down_a_product(node):
+            return None
+        found = (
+            self._apply(node, depth - 1, floored)
+            if isinstance(node, Apply)
+            else self._fold(node, depth - 1, floored)
+        )
+        if found:
             self._settled.add(found.weight)
         return found
 
-    def _operands(self, nodes: tuple[Node, ...], depth: int) -> list[Weighted]:
-        """Empty if none has an exponential."""
-        parts = [self.split(node, depth) for node in nodes]
-        pairs = zip(parts, nodes, strict=True)
-        return [part or Weighted(node, _ZERO) for part, node in pairs] if any(parts) else []
+    def beside_one(self, node: Node) -> Weighted | None:
+        return self.split(node, DEEPEST - 1, floored=True)
 
-    def _apply(self, node: Node, depth: int) -> Weighted | None:
-        assert isinstance(node, Apply)
+    def _apply(self, node: Apply, depth: int, floored: bool) -> Weighted | None:
+        split = functools.partial(self.split, depth=depth, floored=floored)
         match node.op, node.args:
-            case "neg", (x,) if part := self.split(x, depth):
+            case "neg", (x,) if part := split(x):
                 return Weighted(apply("neg", part.weight), part.log)
-            case "per", (x, count) if part := self.split(x, depth):
+            case "per", (x, count) if part := split(x):
                 return Weighted(apply("per", part.weight, count), part.log)
             case "pow", (x, power) if part := self.split(x, depth):
                 return Weighted(apply("pow", part.weight, power), apply("mul", power, part.log))
-            case "sqrt", (x,) if part := self.split(x, depth):
+            case "sqrt", (x,) if part := split(x):
                 return Weighted(apply("sqrt", part.weight), apply("mul", 0.5, part.log))
-            case "mul", _ if parts := self._operands(node.args, depth):
+            case "mul", _ if parts := _filled(map(split, node.args), node.args):
                 a, b = parts
                 return Weighted(apply("mul", a.weight, b.weight), apply("add", a.log, b.log))
-            case "div", (x, whole) if parts := self._operands(node.args, depth):
+            case "div", (x, whole) if parts := _filled(
+                [split(x), self.split(whole, depth)], node.args
+            ):
                 a, b = parts
                 if b.weight is whole and x in postorder([whole]):
                     return None  # a share of a mixture, in which the roundings cancel
                 return Weighted(apply("div", a.weight, b.weight), subtract(a.log, b.log))
-            case "select", (kept, a, b) if parts := self._operands((a, b), depth):
+            case "select", (kept, *branches) if parts := _filled(map(split, branches), branches):
                 return Weighted(*(select(kept, *pair) for pair in zip(*parts, strict=True)))
-            case "sub", (Apply(op="sigmoid", args=(a,)), Apply(op="sigmoid", args=(b,))):
-                return _chance_between(b, a)
+            case "sub", (Apply(op="sigmoid", args=(high,)), Apply(op="sigmoid", args=(low,))):
+                return _chance_between(low, high)
             case "erfc", (x,):
-                return _normal_tail(x)
+                return _normal_tail(x, *self._tail)
             case "expm1", (x,) if self.logs.may_overflow(node):
                 is_large = apply("lt", 0, x)
                 return Weighted(_distance_from_one(x, is_large), mask(is_large, x))
-            # A mixture of chances cannot overflow, and splitting it would double their cost.
-            case "add" | "sub", _ if self.logs.may_overflow(node):
-                parts = self._operands(node.args, depth)
-                return _sum_of_two(node.op, *parts) if parts else None
+            case "add" | "sub", _:
+                return self._sum(node, depth, floored)
         return None
 
-    def _fold(self, node: Node, depth: int) -> Weighted | None:
+    def _sum(self, node: Apply, depth: int, floored: bool) -> Weighted | None:
+        """Splitting doubles the cost, so it spares chances and a lone exponential beside a number."""
+        exponentials = list(filter(self.logs.may_overflow, node.args))
+        has_plain_term = len(exponentials) < len(node.args)
+        if not exponentials or (has_plain_term and not has_fold(*exponentials)):
+            return None
+        found = [self.split(x, depth, floored or has_plain_term) for x in node.args]
+        if not (all(found) or (any(found) and has_fold(*exponentials))):
+            return None
+        return _sum_of_two(node.op, *_filled(found, node.args))
+
+    def _fold(self, node: Node, depth: int, floored: bool) -> Weighted | None:
+        def term_of(body: Node) -> tuple[Node, Weighted] | None:
+            conditions, value = unmask(body, _ZERO)
+            term = self.split(value, depth, floored)
+            return term and (all_of(conditions), term)
+
+        def scale(peak: Node) -> Node:
+            return _finite(apply("max", peak, 0.0) if floored else peak)
+
         match node:
-            case Reduce(op="sum") if found := self._term(node.body, depth):
+            case Reduce(op="sum") if found := term_of(node.body):
                 kept, term = found
-                peak = _finite(reduce("peak", node.over, _candidate(kept, term)))
+                peak = scale(reduce("peak", node.over, _candidate(kept, term)))
                 return Weighted(reduce("sum", node.over, mask(kept, term.under(peak))), peak)
-            case Scan(op="sum") if found := self._term(node.args[0], depth):
-                return _running_sum(node, *found)
-            case Load(tensor=Table(op="set") as table) if part := self.split(table.body, depth):
-                return Weighted(*(load(table_like(table, "set", x), node.subscripts) for x in part))
-            case Load(tensor=Table(op="sum") as table) if not is_shifted(table):
-                found = self._term(table.body, depth)
-                return found and _histogram(node, table, *found)
+            case Scan(op="sum") if found := term_of(node.args[0]):
+                return _running_sum(node, *found, _ZERO if floored else _lowest(node, *found))
+            case Load(tensor=Table(op="set") as table):
+                part = self.split(table.body, depth, floored)
+                return part and Weighted(
+                    *(load(table_like(table, "set", x), node.subscripts) for x in part)
+                )
+            case Load(tensor=Table(op="sum") as table) if not is_shifted(table) and (
+                found := term_of(table.body)
+            ):
+                kept, term = found
+                peaks = table_like(table, "peak", _candidate(kept, term))
+                sums = table_like(
+                    table, "sum", mask(kept, term.under(scale(load(peaks, table.keys))))
+                )
+                return Weighted(load(sums, node.subscripts), scale(load(peaks, node.subscripts)))
         return None
 
-    def _term(self, body: Node, depth: int) -> tuple[Node, Weighted] | None:
-        conditions, value = unmask(body, _ZERO)
-        term = self.split(value, depth)
-        return term and (all_of(conditions), term)
+
+def _filled(parts: Iterable[Weighted | None], nodes: Iterable[Node]) -> list[Weighted]:
+    """With each node that was not split as its own weight. Empty if none was."""
+    pairs = list(zip(parts, nodes, strict=True))
+    is_any_split = any(part for part, _ in pairs)
+    return [part or Weighted(node, _ZERO) for part, node in pairs] if is_any_split else []
+
+
+def has_fold(*roots: Node) -> bool:
+    """Outside their exponents."""
+    nodes = postorder(
+        roots, lambda node: isinstance(node, Apply | Load) and getattr(node, "op", "") != "exp"
+    )
+    return any(isinstance(node, Reduce | Scan | Table) for node in nodes)
+
+
+def runs_down_a_product(node: Node) -> bool:
+    """Waiting for the peak of such a sum would take the matrix product once more."""
+    if not isinstance(node, Reduce):
+        return False
+    reads = (
+        n for n in postorder([node], lambda n: not isinstance(n, Product)) if isinstance(n, Load)
+    )
+    return any(
+        not place.free.isdisjoint(node.over)
+        for read in reads
+        if isinstance(read.tensor, Product)
+        for place in read.tensor.across(1, read.subscripts)
+    )
 
 
 def logarithm(part: Weighted) -> Node:
@@ -122,8 +184,7 @@ def logarithm(part: Weighted) -> Node:
             log_weight = apply("neg", apply("log", divisor))
         case weight:
             log_weight = apply("log", weight)
-    is_finite = isinstance(part.log, Apply) and part.log is _finite(part.log.args[-1])
-    return apply("add", part.log if is_finite else mask(part.counts, part.log), log_weight)
+    return apply("add", mask(part.counts, part.log), log_weight)
 
 
 def _finite(peak: Node) -> Node:
@@ -149,12 +210,12 @@ def _chance_between(low: Node, high: Node) -> Weighted:
     return Weighted(_distance_from_one(width, is_ordered), apply("add", *logs))
 
 
-def _normal_tail(x: Node) -> Weighted:
+def _normal_tail(x: Node, start: float, terms: int) -> Weighted:
     """Far out, erfc(x) is exp(-x ** 2) times an asymptotic series."""
-    is_far, square = apply("lt", _FAR_TAIL, x), apply("mul", x, x)
+    is_far, square = apply("lt", start, x), apply("mul", x, x)
     step: Node = apply("div", 0.5, square)
     series: Node = _ONE
-    for odd in range(2 * _TAIL_TERMS - 1, 0, -2):
+    for odd in range(2 * terms - 1, 0, -2):
         series = apply("sub", 1.0, apply("mul", apply("mul", odd, step), series))
     far = apply("div", series, apply("mul", math.sqrt(math.pi), x))
     return Weighted(select(is_far, far, apply("erfc", x)), mask(is_far, apply("neg", square)))
@@ -178,19 +239,16 @@ def _with_a_scale(term: Weighted) -> Weighted:
     return Weighted(mask(has_scale, term.weight), mask(has_scale, term.log))
 
 
-def _running_sum(node: Scan, kept: Node, term: Weighted) -> Weighted:
-    """Until a term counts, the level is the lowest of all: at -inf, gradients would be lost."""
+def _lowest(node: Scan, kept: Node, term: Weighted) -> Node:
+    """The level until a term counts. At -inf, the gradients of zero weights would be lost."""
     is_finite = apply("and", kept, apply("lt", apply("abs", term.log), math.inf))
     negated = _candidate(is_finite, Weighted(term.weight, apply("neg", term.log)))
-    lowest = apply("neg", _finite(reduce("peak", [node.index], negated)))
+    return apply("neg", _finite(reduce("peak", [node.index], negated)))
+
+
+def _running_sum(node: Scan, kept: Node, term: Weighted, lowest: Node) -> Weighted:
     peak = scan("peak", node.index, _candidate(kept, term), reverse=node.reverse)
     level = apply("max", peak, lowest)
     step = mask(kept, apply("mul", term.weight, apply("exp", apply("gap", term.log, level))))
     total = scan("decay", node.index, step, level, reverse=node.reverse)
     return Weighted(as_far_as(node, total, _ZERO), as_far_as(node, level, _ZERO))
-
-
-def _histogram(node: Load, table: Table, kept: Node, term: Weighted) -> Weighted:
-    peaks = table_like(table, "peak", _candidate(kept, term))
-    sums = table_like(table, "sum", mask(kept, term.under(_finite(load(peaks, table.keys)))))
-    return Weighted(load(sums, node.subscripts), _finite(load(peaks, node.subscripts)))

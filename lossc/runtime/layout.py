@@ -43,7 +43,7 @@ _GPU = _Thresholds(
     strided_row=2**12 + 1,
     short_row=SHORT_ROW,
 )
-_LARGE_CALL = 2**16
+_LARGE_CALL, _HUGE_CALL = 2**16, 2**20
 SHORTEST_RUN = 8
 _HALF_A_TILE = 16
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -119,6 +119,7 @@ def choose_layout(
         tuple(axis.number for axis in axes if axis.is_folded and is_too_long(axis)),
         tuple((axis.number, axis.size) for axis in axes if can_fix and is_fixed(axis)),
         tuple(axis.number for axis in inner),
+        tuple(a.number for a in axes if a.size < SHORTEST_RUN and elements > _HUGE_CALL * a.size),
     )
 
 
@@ -138,7 +139,7 @@ def _measure(
         run,
         (run != 1 and abs(lead.strides_of(number)[axis])) or math.inf,
         dim.is_group,
-        dim.text in folded,
+        dim.text in (folded if math.prod(shape) >= SHORTEST_RUN else signature.folded_dims),
         dim.text in signature.sequential_dims,
         dim.text in merged,
     )

@@ -93,6 +93,7 @@ class Layout:
     split: tuple[int, ...] = ()  # its dimensions that are too long to fold within one task
     sizes: tuple[tuple[int, int], ...] = ()  # its short dimensions whose size the code may assume
     inner: tuple[int, ...] = ()  # short ones that make up a row, whether or not they are folded
+    thin: tuple[int, ...] = ()  # those across which a table would save little, and be large
 
 
 @dataclass(frozen=True)

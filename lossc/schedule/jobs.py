@@ -41,6 +41,7 @@ class Memory:
     split: tuple[Node, ...] = ()
     inner: tuple[Node, ...] = ()
     can_nest: bool = False
+    thin: tuple[Node, ...] = ()
 
     def is_lanes(self, size: Node) -> bool:
         return self.lanes is not None and _is_along(size, self.lanes)
@@ -153,7 +154,7 @@ def _repeated(roots: Iterable[Node], loops: Rows, innermost: Rows, memory: Memor
         node
         for node in costly
         if node.free and memory.nest(innermost)[-1] in node.free
-        if not all(memory.is_short(index.size) for index in loops - node.free)
+        if not all(memory.is_short(i.size) or i.size in memory.thin for i in loops - node.free)
         if len(node.free) == 1 or node.free in reads[node]
     }
 

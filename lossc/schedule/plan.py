@@ -33,7 +33,9 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
     if variant.layout.lanes and (dims := shapes.get(variant.layout.lanes[0])):
         split = tuple(dims[i] for i in variant.layout.split)
         inner = tuple(dims[i] for i in variant.layout.inner)
-        memory = Memory(dims, dims[variant.layout.lanes[1]], split, inner, variant.target == "c")
+        thin = tuple(dims[i] for i in variant.layout.thin)
+        lanes = dims[variant.layout.lanes[1]]
+        memory = Memory(dims, lanes, split, inner, variant.target == "c", thin)
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     return memory, sizes
 
