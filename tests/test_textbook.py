@@ -25,7 +25,7 @@ FORMULAS = {
     "N pairs": "log(1 + sum(w[k] * exp(x[k]) for k in C)) * c + log(1 + w[c] * exp(x[c]))",
     "a mixture density": "log(sum(w[k] * exp(-x[k] ** 2 / 50) / (k + 1) for k in C)) * c",
     "weighted Cox": "log(exp(x[c]) / (sum(w[k] * exp(x[k]) for k in C if k >= c)))",
-    "an exclusive scan": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k < c))",
+    "a scan beside a number": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k <= c))",
     "weighted groups": "log(w[1] + sum(w[k] * exp(x[k]) for k in C if k * k % 3 == c))",
     "two components": "log(w[c] / 4 * exp(x[c]) + (1 - w[c] / 4) * exp(-x[c] ** 2 / 99))",
     "tanh": "(exp(x[c]) - exp(-x[c])) / (exp(x[c]) + exp(-x[c])) + (exp(x[c]) - 1) / (exp(x[c]) + 1)",

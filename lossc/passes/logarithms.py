@@ -76,8 +76,7 @@ class Logarithms:
             case Reduce(op="sum") if log := self.log(node.body):
                 return reduce("logsumexp", node.over, log)
             case Scan(op="sum") if log := self.log(node.args[0]):
-                running = scan("logsumexp", node.index, log, reverse=node.reverse)
-                return as_far_as(node, running, NOTHING)
+                return _log_scan(node, log)
             case Load(tensor=Table(op="sum" | "set") as table) if not is_shifted(table):
                 log = self.log(table.body)
                 return log and _log_table(node, table, log)
@@ -92,13 +91,13 @@ def is_shifted(table: Table) -> bool:
     return False
 
 
-def as_far_as(node: Scan, running: Node, nothing: Node) -> Node:
-    """An inclusive running value, at the last term that this scan takes."""
+def _log_scan(node: Scan, log: Node) -> Node:
+    running = scan("logsumexp", node.index, log, reverse=node.reverse)
     if not node.exclusive:
         return running
     place = apply("add", node.index, 1 if node.reverse else -1)
     has_terms = apply("lt", place, node.index.size) if node.reverse else apply("le", 0, place)
-    return select(has_terms, substitute(running, {node.index: place}), nothing)
+    return select(has_terms, substitute(running, {node.index: place}), NOTHING)
 
 
 def table_like(table: Table, op: str, body: Node) -> Table:

@@ -17,7 +17,6 @@ from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, Scan, Table, post
 from lossc.passes.logarithms import (
     NOTHING,
     Logarithms,
-    as_far_as,
     is_shifted,
     subtract,
     table_like,
@@ -129,7 +128,7 @@ class Splitter:
                 kept, term = found
                 peak = scale(reduce("peak", node.over, _candidate(kept, term)))
                 return Weighted(reduce("sum", node.over, mask(kept, term.under(peak))), peak)
-            case Scan(op="sum") if found := term_of(node.args[0]):
+            case Scan(op="sum", exclusive=False) if found := term_of(node.args[0]):
                 return _running_sum(node, *found, _ZERO if floored else _lowest(node, *found))
             case Load(tensor=Table(op="set") as table):
                 part = self.split(table.body, depth, floored)
@@ -250,5 +249,4 @@ def _running_sum(node: Scan, kept: Node, term: Weighted, lowest: Node) -> Weight
     peak = scan("peak", node.index, _candidate(kept, term), reverse=node.reverse)
     level = apply("max", peak, lowest)
     step = mask(kept, apply("mul", term.weight, apply("exp", apply("gap", term.log, level))))
-    total = scan("decay", node.index, step, level, reverse=node.reverse)
-    return Weighted(as_far_as(node, total, _ZERO), as_far_as(node, level, _ZERO))
+    return Weighted(scan("decay", node.index, step, level, reverse=node.reverse), level)
