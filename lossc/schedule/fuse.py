@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from lossc.ir.nodes import Input, Table
-from lossc.schedule.jobs import Cutter, Job, Rows
+from lossc.schedule.jobs import Cutter, Job
+from lossc.schedule.memory import Rows
 
 
 @dataclass(eq=False)

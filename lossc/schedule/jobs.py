@@ -9,88 +9,23 @@ then *nested*: it runs within the row's loops over them, and the folds around it
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lossc.ir.nodes import (
     Apply,
-    Const,
     Index,
     Input,
     Load,
     Node,
     Reduce,
     Scan,
-    Symbol,
     Table,
     Tensor,
-    in_order,
     postorder,
 )
 from lossc.ir.primitives import PRIMITIVES
-
-Rows = frozenset[Index]
-
-
-@dataclass(frozen=True)
-class Memory:
-    """The runtime's `Layout`, in the program's own dimensions."""
-
-    order: tuple[Node, ...] = ()  # the largest input's dimensions
-    lanes: Node | None = None
-    split: tuple[Node, ...] = ()
-    inner: tuple[Node, ...] = ()
-    can_nest: bool = False
-    thin: tuple[Node, ...] = ()
-
-    def is_lanes(self, size: Node) -> bool:
-        return self.lanes is not None and _is_along(size, self.lanes)
-
-    def is_split(self, index: Index) -> bool:
-        return any(_is_along(index.size, dim) for dim in self.split)
-
-    def is_short(self, size: Node) -> bool:
-        is_inner = any(_is_along(size, dim) for dim in self.inner)
-        return (is_inner or is_few(size)) and not self.is_lanes(size)
-
-    def _place(self, index: Index) -> int:
-        return max(
-            (i for i, dim in enumerate(self.order) if _is_along(index.size, dim)), default=-1
-        )
-
-    def nest(self, indices: Rows, nested: Collection[Node] = ()) -> tuple[Index, ...]:
-        """The loop order, outermost first, in which no `nested` fold is computed twice."""
-
-        def depth(index: Index) -> tuple[int, bool, int]:
-            lacking = sum(index not in fold.free for fold in nested)
-            return lacking, self.is_lanes(index.size), self._place(index)
-
-        return tuple(sorted(in_order(indices), key=depth))
-
-    def enclosed(self, fold: Reduce | Scan) -> Rows:
-        """The free indices for each of which the fold would otherwise gather the same lanes again."""
-        if not (self.can_nest and isinstance(fold, Reduce)):
-            return frozenset()
-        is_across = any(self.is_lanes(index.size) for index in fold.free)
-        if not is_across or any(self.is_lanes(index.size) for index in fold.over):
-            return frozenset()
-        is_gathered = self.lanes is not self.order[-1]
-        folded = {index.size for index in fold.over}
-        return frozenset(
-            i
-            for i in fold.free
-            if not (self.is_lanes(i.size) or self.is_split(i))
-            if self.is_short(i.size) or (is_gathered and (self._place(i) < 0 or i.size in folded))
-        )
-
-
-def is_few(size: Node) -> bool:
-    return isinstance(size, Const) and 0 < size.value <= 16
-
-
-def _is_along(size: Node, dim: Node) -> bool:
-    """True for the dimension itself, and for a range narrowed from it."""
-    return size is dim or (isinstance(dim, Symbol) and dim in postorder([size]))
+from lossc.schedule.memory import Memory, Rows
 
 
 @dataclass(eq=False)
@@ -176,7 +111,7 @@ class Cutter:
         for node in postorder(roots):
             below = set[Node]().union(*(reached[child] for child in node.children))
             if isinstance(node, Reduce):
-                below = {fold for fold in below if not self._is_foreign(fold, node.free)}
+                below = {fold for fold in below if not self.memory.is_foreign(fold, node.free)}
             if isinstance(node, Reduce | Scan) and self._runs_in_a_row(node, below):
                 rows_below = Rows().union(*(self.rows[fold] for fold in below))
                 self.rows[node] = rows_of(node) - (memory.enclosed(node) - rows_below)
@@ -184,18 +119,6 @@ class Cutter:
             elif isinstance(node, Reduce | Scan | Tensor):
                 below = set()
             reached[node] = below
-
-    def _is_foreign(self, fold: Node, indices: Rows) -> bool:
-        """True for a fold that differs in each lane, and never meets one of these dimensions.
-
-        A class's norm within each sample's softmax is one. It shares no data, and is best stored.
-        """
-        met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
-        sizes = {index.size for index in indices if not self.memory.is_short(index.size)}
-        is_across = any(self.memory.is_lanes(index.size) for index in fold.free)
-        return is_across and any(
-            not any(_is_along(a, b) or _is_along(b, a) for b in met) for a in sizes
-        )
 
     def _runs_in_a_row(self, fold: Reduce | Scan, below: set[Node]) -> bool:
         if isinstance(fold, Scan):
@@ -262,7 +185,7 @@ class Cutter:
             for node in surface(*table.children)
             if isinstance(node, Reduce | Scan) and node in self.rows
             if isinstance(node, Reduce) or node.free == domain
-            if not self._is_foreign(node, domain)
+            if not self.memory.is_foreign(node, domain)
         ]
 
         def merit(fold: Reduce | Scan) -> tuple[int, bool]:

@@ -31,7 +31,8 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 from lossc.schedule.demand import Demand, demands, row_shortcut
 from lossc.schedule.fuse import Group
-from lossc.schedule.jobs import Memory, surface
+from lossc.schedule.jobs import surface
+from lossc.schedule.memory import Memory
 from lossc.schedule.storage import Storage, identifier
 
 Nest = tuple[Index, ...]

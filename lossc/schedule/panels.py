@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
-from lossc.schedule.jobs import is_few
+from lossc.schedule.memory import is_few
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant, subject
 from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
 from lossc.schedule.fuse import Group, complete, fuse
-from lossc.schedule.jobs import Cutter, Job, Memory
+from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.loops import Kernel, Schedule
 from lossc.schedule.lower import Lowering
+from lossc.schedule.memory import Memory
 from lossc.schedule.retry import relax_guards
 from lossc.schedule.revisits import without_revisits
 from lossc.schedule.storage import Storage

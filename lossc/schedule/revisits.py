@@ -9,7 +9,8 @@ from lossc.ir.build import identity, unmask
 from lossc.ir.indexing import tabulate
 from lossc.ir.nodes import Apply, Input, Load, Node, Reduce, postorder
 from lossc.ir.program import Program
-from lossc.schedule.jobs import Cutter, Memory, surface
+from lossc.schedule.jobs import Cutter, surface
+from lossc.schedule.memory import Memory
 
 
 def without_revisits(program: Program, memory: Memory) -> Program:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from lossc.ir.nodes import Index, Input, Kind, Node, Scan, Tensor
 from lossc.runtime.variant import Variant, result_dtype
-from lossc.schedule.jobs import Job, Memory
+from lossc.schedule.jobs import Job
 from lossc.schedule.loops import Buffer
+from lossc.schedule.memory import Memory
 
 
 def identifier(text: str) -> str:

@@ -1,0 +1,83 @@
+"""What a layout means for a program's indices: which are lanes, which are short, how loops nest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from lossc.ir.nodes import Const, Index, Node, Reduce, Scan, Symbol, in_order, postorder
+
+Rows = frozenset[Index]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The runtime's `Layout`, in the program's own dimensions."""
+
+    order: tuple[Node, ...] = ()  # the largest input's dimensions
+    lanes: Node | None = None
+    split: tuple[Node, ...] = ()
+    inner: tuple[Node, ...] = ()
+    can_nest: bool = False
+    thin: tuple[Node, ...] = ()
+
+    def is_lanes(self, size: Node) -> bool:
+        return self.lanes is not None and _is_along(size, self.lanes)
+
+    def is_split(self, index: Index) -> bool:
+        return any(_is_along(index.size, dim) for dim in self.split)
+
+    def is_short(self, size: Node) -> bool:
+        is_inner = any(_is_along(size, dim) for dim in self.inner)
+        return (is_inner or is_few(size)) and not self.is_lanes(size)
+
+    def _place(self, index: Index) -> int:
+        return max(
+            (i for i, dim in enumerate(self.order) if _is_along(index.size, dim)), default=-1
+        )
+
+    def nest(self, indices: Rows, nested: Collection[Node] = ()) -> tuple[Index, ...]:
+        """The loop order, outermost first, in which no `nested` fold is computed twice."""
+
+        def depth(index: Index) -> tuple[int, bool, int]:
+            lacking = sum(index not in fold.free for fold in nested)
+            return lacking, self.is_lanes(index.size), self._place(index)
+
+        return tuple(sorted(in_order(indices), key=depth))
+
+    def enclosed(self, fold: Reduce | Scan) -> Rows:
+        """The free indices for each of which the fold would otherwise gather the same lanes again."""
+        if not (self.can_nest and isinstance(fold, Reduce)):
+            return frozenset()
+        is_across = any(self.is_lanes(index.size) for index in fold.free)
+        if not is_across or any(self.is_lanes(index.size) for index in fold.over):
+            return frozenset()
+        is_gathered = self.lanes is not self.order[-1]
+        folded = {index.size for index in fold.over}
+        return frozenset(
+            i
+            for i in fold.free
+            if not (self.is_lanes(i.size) or self.is_split(i))
+            if self.is_short(i.size) or (is_gathered and (self._place(i) < 0 or i.size in folded))
+        )
+
+    def is_foreign(self, fold: Node, indices: Rows) -> bool:
+        """True for a fold that differs in each lane, and never meets one of these dimensions.
+
+        A class's norm within each sample's softmax is one. It shares no data, and is best stored.
+        """
+        met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
+        return any(self.is_lanes(index.size) for index in fold.free) and any(
+            not any(_is_along(index.size, size) or _is_along(size, index.size) for size in met)
+            for index in indices
+            if not self.is_short(index.size)
+        )
+
+
+def is_few(size: Node) -> bool:
+    return isinstance(size, Const) and 0 < size.value <= 16
+
+
+def _is_along(size: Node, dim: Node) -> bool:
+    """True for the dimension itself, and for a range narrowed from it."""
+    return size is dim or (isinstance(dim, Symbol) and dim in postorder([size]))
