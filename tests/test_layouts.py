@@ -160,3 +160,16 @@ loss f(x: float[N, D], a: int[E], b: int[E]):
     random = np.random.default_rng(0)
     a, b = random.integers(-1, 200, size=300), random.integers(200, size=300)
     cpu.agrees(f, random.normal(size=(200, width)), a, b)
+
+
+def test_another_inputs_own_dimension_runs_in_lanes():
+    f = lossc.compile("""
+        op f(teacher: float[N, E], student: float[N, D]):
+            return sum(teacher[n, e] ** 2 for n, e) * sum(student[n, d] ** 2 for n, d)
+    """).f
+    variant = variants.variant(f.signature, variants.Wish(wrt=("student",)))
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    steps = [s for kernel in schedule.kernels for s in ir.walk(kernel.body)]
+    moves = [s.access for s in steps if isinstance(s, ir.Read | ir.Write) and s.access.places]
+    assert moves
+    assert all(access.places[-1].is_lanes for access in moves)

@@ -20,6 +20,7 @@ class Memory:
     inner: tuple[Node, ...] = ()
     can_nest: bool = False
     thin: tuple[Node, ...] = ()
+    others: tuple[tuple[Node, ...], ...] = ()  # the other inputs' dimensions
 
     def is_lanes(self, size: Node) -> bool:
         return self.lanes is not None and _is_along(size, self.lanes)
@@ -36,12 +37,20 @@ class Memory:
             (i for i, dim in enumerate(self.order) if _is_along(index.size, dim)), default=-1
         )
 
+    def _nearness(self, index: Index) -> float:
+        """A dimension of another input lies within those that it follows there."""
+        if (place := self._place(index)) >= 0:
+            return place
+        before = (dims[: dims.index(index.size)] for dims in self.others if index.size in dims)
+        places = (self.order.index(dim) for dims in before for dim in dims if dim in self.order)
+        return max(places, default=-2) + 0.5
+
     def nest(self, indices: Rows, nested: Collection[Node] = ()) -> tuple[Index, ...]:
         """The loop order, outermost first, in which no `nested` fold is computed twice."""
 
-        def depth(index: Index) -> tuple[int, bool, int]:
+        def depth(index: Index) -> tuple[int, bool, float]:
             lacking = sum(index not in fold.free for fold in nested)
-            return lacking, self.is_lanes(index.size), self._place(index)
+            return lacking, self.is_lanes(index.size), self._nearness(index)
 
         return tuple(sorted(in_order(indices), key=depth))
 
