@@ -15,6 +15,8 @@ from lossc.ir.nodes import Product, postorder
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.modules import Importer, Module
+from lossc.passes.pair_kernels import pair_program
+from lossc.passes.products import needs_loops
 from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import read_import
@@ -70,18 +72,22 @@ def assemble(spec: Spec, signature: Signature, variant: Variant) -> Assembly:
 def lower(
     spec: Spec, signature: Signature, variant: Variant
 ) -> tuple[list[Schedule], Stages | None]:
-    """One schedule, or one for each stage."""
+    """One schedule, or one for each stage and then those of its pairings."""
     with _LOCK:
-        program = assemble(spec, signature, variant).program
+        assembly = assemble(spec, signature, variant)
+        program = assembly.program
+        if variant.products and needs_loops(assembly.stages["checked"]):
+            return lower(spec, signature, replace(variant, products=()))
         if not (variant.shard or any(isinstance(n, Product) for n in postorder(program.roots))):
             return [schedule(program, variant)], None
         try:
-            stages, programs = stage(program, variant)
+            stages, programs, pairings = stage(program, variant)
         except UnchunkableError:
             fewer = (
                 replace(variant, products=()) if variant.products else replace(variant, chunks="")
             )
             return lower(spec, signature, fewer)
+        programs += [pair_program(kernel, variant) for kernel in pairings]
         return [schedule(*each) for each in programs], stages
 
 

@@ -18,7 +18,16 @@ RESULTS = [
 ]  # fmt: skip
 
 
-def product_case(seed):
+PAIRINGS = [
+    "sum((x[n, k] - y[m, k]) ** 2 for k)",
+    "sqrt(sum((x[n, k] - x[m, k]) ** 2 for k))",
+    "mean(abs(x[n, k] - 2 * y[m, k]) for k)",
+    "sum(log(1 + (y[m, k] * x[n, k]) ** 2) / (2 + y[0, 0] ** 2) for k)",
+    "sum(min(x[n, k], tanh(y[m, k])) for k) / 4",
+]
+
+
+def product_case(seed, is_pairing=False):
     """A spec, its arrays, and a budget that takes several chunks."""
     random = np.random.default_rng(seed)
 
@@ -35,6 +44,8 @@ def product_case(seed):
         return f"{function}({body} for m{pick(['', ' if m != n', ' if t[m] != t[n]'])})"
 
     text = f"{HEADER}    e[n] = {pick(ROWS).format(fold(), fold())}\n    return {pick(RESULTS)}\n"
+    if is_pairing:
+        text = text.replace("sum(x[n, k] * y[m, k] for k)", pick(PAIRINGS))
     shape = pick([(67, 130), (131, 40)])
     arrays = *random.normal(size=(2, *shape)) / 4, random.integers(shape[0], size=shape[0])
     return text, arrays, pick([130_000, 170_000, 250_000])
@@ -54,6 +65,13 @@ CONTRACTIONS = [
     "mean(x[b, n, d, 0] * w[j, d] for d)",
     "sum(x[b, n, d, 0] * w[j, d] for d) * sum(x[b, n, d, e] * y[b, j, d, e] for d, e)",
 ]
+BATCH_PAIRINGS = [
+    "sqrt(sum((x[b, n, d, 0] - y[b, j, d, 0]) ** 2 for d))",
+    "mean(relu(y[b, j, d, e] - x[b, n, d, e]) ** 2 for d, e)",
+    "sum(abs(x[b, n, d, 0] - w[j, d]) * 0.5 for d)",
+    "sum(cos(w[j, d] - x[b, n, d, 0]) for d) * sum(x[b, n, d, e] * y[b, j, d, e] for d, e)",
+    "sum(x[b, n, d, 0] + y[b, j, d, 0] for d if x[b, n, d, 0] > y[b, j, d, 0])",
+]
 BATCH_RESULTS = [
     "logsumexp(z[b, n, j] for j) - z[b, n, t[b, n]] where t[b, n] > 0",
     "logsumexp(z[b, n, j] for j if m[b, j] or j == 0)",
@@ -66,7 +84,7 @@ BATCH_RESULTS = [
 ]
 
 
-def batch_case(seed):
+def batch_case(seed, is_pairing=False):
     random = np.random.default_rng(seed)
 
     def pick(choices):
@@ -77,7 +95,8 @@ def batch_case(seed):
         return random.normal(size=np.array(shape)[order]).transpose(np.argsort(order))
 
     result = BATCH_RESULTS[seed % len(BATCH_RESULTS)]
-    text = f"{BATCH_HEADER}    z[b, n, j] = {pick(CONTRACTIONS)}\n    return {result}\n"
+    entry = pick(BATCH_PAIRINGS if is_pairing else CONTRACTIONS)
+    text = f"{BATCH_HEADER}    z[b, n, j] = {entry}\n    return {result}\n"
     batch, n, m, d, e = pick([(), (3,), (2, 3)]), pick([5, 37]), pick([4, 33]), 6, pick([1, 3])
     floats = strided(*batch, n, d, e), strided(*batch, m, d, e), strided(m, d)
     masks = (random.random((*batch, size)) < 0.7 for size in (m, d))

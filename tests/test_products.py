@@ -255,6 +255,17 @@ def test_how_many_products_a_call_takes(products):
     assert count(lambda: f(*tensors, reduction="none").square().sum().backward()) == 4
 
 
+@pytest.mark.parametrize("name", ["clip_loss", "dpo_loss"])
+def test_a_single_chunk_is_kept_for_the_next_sweep(name, backend, products):
+    f, arrays = getattr(losses, name), [x.numpy() for x in CASES[name][0]()]
+    wrt, work = tuple(p.name for p in f.signature.tensors[:2]), []
+    for budget in (None, 5000):
+        products.clear()
+        backend.agrees(f, *arrays, wrt=wrt, memory_budget=budget)
+        work.append(sum(products))
+    assert 4 * work[0] == 3 * work[1]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_a_16_bit_weight_gradient_is_rounded_once_at_any_budget(dtype, backend, products):
     hidden, weight, target = head(dtype, 100, 64, 800)

@@ -17,7 +17,7 @@ from random_specs import Generator
 
 import lossc
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime import binding, teams
+from lossc.runtime import binding, pairings, teams
 from lossc.runtime.budget import Budget
 from lossc.tools.reference import Reference
 
@@ -72,6 +72,13 @@ def test_random_spec_in_a_chain(seed, cpu, monkeypatch, unoptimised):
     check(ChainGenerator(seed), [cpu], monkeypatch)
 
 
+@pytest.fixture
+def any_size(monkeypatch):
+    for limit in ("_FEWEST_TERMS", "_LEAST_WORK", "_SHORTEST_PAIRED_SIDE"):
+        monkeypatch.setattr(binding, limit, 1)
+    monkeypatch.setattr(pairings, "_BLOCK", 30)
+
+
 def test_random_spec_over_a_product(seed, unoptimised):
     text, arrays, budget = product_case(seed)
     print(text)
@@ -85,10 +92,15 @@ def test_random_spec_over_a_product(seed, unoptimised):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
-def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch, unoptimised):
-    monkeypatch.setattr(binding, "_FEWEST_TERMS", 1)
-    monkeypatch.setattr(binding, "_LEAST_WORK", 1)
-    text, arrays = batch_case(seed)
+def test_random_spec_over_a_pairing(seed, cpu, monkeypatch, unoptimised, any_size):
+    text, arrays, _ = product_case(seed, is_pairing=True)
+    print(text)
+    monkeypatch.setattr(Budget, "rows", lambda *_: [20, 1000][seed % 2])
+    cpu.agrees(lossc.compile(text).f, *arrays, wrt=("x", "y"))
+
+
+def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch, unoptimised, any_size):
+    text, arrays = batch_case(seed, is_pairing=seed // 8 % 2)
     print(text)
     f, wrt = lossc.compile(text).f, ("x", "y", "w")
     most = [1, 7, 40, 1000][seed % 4]

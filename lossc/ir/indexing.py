@@ -150,6 +150,8 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
             return Table(body.kind, node.dims, node.op, node.over, tuple(keys), body)
         case Product(), (Table() as left, Table() as right):
             return node.of(node.dims, left, right)
+        case Product(), (Table() as left, Table() as right, Table() as own):
+            return node.of(node.dims, left, right, own)
         case Merged(), (Tensor() as part,):
             return Merged(node.kind, node.dims, node.op, part)
     raise AssertionError(f"cannot rebuild a {type(node).__name__}")

@@ -100,6 +100,9 @@ class Input(Tensor):
     name: str
 
 
+OPERANDS = Input("float", (), "$left"), Input("float", (), "$right")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Table(Tensor):
     """For each point of `over`, folds `body` into the cell at `keys`, unless that is out of range.
@@ -127,6 +130,9 @@ class Product(Tensor):
     In the role "outer" it sums over the last `inner` dimensions of both operands, and there is one
     product for each place in their first `batch` dimensions. In the roles "left" and
     "right" it is that operand's gradient, from the product's gradient and the opposite operand.
+
+    A *pairing*, such as a distance, sums some other `term` of the two `OPERANDS`, in kernels of its
+    own. It is not linear, so an operand's gradient needs that operand as well: its `own`.
     """
 
     role: Literal["outer", "left", "right"]
@@ -134,13 +140,25 @@ class Product(Tensor):
     right: Table
     batch: int
     inner: int
+    term: Node | None
+    own: Table | None
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return self.left, self.right
+        return (self.left, self.right, self.own) if self.own else (self.left, self.right)
 
-    def of(self, dims: tuple[Node, ...], left: Table, right: Table, role: str = "") -> Product:
-        return Product(self.kind, dims, role or self.role, left, right, self.batch, self.inner)  # type: ignore[arg-type]
+    def of(
+        self, dims: tuple[Node, ...], left: Table, right: Table, own: Table | None = None
+    ) -> Product:
+        form = self.batch, self.inner, self.term
+        return Product(self.kind, dims, self.role, left, right, *form, own)
+
+    def pulled(self, role: Literal["left", "right"], gradient: Table) -> Product:
+        own, other = (self.left, self.right) if role == "left" else (self.right, self.left)
+        form = self.batch, self.inner, self.term
+        return Product(
+            self.kind, own.dims, role, gradient, other, *form, own if self.term else None
+        )
 
     def along(self, side: int, items: tuple[Node, ...]) -> tuple[Node, ...]:
         """Of an outer product's dimensions or subscripts, those of one operand, with the batch."""

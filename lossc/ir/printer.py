@@ -137,6 +137,8 @@ class _Printer:
             case Table():
                 inside = f"{self.text[node.body][0]} at [{self._list(node.keys)}]"
                 return f"table_{node.op}({inside} for {self._binders(node.over)})", _ATOM
+            case Product(term=Node() as term):
+                return f"{node.role}_pairing({show(term)}; {self._list(node.children)})", _ATOM
             case Product():
                 return f"{node.role}_product({self._list(node.children)})", _ATOM
             case Merged():

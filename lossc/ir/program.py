@@ -55,6 +55,16 @@ class Program:
         )
 
 
+@dataclass(frozen=True)
+class PairKernel:
+    """What a pairing needs in place of one matrix product."""
+
+    term: Node
+    side: int  # of the operand across whose rows the lanes run
+    is_pull: bool  # it adds to that operand's gradient; else it gives a tile
+    dtype: str  # of that operand
+
+
 def rewrite(
     roots: Iterable[Node], rule: Callable[[Node], Node], finished: Mapping[Node, Node] | None = None
 ) -> dict[Node, Node]:

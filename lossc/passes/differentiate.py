@@ -116,9 +116,8 @@ class Backward:
     def _pull(self, node: Product, adjoint: Node) -> None:
         cell = self._cell(node)
         gradient = Table("float", node.dims, "set", cell, cell, adjoint)
-        for side, (own, other) in enumerate([(node.left, node.right), (node.right, node.left)]):
-            pull = node.of(own.dims, gradient, other, ("left", "right")[side])
-            share = load(pull, self._cell(own))
+        for side, own in enumerate([node.left, node.right]):
+            share = load(node.pulled("right" if side else "left", gradient), self._cell(own))
             if has_product(own):
                 rows = [index for index in cell if index in node.along(side, cell)]
                 places = dict(zip(rows, self._cell(own), strict=False))

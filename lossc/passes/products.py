@@ -1,16 +1,19 @@
-"""Recognises a sum that is a matrix product, or a batch of them."""
+"""Recognises a sum that is a matrix product or a pairing, or a batch of them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, mask, product, unmask
 from lossc.ir.indexing import load, reduce, table
-from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Table, postorder
 from lossc.ir.printer import show
+from lossc.ir.program import Program
 from lossc.passes.folds import fold
 from lossc.passes.formulas import to_formula
+from lossc.passes.pairings import paired
 from lossc.runtime.signature import SizedProduct
 
 _MOST_FACTORS = 16
@@ -24,6 +27,7 @@ class Contraction:
     is_plain: bool  # one unmasked product over one index, which is always left to the library
     is_optional: bool  # its operands are worth storing, and no stable rewrite spans them
     sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
+    is_pairing: bool
 
 
 class ProductFinder:
@@ -45,9 +49,10 @@ class ProductFinder:
             return None
         term = mask(condition, body)
         # All indices at once, or else one of them, as within a quadratic form.
-        for inner in dict.fromkeys([tuple(over), *((index,) for index in reversed(over))]):
+        choices = dict.fromkeys([tuple(over), *((index,) for index in reversed(over))])
+        for recognise, inner in itertools.product((_contraction, _pairing), choices):
             rest = [index for index in over if index not in inner]
-            found = _contraction(inner, term, [*outer, *rest])
+            found = recognise(inner, term, [*outer, *rest])
             if found and found.is_plain and function == "sum" and not rest:
                 return found.read if self.takes_plain else None
             if found and found.is_optional:
@@ -59,9 +64,37 @@ class ProductFinder:
         return None
 
     def _takes(self, found: Contraction) -> bool:
-        name = " x ".join(map(show, found.sizes))
-        self.sized[name] = SizedProduct(name, tuple(map(to_formula, found.sizes)))
+        name = "pairs of " * found.is_pairing + " x ".join(map(show, found.sizes))
+        sizes = tuple(map(to_formula, found.sizes))
+        self.sized[name] = SizedProduct(name, sizes, found.is_pairing)
         return name in self.takes_sized
+
+
+def needs_loops(program: Program) -> bool:
+    """True if it turns out that the way in which a sized product is used does not suit one."""
+    reads = [node for node in postorder(program.roots) if isinstance(node, Load)]
+    sized = {r.tensor for r in reads if isinstance(r.tensor, Product) and not _is_plain(r.tensor)}
+    # Loops compute a diagonal, or the entries at labels, without the rest.
+    whole = {read.tensor for read in reads if len(read.free) >= len(read.subscripts)}
+    return not sized <= whole or any(_meets_a_loop(n, sized) for n in postorder(program.roots))
+
+
+def _meets_a_loop(test: Node, sized: set[Product]) -> bool:
+    """True for a comparison with what may be one of its own entries, added up in another order."""
+    if not (isinstance(test, Apply) and test.op in ("eq", "ne", "lt", "le")):
+        return False
+    sides = [{*postorder([arg], lambda node: not isinstance(node, Product))} for arg in test.args]
+    return any(
+        {index.size for index in fold.over} == {*whole.left.dims[-whole.inner :]}
+        for ours, theirs in (sides, sides[::-1])
+        for whole in sized & ours
+        for fold in theirs
+        if isinstance(fold, Reduce) and fold.op == "sum"
+    )
+
+
+def _is_plain(whole: Product) -> bool:
+    return whole.inner == 1 and not (whole.batch or whole.term)
 
 
 def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:
@@ -85,18 +118,43 @@ def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> C
     )
     right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
     left = [factor for factor in inside if factor not in right]
-    first, second = (
-        table("set", [index.size for index in keys], keys, keys, mask(kept, _multiply(own)))
-        for keys, own in (([*batch, *rows, *over], left), ([*batch, *columns, *over], right))
+    first, second = (mask(kept, _multiply(own)) for own in (left, right))
+    found = _between(first, second, None, scales, (rows, columns, over, batch))
+    is_optional = found.is_optional and not any(_has_exponential(factor) for _, factor in inside)
+    return replace(found, is_plain=found.is_plain and not conditions, is_optional=is_optional)
+
+
+def _pairing(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:
+    found = paired(over, body, outer)
+    if not found or _has_exponential(found.left) or _has_exponential(found.right):
+        return None
+    rows, columns, batch = (
+        [index for index in outer if (index in found.left.free, index in found.right.free) == has]
+        for has in ((True, False), (False, True), (True, True))
     )
-    cell = batch + rows + columns
+    indices = rows, columns, over, batch
+    return _between(found.left, found.right, found.term, found.scales, indices)
+
+
+def _between(
+    left: Node,
+    right: Node,
+    term: Node | None,
+    scales: list[Factor],
+    indices: tuple[Sequence[Index], ...],
+) -> Contraction:
+    rows, columns, over, batch = indices
+    first, second = (
+        table("set", [index.size for index in keys], keys, keys, body)
+        for keys, body in (([*batch, *rows, *over], left), ([*batch, *columns, *over], right))
+    )
+    cell = [*batch, *rows, *columns]
     dims = tuple(index.size for index in cell)
-    whole = Product("float", dims, "outer", first, second, len(batch), len(over))
-    sizes = (product(index.size for index in some) for some in (rows, columns, over, batch))
-    is_plain = len(over) == 1 and not (batch or conditions)
+    whole = Product("float", dims, "outer", first, second, len(batch), len(over), term, None)
+    sizes = tuple(product(index.size for index in some) for some in indices)
     is_lean = all(map(_is_no_larger_than_a_read, (first, second)))
-    is_optional = is_lean and not any(_has_exponential(factor) for _, factor in inside)
-    return Contraction(_multiply(scales, load(whole, cell)), is_plain, is_optional, tuple(sizes))
+    read = _multiply(scales, load(whole, cell))
+    return Contraction(read, _is_plain(whole), is_lean, sizes, bool(term))
 
 
 def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:

@@ -90,7 +90,7 @@ class _Divider:
             case Reduce(op="sum") if not runs_down_a_product(node):
                 found = self._either(node.body, depth)
                 return found and reduce("sum", node.over, found)
-            case Load(tensor=Product(role="outer") as product):
+            case Load(tensor=Product(role="outer", term=None) as product):
                 return self._into_product(node, product, depth)
         return None
 

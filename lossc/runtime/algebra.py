@@ -90,5 +90,7 @@ class Algebra:
         return bool(a.dtype == b.dtype == into.dtype) and not adds
 
     def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
+        if self.xp is np and a.shape == b.swapaxes(-1, -2).shape and np.may_share_memory(a, b):
+            a = a.copy()  # NumPy's shortcut for a @ a.T takes three times as long
         with np.errstate(all="ignore"):
             return self.xp.matmul(a, b, out=into)

@@ -19,6 +19,7 @@ from lossc.runtime.variant import Request, Shard, Variant
 
 # The smallest sized products that go to the library, from timings on two AVX2 cores.
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
+_SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
 
 
 def arithmetic_type(dtypes: Mapping[str, str]) -> str:
@@ -113,15 +114,19 @@ class Binding:
     def large_products(self) -> tuple[str, ...]:
         """The sized products that the library computes sooner than loops do."""
 
-        def is_large(formulas: tuple[Formula, ...]) -> bool:
+        def is_large(formulas: tuple[Formula, ...], shortest_side: int) -> bool:
             if None in formulas or not names_in(["mul", *formulas]) <= self.values.keys():
                 return False
             rows, columns, terms, batch = (extent(formula, self.values) for formula in formulas)
-            is_thick = min(rows, columns) >= _SHORTEST_SIDE and terms >= _FEWEST_TERMS
+            is_thick = min(rows, columns) >= shortest_side and terms >= _FEWEST_TERMS
             return is_thick and rows * columns * terms * batch >= _LEAST_WORK
 
         sized = () if self.shard or self.device is not None else self.signature.sized_products
-        return tuple(each.name for each in sized if is_large(each.sizes))
+        return tuple(
+            each.name
+            for each in sized
+            if is_large(each.sizes, _SHORTEST_PAIRED_SIDE if each.is_pairing else _SHORTEST_SIDE)
+        )
 
     def _reduction_options(self) -> dict[str, Any]:
         reduction = self.request.reduction

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from lossc.errors import InputError
@@ -31,7 +33,7 @@ class Budget:
     def __init__(self, binding: Binding, built: Built, values: Mapping[str, Any]) -> None:
         assert built.stages
         self.stages, self.real = built.stages, built.variant.real
-        sizes = {**values, CHUNK: 1}
+        self._sizes = sizes = {**values, CHUNK: 1}
         inputs = {name: flat_shape(binding.placed[name]) for name in binding.views}
         self.shapes = inputs | {
             name: tuple(extent(size, sizes) for size in dims)
@@ -49,7 +51,7 @@ class Budget:
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
         self.fixed = copied + sum(map(self._bytes, whole))
         self.is_asked = asked is not None
-        is_on_host = built.variant.target == "c"
+        self._is_on_host = is_on_host = built.variant.target == "c"
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
         self.total = default + copied if asked is None else asked
         most_scratch = _MOST_SCRATCH_ON_CPU if is_on_host else _MOST_SCRATCH_ON_GPU
@@ -103,6 +105,32 @@ class Budget:
 
     def _fitting_rows(self, step: Stage) -> int:
         return (self._room(step) - self.masked_bytes(step)) // self.row_bytes(step)
+
+    def _contents(self, step: Stage) -> dict[object, str]:
+        """Its tiles' names, by what they would hold in a single chunk. A device skips no rows."""
+        rows = step.needed if self._is_on_host else None
+        return {(replace(tile, name=""), rows, step.is_turned): tile.name for tile in step.tiles}
+
+    @functools.cached_property
+    def heirs(self) -> dict[str, str]:
+        """The later tile that each one is kept for, if every sweep is then still a single chunk."""
+        heirs: dict[str, str] = {}
+        latest: dict[object, str] = {}
+        sizes: dict[object, int] = {}
+        for step in self._sweeps():
+            for content, name in self._contents(step).items():
+                if content in latest and latest[content] not in self.in_place.values():
+                    heirs[latest[content]] = name
+                    sizes[content] = self._bytes(name) * extent(step.size, self._sizes)
+                latest[content] = name
+        for step in self._sweeps():
+            held = sum(
+                size for content, size in sizes.items() if content not in self._contents(step)
+            )
+            rows = min(self._fitting_rows(step), self.rows(step))
+            if (rows - extent(step.size, self._sizes)) * self.row_bytes(step) < held:
+                return {}
+        return heirs
 
     @property
     def fewest_rows(self) -> float:

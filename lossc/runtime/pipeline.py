@@ -13,6 +13,7 @@ from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Bound, Built, Kernel
+from lossc.runtime.pairings import Pairings
 from lossc.runtime.recycle import release_memory
 from lossc.runtime.shares import whole_sizes
 from lossc.runtime.stages import CHUNK, ROWS, Stage
@@ -25,7 +26,7 @@ _BOUND_KEPT = 64
 class Pipeline:
     def __init__(self, binding: Binding, built: Built) -> None:
         self.binding, self.built = binding, built
-        self.bound: dict[tuple[object, ...], Bound] = {}
+        self._bound: dict[tuple[object, ...], Bound] = {}
         self._budget: tuple[dict[str, Any], Budget] | None = None
 
     def budget(self, values: dict[str, Any]) -> Budget:
@@ -33,6 +34,18 @@ class Pipeline:
         if (last := self._budget) is None or last[0] != values:
             last = self._budget = values, Budget(self.binding, self.built, values)
         return last[1]
+
+    def bind(self, kernel: Kernel, views: dict[str, View], values: dict[str, Any]) -> Bound:
+        key = kernel, *views.values(), *values.values()
+        if (bound := self._bound.get(key)) is None:
+            placed = {
+                n: Placed(v, (), [(axis,) for axis in range(len(v.shape))])
+                for n, v in views.items()
+            }
+            if len(self._bound) >= _BOUND_KEPT:
+                self._bound.clear()
+            bound = self._bound[key] = Bound(kernel, values, placed, {}, self.binding.device)
+        return bound
 
     def execute(
         self,
@@ -44,7 +57,7 @@ class Pipeline:
     ) -> dict[str, Any]:
         run = _Run(self, library, operands)
         assert self.built.stages
-        for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=True):
+        for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=False):
             run.stage(step, kernel)
             release_memory()  # a chunk's buffers must not outlive the budget's call
         return {name: run.result(name, view, name in out, rounds) for name, view in results.items()}
@@ -59,6 +72,7 @@ class _Run:
         self.values = self.binding.values | whole_sizes(self.binding, self.like)
         self.budget = pipeline.budget(self.values)
         self.arrays: dict[str, Any] = {}
+        self.kept: dict[str, Any] = {}  # tiles that an earlier sweep left for a later one
         self.taken = set(operands)  # the caller has these, so no further result may view one
         for name, array in operands.items():
             placed = self.binding.placed[name]
@@ -96,12 +110,21 @@ class _Run:
         if step.size is None:
             self.arrays |= self._launch(kernel, {}, {}, self.budget.shapes)
         else:
-            sweep = Sweep(step, self.budget, self.algebra, self.get, self.like)
+            pairings = Pairings(self.library, self.budget.real, self._pair)
+            sweep = Sweep(step, self.budget, self.algebra, pairings, self.get, self.like)
             launch = functools.partial(self._launch, kernel)
-            self.arrays |= sweep.run(extent(step.size, self.values), launch)
+            self.arrays |= sweep.run(extent(step.size, self.values), launch, self.kept)
         for name, part, op in step.merged:
             assert self.binding.shard
             self.arrays[name] = self.binding.shard.merge(self.get(part), op)
+
+    def _pair(
+        self, number: int, inputs: dict[str, Any], out: dict[str, Any], sizes: dict[str, int]
+    ) -> None:
+        kernel = self.pipeline.built.kernels[len(self.stages.steps) + number]
+        views = {name: self.library.view(array) for name, array in (inputs | out).items()}
+        bound = self.pipeline.bind(kernel, views, self.values | sizes)
+        self.library.execute(bound, inputs, out, self.like)
 
     def _launch(
         self,
@@ -120,15 +143,7 @@ class _Run:
         for name, dtype in plan.results.items():
             views[name] = dense_view(dtype, shapes[name], range(len(shapes[name])), device)
         values = self.values | {CHUNK: len(chunk[ROWS]) if chunk else 0}
-        key, cache = (kernel, *views.values(), *values.values()), self.pipeline.bound
-        if (bound := cache.get(key)) is None:
-            placed = {
-                n: Placed(v, (), [(axis,) for axis in range(len(v.shape))])
-                for n, v in views.items()
-            }
-            if len(cache) >= _BOUND_KEPT:
-                cache.clear()
-            bound = cache[key] = Bound(kernel, values, placed, {}, device)
+        bound = self.pipeline.bind(kernel, views, values)
         results, witnesses = library.execute(bound, inputs, out, self.like)
         fault = first_fault(plan, witnesses, self.binding, values, {}, library, self.operands)
         # A process that raised alone would leave the others waiting in a collective.

@@ -75,6 +75,7 @@ class SizedProduct:
 
     name: str
     sizes: tuple[Formula, ...]  # of one product's rows, columns and terms, and of the batch
+    is_pairing: bool = False
 
 
 @dataclass(frozen=True)

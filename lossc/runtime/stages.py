@@ -12,6 +12,9 @@ from lossc.runtime.formula import Formula
 
 CHUNK = "$chunk"  # the number of rows in a chunk
 ROWS = "$rows"  # the array of their positions
+# The arrays of a pairing's kernels, and their sizes
+NEAR, FAR, UPSTREAM, SO_FAR, PAIRED = "$near", "$far", "$upstream", "$so_far", "$paired"
+PAIR_SIZES = "$batch", "$near_rows", "$far_rows", "$terms"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Tile:
     dtype: str
     batch: int = 0  # how many of both operands' first dimensions count products
     inner: int = 1  # and how many of their last ones are summed over
+    kernel: int | None = None  # the one that takes the library's place, if it is a pairing
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Pull:
     live: str | None  # the rows of `operand` that count; the others may hold anything
     batch: int = 0
     inner: int = 1
+    kernel: int | None = None
+    subject: str = ""  # for a pairing, the operand whose gradient this is
 
 
 @dataclass(frozen=True)
@@ -58,12 +64,13 @@ class Stage:
         uses: list[tuple[Tile | Pull, str, bool]] = []
         for tile in self.tiles:
             uses += [(tile, tile.own, True), (tile, tile.other, False)]
+        uses += [(pull, pull.subject, pull.is_own) for pull in self.pulls if pull.subject]
         return uses + [(pull, pull.operand, not pull.is_own) for pull in self.pulls]
 
 
 @dataclass(frozen=True)
 class Stages:
-    steps: tuple[Stage, ...]
+    steps: tuple[Stage, ...]  # each has a kernel, and those of pairings come after them all
     dims: dict[str, tuple[Formula, ...]]  # of every array that is not an input
     dtypes: dict[str, str]
     aliases: dict[str, tuple[str, tuple[int, ...]]]  # a transposition of another array

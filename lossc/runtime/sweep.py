@@ -9,6 +9,7 @@ from typing import Any
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.budget import Budget
 from lossc.runtime.matrices import matrix_parts
+from lossc.runtime.pairings import Pairings
 from lossc.runtime.stages import ROWS, Pull, Stage, Tile
 
 Arrays = dict[str, Any]
@@ -40,8 +41,15 @@ def _chunks(shape: tuple[int, ...], most: int) -> list[slice]:
 
 class Sweep:
     def __init__(
-        self, step: Stage, budget: Budget, algebra: Algebra, get: Callable[[str], Any], like: Any
+        self,
+        step: Stage,
+        budget: Budget,
+        algebra: Algebra,
+        pairings: Pairings,
+        get: Callable[[str], Any],
+        like: Any,
     ) -> None:
+        self.pairings = pairings
         self.step, self.budget, self.algebra, self.get, self.like = step, budget, algebra, get, like
         self.shapes, self.dtypes = budget.shapes, budget.stages.dtypes
         swept = [tile.own for tile in step.tiles]
@@ -54,8 +62,11 @@ class Sweep:
             if pull.is_own and (pull.live is None or budget.masked_bytes(step))
         }
 
-    def run(self, count: int, launch: Launch) -> Arrays:
-        """Sweeps `count` rows, and gives all that the stage computes."""
+    def run(self, count: int, launch: Launch, kept: Arrays) -> Arrays:
+        """Sweeps `count` rows, and gives all that the stage computes.
+
+        It takes its tiles out of `kept` if they are there, and puts in those of later sweeps.
+        """
         step, algebra, most = self.step, self.algebra, self.budget.rows(self.step)
         is_on_host = algebra.library.view(self.like).device is None
         if step.needed and algebra.can_skip_rows and is_on_host:
@@ -66,20 +77,26 @@ class Sweep:
         chunks = _chunks(self.shape if is_aligned else (len(rows),), most) if len(rows) else []
         self._start_totals(count, is_filled=len(rows) == count > 0)
         size = chunks[0].stop if chunks else 0
-        self.buffers = {
+        self.ready = {tile.name: kept.pop(tile.name) for tile in step.tiles if tile.name in kept}
+        self.buffers = self.ready | {
             name: algebra.empty(
                 (size, math.prod(self.shapes[name][1:])), self.dtypes[name], self.like
             )
             for name in self.budget.buffers(step)
+            if name not in self.ready
         }
         for span in chunks:
-            self._chunk(rows[span], rows[span] if len(rows) < count else span, span.start, launch)
+            where = rows[span] if len(rows) < count else span
+            for name, tile in self._chunk(rows[span], where, span.start, launch).items():
+                if name in self.budget.heirs:
+                    kept[self.budget.heirs[name]] = tile.reshape(self.buffers[name].shape)
         return {
             name: algebra.library.convert(total, self.dtypes[name]).reshape(self.shapes[name])
             for name, total in self.totals.items()
         }
 
-    def _chunk(self, chosen: Any, where: Any, start: int, launch: Launch) -> None:
+    def _chunk(self, chosen: Any, where: Any, start: int, launch: Launch) -> Arrays:
+        """Gives the arrays that its kernel read."""
         step, algebra, totals, count = self.step, self.algebra, self.totals, len(chosen)
         gradients = [pull.gradient for pull in step.pulls]
         shapes = dict(self.shapes)
@@ -89,12 +106,7 @@ class Sweep:
         shapes |= {name: (count, *totals[name].shape[1:]) for name in step.sliced}
         chunk = {ROWS: chosen}
         for tile in step.tiles:
-            own = self._swept_rows(tile.own, tile, chosen, where)
-            other = self._matrix(tile.other, tile)[self._locate(tile, where)[0]]
-            left, right = (other, own) if step.is_turned else (own, other)
-            room = self._room(tile.name, count).reshape(*left.shape[:-1], right.shape[-2])
-            product = self._multiply(left, right.swapaxes(-1, -2), room, adds=False)
-            chunk[tile.name] = product.reshape(shapes[tile.name])
+            chunk[tile.name] = self._tile(tile, chosen, where).reshape(shapes[tile.name])
         homes = {
             name: self._room(self.budget.in_place.get(name, name), count) for name in gradients
         }
@@ -110,6 +122,18 @@ class Sweep:
         for pull in step.pulls:
             gradient = found[pull.gradient].reshape(homes[pull.gradient].shape)
             self._pull(pull, gradient.T if step.is_turned else gradient, chosen, where, start)
+        return chunk
+
+    def _tile(self, tile: Tile, chosen: Any, where: Any) -> Any:
+        if tile.name in self.ready:
+            return self.ready[tile.name]
+        own = self._swept_rows(tile.own, tile, chosen, where)
+        other = self._matrix(tile.other, tile)[self._locate(tile, where)[0]]
+        left, right = (other, own) if self.step.is_turned else (own, other)
+        room = self._room(tile.name, len(chosen)).reshape(*left.shape[:-1], right.shape[-2])
+        if tile.kernel is not None:
+            return self.pairings.tile(tile.kernel, left, right, room)
+        return self._multiply(left, right.swapaxes(-1, -2), room, adds=False)
 
     def _locate(self, use: Tile | Pull, where: Any) -> tuple[Any, Any]:
         """A chunk's subscripts in the opposite operand, and in the swept one."""
@@ -131,8 +155,16 @@ class Sweep:
         if pull.batch:
             gradient = gradient.reshape(products.stop - products.start, -1, gradient.shape[-1])
         place, opposite = rows if pull.is_own else products, self.opposite.get(pull)
-        if not pull.is_own:
-            adds, part = start % math.prod(self.shape[pull.batch :]) > 0, total[place]
+        adds = not pull.is_own and start % math.prod(self.shape[pull.batch :]) > 0
+        if pull.kernel is not None:
+            part = None if pull.is_own else total[place]
+            into = self._wide(pull, gradient) if part is None else part
+            into = into if adds else algebra.assign(into, ..., 0)
+            filled = self.pairings.pull(
+                pull.kernel, *self._paired(pull, gradient, chosen, where), into
+            )
+        elif not pull.is_own:
+            part = total[place]
             own = self._alive(pull, self._swept_rows(pull.operand, pull, chosen, where), rows)
             filled = self._multiply(gradient.swapaxes(-1, -2), own, part, adds)
         elif opposite is None:
@@ -150,6 +182,15 @@ class Sweep:
         if filled is not part:
             rounded = algebra.library.convert(filled, self.dtypes[pull.name])
             self.totals[pull.name] = algebra.assign(total, place, rounded)
+
+    def _paired(self, pull: Pull, gradient: Any, chosen: Any, where: Any) -> tuple[Any, Any, Any]:
+        """The gradient with the subject's rows first, the subject and the opposite operand."""
+        swept, whole = (pull.subject, pull.operand) if pull.is_own else (pull.operand, pull.subject)
+        rows = self._swept_rows(swept, pull, chosen, where)
+        others = self._matrix(whole, pull)[self._locate(pull, where)[0]]
+        return (
+            (gradient, rows, others) if pull.is_own else (gradient.swapaxes(-1, -2), others, rows)
+        )
 
     def _wide(self, pull: Pull, gradient: Any) -> Any:
         shape = *gradient.shape[:-1], self.totals[pull.name].shape[-1]

@@ -13,7 +13,7 @@ from lossc.ir.nodes import (
     Table,
     postorder,
 )
-from lossc.ir.program import Program, Result
+from lossc.ir.program import PairKernel, Program, Result
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import ROWS, Stage, Stages
 from lossc.runtime.variant import Layout, Variant, result_dtype
@@ -22,10 +22,10 @@ from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units
 from lossc.schedule.untangle import untangled
 
-StageProgram = tuple[Program, Variant]
+Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 
-def stage(program: Program, variant: Variant) -> tuple[Stages, list[StageProgram]]:
+def stage(program: Program, variant: Variant) -> Staged:
     """Sweeps along whichever side of the products takes fewer matrix products."""
     if any(isinstance(n, Product) for n in postorder(c.node for c in program.checks.values())):
         raise UnchunkableError
@@ -141,7 +141,7 @@ class _Stager:
             raise UnchunkableError
         return next(iter(found), None)
 
-    def _build(self) -> tuple[Stages, list[StageProgram]]:
+    def _build(self) -> Staged:
         cut = self.cut
         context = Context(self.program, self.variant, cut, self.dtypes)
         built = [
@@ -173,7 +173,11 @@ class _Stager:
             )
         dims = {name: tuple(map(to_formula, sizes)) for name, sizes in cut.dims.items()}
         dtypes = {name: self.dtypes.get(name) or context.dtype(name) for name in dims}
-        return Stages(tuple(steps), dims, dtypes, cut.aliases, self.chunks_alike), programs
+        return (
+            Stages(tuple(steps), dims, dtypes, cut.aliases, self.chunks_alike),
+            programs,
+            context.pairings,
+        )
 
     def _plain(self, step: _Step) -> tuple[Stage, Program, Layout]:
         results = {

@@ -32,7 +32,7 @@ from lossc.ir.nodes import (
     postorder,
 )
 from lossc.ir.peaks import terms_under
-from lossc.ir.program import Program, Result, rewrite
+from lossc.ir.program import PairKernel, Program, Result, rewrite
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
@@ -51,6 +51,16 @@ class Context:
     cut: Units
     dtypes: dict[str, str]
     masks: dict[str, Result] = field(default_factory=dict)
+    pairings: list[PairKernel] = field(default_factory=list)
+
+    def pair_kernel(self, product: Product, side: int, operand: str) -> int | None:
+        """For a pairing, the number of the kernel whose lanes run across this operand's rows."""
+        if product.term is None:
+            return None
+        kernel = PairKernel(product.term, side, product.role != "outer", self.dtype(operand))
+        if kernel not in self.pairings:
+            self.pairings.append(kernel)
+        return self.pairings.index(kernel)
 
     def dtype(self, name: str) -> str:
         """Of an array as it is stored."""
@@ -149,9 +159,8 @@ class Sweep:
             is_native &= all(context.dtype(name) == "bfloat16" for name in names)
             dtype = "bfloat16" if is_native else context.variant.real
             own, opposite = names[self.side], names[1 - self.side]
-            tile = Tile(
-                f"$tile{len(self.cut.dims)}", own, opposite, dtype, product.batch, product.inner
-            )
+            form = product.batch, product.inner, context.pair_kernel(product, self.side, own)
+            tile = Tile(f"$tile{len(self.cut.dims)}", own, opposite, dtype, *form)
             self.tiles[product], context.dtypes[tile.name] = tile, dtype
             self.cut.dims[tile.name] = (_ROW.size, *other)
         return Input("float", self._oriented(_ROW.size, other), self.tiles[product].name)
@@ -169,7 +178,7 @@ class Sweep:
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = _unpoisoned(unit.table.body)
             vital = [c for c in row_conditions(body, indices) if vanishes(body, const(0.0), c)]
-            live = self._mask(indices, all_of(vital)) if vital else None
+            live = self._mask(indices, all_of(vital)) if vital and not pull.term else None
             results = self.context.program.results
             viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
             if (
@@ -182,7 +191,10 @@ class Sweep:
                     viewers[0]
                 ]  # rounded a chunk at a time
             operand = self.cut.name(pull.right)
-            pulls.append(Pull(result, name, operand, is_own, live, pull.batch, pull.inner))
+            subject = self.cut.name(pull.own) if pull.own else ""
+            kernel = self.context.pair_kernel(pull, int(pull.role == "right"), subject)
+            form = pull.batch, pull.inner, kernel, subject
+            pulls.append(Pull(result, name, operand, is_own, live, *form))
         return name
 
     def _in_chunk(self, unit: Unit) -> Table:

@@ -196,7 +196,7 @@ class Units:
             self._gradients[pull.left, side] = self.units[gradient.name] = gradient
         gradient = self.makers[name] = self._gradients[pull.left, side]
         gradient.pulls[name] = pull
-        gradient.needs.append(self.name(pull.right))
+        gradient.needs += [self.name(operand) for operand in (pull.right, pull.own) if operand]
 
     def outer_of(self, pull: Product) -> Product:
         """A product that this is a gradient of."""

@@ -74,7 +74,12 @@ def _describe(kernel: ir.Kernel) -> str:
 def _describe_stage(step: Stage) -> str:
     if step.size is None:
         return "whole arrays:"
-    products = [f"{tile.name} = {tile.own} @ {tile.other}.T" for tile in step.tiles]
+    products = [
+        f"{tile.name} = {tile.own} @ {tile.other}.T"
+        if tile.kernel is None
+        else f"{tile.name} from {tile.own} and {tile.other} by pairing {tile.kernel}"
+        for tile in step.tiles
+    ]
     products += [f"{pull.name} from {pull.gradient} and {pull.operand}" for pull in step.pulls]
     return f"in chunks, with {len(products)} matrix product(s) ({'; '.join(products)}):"
 
@@ -124,7 +129,10 @@ def explain(spec: Spec, signature: Signature, variant: Variant, stage: str) -> s
         schedules, stages = compiler.lower(spec, signature, variant)
         lines = []
         for number, schedule in enumerate(schedules):
-            lines += [_describe_stage(stages.steps[number])] if stages else []
+            if stages and number < len(stages.steps):
+                lines.append(_describe_stage(stages.steps[number]))
+            elif stages:
+                lines.append(f"pairing {number - len(stages.steps)}, in place of a matrix product:")
             for kernel in schedule.kernels:
                 lines += (
                     [_describe(kernel)]

@@ -1,0 +1,110 @@
+"""Distances, and other sums over a function of two vectors, when there are many of each."""
+
+import importlib
+
+import numpy as np
+import pytest
+import torch
+from backends import assert_close
+
+import lossc
+from lossc.cli import main
+from lossc.runtime.pairings import Pairings
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+TEXT = """
+op distances(z: float[N, D]):
+    return sqrt(sum((z[i, k] - z[j, k]) ** 2 for k))
+
+loss nearest(x: float[N, D], codes: float[M, D], known: bool[M], power: float = 1.5):
+    d[i, j] = sum(abs(x[i, k] - codes[j, k]) ** power / D for k)
+    return min(d[i, j] for j if known[j])
+
+loss centre(x: float[N, D], codes: float[M, D], y: int[N]):
+    d[i, j] = sum((x[i, k] - codes[j, k]) ** 2 for k)
+    return d[i, y[i]]
+
+op rank(x: float[N, D], codes: float[M, D], y: int[N]):
+    own[i] = sum((x[i, k] - codes[y[i], k]) ** 2 for k)
+    return sum(sum((x[i, k] - codes[j, k]) ** 2 for k) < own[i] for j)
+
+loss mixture(x: float[N, D], codes: float[M, D]):
+    return log(sum(exp(x[i, k] - codes[j, k]) for k))
+"""
+OWN = lossc.compile(TEXT)
+RANDOM = np.random.default_rng(0)
+X, CODES = RANDOM.normal(size=(130, 33)), RANDOM.normal(size=(600, 33))
+LABELS = RANDOM.integers(600, size=130)
+
+
+@pytest.fixture
+def tiles(monkeypatch):
+    shapes, tile = [], Pairings.tile
+    monkeypatch.setattr(Pairings, "tile", lambda *a: shapes.append(a[4].shape) or tile(*a))
+    return shapes
+
+
+def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypatch):
+    monkeypatch.setattr("lossc.runtime.call._is_finite", lambda _: True)  # no second try in loops
+    z = (1000 + np.concatenate([CODES[:299], CODES[:1]]) / 10).astype("f")
+    cotangent = RANDOM.normal(size=(300, 300)).astype("f")
+    value, gradient = cpu.agrees(OWN.distances, z, cotangent=cotangent)
+    assert value[0, -1] == value[7, 7] == 0
+    assert np.isfinite(gradient).all()
+    assert tiles == [(300, 300)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "budget", "count"), [(20, None, 0), (130, None, 1), (130, 750_000, 2)]
+)
+def test_only_many_pairs_are_taken_in_tiles(cpu, tiles, rows, budget, count):
+    codes, known = CODES.copy(), np.arange(600) % 7 > 0
+    codes[~known] = np.nan
+    settings = {"wrt": ("x", "codes"), "power": 1.25, "memory_budget": budget}
+    _, gradients = cpu.agrees(OWN.nearest, X[:rows], codes, known, **settings)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    assert len(tiles) == count
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_through_autograd_with_transposed_operands(tiles, dtype):
+    def results(f, *arrays):
+        leaves = [array.requires_grad_() for array in arrays]
+        value = f(*leaves)
+        return value, *torch.autograd.grad(value, leaves, torch.linspace(-1, 1, 130).to(value))
+
+    arrays = [torch.tensor(np.asfortranarray(array)).to(dtype) for array in (X, CODES)]
+    wide = [array.double() for array in arrays]
+    wanted = results(lambda x, c: (torch.cdist(x, c, 1.5) ** 1.5 / 33).amin(1), *wide)
+    known = torch.ones(600, dtype=bool)
+    found = results(lambda *both: OWN.nearest(*both, known, reduction="none"), *arrays)
+    for ours, theirs in zip(found, wanted, strict=True):
+        torch.testing.assert_close(ours, theirs.to(ours))
+    assert len(tiles) == 2
+
+
+def test_distances_at_labels_alone_take_no_tile(cpu, tiles):
+    cpu.agrees(OWN.centre, X, CODES, LABELS, wrt=("x", "codes"))
+    assert not tiles
+
+
+def test_a_distance_that_is_spelled_twice_does_not_outrank_itself():
+    x = (CODES[LABELS] + X / 100).astype("f")
+    assert not OWN.rank(x, CODES.astype("f"), LABELS).any()
+
+
+def test_exponentials_stay_stable(cpu):
+    assert np.isfinite(cpu.agrees(OWN.mixture, X * 1000, CODES)[0])
+
+
+def test_a_package_has_the_kernels(tmp_path, monkeypatch, tiles):
+    spec = tmp_path / "spreads.loss"
+    spec.write_text("loss spread(z: float[N, D]):\n    return sum(abs(z[i, k] - z[j, k]) for k)\n")
+    assert main(["compile", str(spec), "-o", str(tmp_path), "--dtype", "float64"]) == 0
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CC", "false")
+    gaps = CODES[:, None] - CODES
+    wanted = abs(gaps).sum(2).mean(), 2 * np.sign(gaps).sum(1) / 600**2
+    assert_close(importlib.import_module("spreads").spread.value_and_grad(CODES), wanted)
+    assert tiles
