@@ -55,6 +55,8 @@ class Logarithms:
                 return x
             case Apply(op="sigmoid", args=(x,)):
                 return apply("log_sigmoid", x)
+            case Apply(op="add") if _is_soft_count(*node.args) or _is_soft_count(*node.args[::-1]):
+                return None
             case Apply(op="add") if logs := self._all(*node.args):
                 if equals(logs[0], 0) or equals(logs[1], 0):
                     return apply("softplus", apply("add", *logs))
@@ -134,6 +136,14 @@ def _is_log_of_chance(node: Node, may_be_scaled: bool = True) -> bool:
         case Apply(op="mul") if may_be_scaled:
             return any(_is_log_of_chance(arg, False) for arg in node.args)
     return False
+
+
+def _is_soft_count(start: Node, total: Node) -> bool:
+    """True for a number plus a sum of sigmoids, such as a smooth rank, which is safe as written."""
+    if not (isinstance(start, Const) and start.value > 0 and isinstance(total, Reduce)):
+        return False
+    term = unmask(total.body, const(0.0))[1]
+    return total.op == "sum" and isinstance(term, Apply) and term.op == "sigmoid"
 
 
 def _is_nonnegative(node: Node) -> bool:

@@ -59,7 +59,7 @@ def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
         return False
     parts = list(surface(node))
     steps = [PRIMITIVES[n.op] for n in parts if isinstance(n, Apply) and n.free == node.free]
-    is_slow = any(step.is_costly or step.name in ("div", "ratio") for step in steps)
+    is_slow = any(step.is_costly or step.name in ("div", "ratio", "sqrt") for step in steps)
     return is_slow and any(isinstance(n, Reduce) and n.free == node.free for n in parts)
 
 
