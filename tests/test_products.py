@@ -16,6 +16,7 @@ import lossc
 from lossc import compiler, losses
 from lossc.runtime import choice, recycle
 from lossc.runtime.algebra import Algebra
+from lossc.runtime.cpu import CpuKernel
 from lossc.tools import explain, variants
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -253,6 +254,25 @@ def test_how_many_products_a_call_takes(products):
     f.usual_upstream = 1.0
     assert count(lambda: f(*tensors).backward()) == 3
     assert count(lambda: f(*tensors, reduction="none").square().sum().backward()) == 4
+
+
+@pytest.mark.parametrize(("long_seconds", "wanted"), [(math.inf, [1, 1, 1]), (-1, [1, 1, 2])])
+def test_only_a_long_kernel_takes_threads_from_numpys_products(long_seconds, wanted, monkeypatch):
+    monkeypatch.setattr("lossc.runtime.cpu._LONG_SECONDS", long_seconds)
+    monkeypatch.setattr("lossc.runtime.cpu.THREADS.count", 2)
+    threads, bind = [], CpuKernel.bind
+
+    def spied(kernel, *args):
+        spy = copy.copy(kernel)
+        spy._run = lambda *given: threads.append(given[3]) or kernel._run(*given)
+        return bind(spy, *args)
+
+    monkeypatch.setattr(CpuKernel, "bind", spied)
+    f = lossc.load("linear_cross_entropy").linear_cross_entropy
+    for count in wanted:
+        threads.clear()
+        f(*head())
+        assert set(threads) == {count}
 
 
 @pytest.mark.parametrize("name", ["clip_loss", "dpo_loss"])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ from lossc.runtime.plan import C_ENTRY, Plan
 
 _MOST_THREADS = 256  # a kernel has no more tasks than this
 _OUT_OF_MEMORY, _WANTS_MEMORY = 2, 3
+# Among a call's values, this says that a matrix library's own threads spin on the same cores.
+# OpenMP's and those then wait whole time slices for each other, which only a long kernel repays.
+SHARES_CORES = "$shares_cores"
+_LONG_SECONDS = 0.01
 
 
 class _Threads:
@@ -79,9 +84,11 @@ class CpuKernel(Kernel):
         run, new, count = self._run, ffi().new, len(self.plan.faults)
         cells_type = ffi().typeof(f"int64_t[{count + 1}]")
 
-        def launch(addresses: list[int], library: Library, like: Any) -> list[int] | None:
-            faults = new(cells_type)
-            status = run(words, addresses, faults, threads := THREADS.count, lent := faults + count)
+        def launch(
+            addresses: list[int], library: Library, like: Any, threads: int = 0
+        ) -> list[int] | None:
+            faults, threads = new(cells_type), threads or THREADS.count
+            status = run(words, addresses, faults, threads, lent := faults + count)
             if status == _WANTS_MEMORY:
                 memory = recycle.allocate(lent[0])
                 lent[0] = NUMPY.address(memory)
@@ -90,4 +97,20 @@ class CpuKernel(Kernel):
                 raise MemoryError("there is not enough memory for the kernel's temporaries")
             return list(faults)[:count] if status else None
 
-        return launch
+        return _alone_while_short(launch) if values.get(SHARES_CORES) else launch
+
+
+def _alone_while_short(launch: Callable[..., list[int] | None]) -> Launch:
+    """Takes one thread until that has proved slow. The results have the same bits either way."""
+    times_slow = 0  # the first launch also waits for its pages
+
+    def timed(addresses: list[int], library: Library, like: Any) -> list[int] | None:
+        nonlocal times_slow
+        if times_slow >= 2:
+            return launch(addresses, library, like)
+        start = time.thread_time()
+        witnesses = launch(addresses, library, like, 1)
+        times_slow = times_slow + 1 if time.thread_time() - start > _LONG_SECONDS else 0
+        return witnesses
+
+    return timed

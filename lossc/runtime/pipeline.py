@@ -6,9 +6,10 @@ import functools
 from typing import Any
 
 from lossc.errors import InputError
-from lossc.runtime.arrays import Library, View, dense_view, memory_order
+from lossc.runtime.arrays import NUMPY, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, flat_shape
+from lossc.runtime.cpu import SHARES_CORES
 from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
 from lossc.runtime.formula import extent
@@ -70,6 +71,7 @@ class _Run:
         self.library, self.algebra, self.operands = library, library.algebra(), operands
         self.like = operands[self.binding.lead]
         self.values = self.binding.values | whole_sizes(self.binding, self.like)
+        self.values[SHARES_CORES] = library is NUMPY and self.stages.has_matmul
         self.budget = pipeline.budget(self.values)
         self.arrays: dict[str, Any] = {}
         self.kept: dict[str, Any] = {}  # tiles that an earlier sweep left for a later one

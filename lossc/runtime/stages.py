@@ -78,5 +78,9 @@ class Stages:
     chunks_alike: bool = False
 
     @property
+    def has_matmul(self) -> bool:
+        return any(use.kernel is None for step in self.steps for use, _, _ in step.operands())
+
+    @property
     def has_batches(self) -> bool:
         return any(use.batch for step in self.steps for use, _, _ in step.operands())
