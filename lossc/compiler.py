@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from lossc.errors import InputError
 from lossc.grammar.syntax import Position, Source
-from lossc.ir.nodes import Product, postorder
+from lossc.ir.indexing import has_product
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.modules import Importer, Module
@@ -78,7 +78,7 @@ def lower(
         program = assembly.program
         if variant.products and needs_loops(assembly.stages["checked"]):
             return lower(spec, signature, replace(variant, products=()))
-        if not (variant.shard or any(isinstance(n, Product) for n in postorder(program.roots))):
+        if not (variant.shard or variant.chunks or any(map(has_product, program.roots))):
             return [schedule(program, variant)], None
         try:
             stages, programs, pairings = stage(program, variant)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import lossc
 
@@ -105,3 +106,27 @@ def test_equal_gradients_do_not_share_memory(cpu):
     f = loss_of("return sum(x[t, h] * (w[v, h] + d[v, h]) for h) ** 2")
     _, gradients = cpu.agrees(f, *arrays(), wrt=("w", "d"))
     assert not np.shares_memory(*gradients)
+
+
+@pytest.mark.parametrize("term", ["x[b, t, h] * w[v, h]", "abs(x[b, t, h] - w[v, h])"])
+def test_a_backward_pass_that_does_not_read_the_product(term):
+    f = lossc.compile(f"""
+        op f(x: float[B, T, H], w: float[V, H]):
+            z[b, t, v] = sum({term} for h)
+            return z[b, t, v]
+    """).f
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape).double().requires_grad_() for shape in [(3, 50, 64), (300, 64)]]
+    x, w = leaves
+    wanted = torch.cdist(x, w[None], 1) if "abs" in term else x @ w.T
+    upstream = torch.randn_like(wanted)
+    gradients = (torch.autograd.grad(value, leaves, upstream) for value in (f(x, w), wanted))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_budget_for_a_product_whose_operand_is_left_out(backend):
+    f = lossc.compile("""
+        loss f(x: float[N, H], bias: float[V], w: float[V, H] = 1):
+            return logsumexp(sum(x[n, h] * w[v, h] for h) + bias[v] for v)
+    """).f
+    backend.agrees(f, np.eye(4, 3), np.arange(5.0), wrt=("x", "bias"), memory_budget=10**5)

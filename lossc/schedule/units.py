@@ -199,14 +199,19 @@ class Units:
         gradient.needs += [self.name(operand) for operand in (pull.right, pull.own) if operand]
 
     def outer_of(self, pull: Product) -> Product:
-        """A product that this is a gradient of."""
+        """A product that this is a gradient of, or one of its shape if nothing reads that."""
         opposite = 1 if pull.role == "left" else 0
-        return next(
+        found = (
             p
             for p in self.outers
             if (p.dims, p.batch, p.inner) == (pull.left.dims, pull.batch, pull.inner)
             if p.children[opposite] is pull.right
         )
+        cell = fresh_indices(pull.dims)
+        own = Table("float", pull.dims, "set", cell, cell, const(0.0))
+        left, right = (own, pull.right) if opposite else (pull.right, own)
+        form = pull.batch, pull.inner, None, None
+        return next(found, Product("float", pull.left.dims, "outer", left, right, *form))
 
     def _unit(self, name: str, table: Table, side: int) -> Unit:
         for child in table.children:
