@@ -16,7 +16,7 @@ from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.modules import Importer, Module
 from lossc.passes.pair_kernels import pair_program
-from lossc.passes.products import needs_loops
+from lossc.passes.unsuited import needs_loops
 from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import read_import

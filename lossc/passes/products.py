@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, mask, product, unmask
 from lossc.ir.indexing import load, reduce, table
-from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Table, postorder
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
 from lossc.ir.printer import show
-from lossc.ir.program import Program
 from lossc.passes.folds import fold
 from lossc.passes.formulas import to_formula
 from lossc.passes.pairings import paired
@@ -70,33 +69,6 @@ class ProductFinder:
         return name in self.takes_sized
 
 
-def needs_loops(program: Program) -> bool:
-    """True if it turns out that the way in which a sized product is used does not suit one."""
-    reads = [node for node in postorder(program.roots) if isinstance(node, Load)]
-    sized = {r.tensor for r in reads if isinstance(r.tensor, Product) and not _is_plain(r.tensor)}
-    # Loops compute a diagonal, or the entries at labels, without the rest.
-    whole = {read.tensor for read in reads if len(read.free) >= len(read.subscripts)}
-    return not sized <= whole or any(_meets_a_loop(n, sized) for n in postorder(program.roots))
-
-
-def _meets_a_loop(test: Node, sized: set[Product]) -> bool:
-    """True for a comparison with what may be one of its own entries, added up in another order."""
-    if not (isinstance(test, Apply) and test.op in ("eq", "ne", "lt", "le")):
-        return False
-    sides = [{*postorder([arg], lambda node: not isinstance(node, Product))} for arg in test.args]
-    return any(
-        {index.size for index in fold.over} == {*whole.left.dims[-whole.inner :]}
-        for ours, theirs in (sides, sides[::-1])
-        for whole in sized & ours
-        for fold in theirs
-        if isinstance(fold, Reduce) and fold.op == "sum"
-    )
-
-
-def _is_plain(whole: Product) -> bool:
-    return whole.inner == 1 and not (whole.batch or whole.term)
-
-
 def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:
     """The side with the first of `outer` is the product's rows."""
     inner = frozenset(over)
@@ -154,7 +126,7 @@ def _between(
     sizes = tuple(product(index.size for index in some) for some in indices)
     is_lean = all(map(_is_no_larger_than_a_read, (first, second)))
     read = _multiply(scales, load(whole, cell))
-    return Contraction(read, _is_plain(whole), is_lean, sizes, bool(term))
+    return Contraction(read, whole.is_plain, is_lean, sizes, bool(term))
 
 
 def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
