@@ -12,6 +12,7 @@ from dataclasses import replace
 from lossc.errors import InputError
 from lossc.grammar.syntax import Position, Source
 from lossc.ir.indexing import has_product
+from lossc.ir.program import Program
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.modules import Importer, Module
@@ -69,6 +70,10 @@ def assemble(spec: Spec, signature: Signature, variant: Variant) -> Assembly:
             raise InputError(f"{signature.name} has no derivative of this order: {error}") from None
 
 
+def _has_products(program: Program) -> bool:
+    return any(map(has_product, program.roots))
+
+
 def lower(
     spec: Spec, signature: Signature, variant: Variant
 ) -> tuple[list[Schedule], Stages | None]:
@@ -78,7 +83,7 @@ def lower(
         program = assembly.program
         if variant.products and needs_loops(assembly.stages["checked"]):
             return lower(spec, signature, replace(variant, products=()))
-        if not (variant.shard or variant.chunks or any(map(has_product, program.roots))):
+        if not (variant.shard or _has_products(program)):
             return [schedule(program, variant)], None
         try:
             stages, programs, pairings = stage(program, variant)
@@ -97,4 +102,9 @@ def generate(
     backend = importlib.import_module(f"lossc.codegen.{variant.target}")
     with _LOCK:
         schedules, stages = lower(spec, signature, variant)
-        return [backend.generate(each) for each in schedules], stages
+        generated = [backend.generate(each) for each in schedules]
+        if variant.chunks and not (
+            stages or _has_products(assemble(spec, signature, variant).program)
+        ):
+            generated = [(text, replace(plan, needs_no_product=True)) for text, plan in generated]
+        return generated, stages

@@ -10,6 +10,8 @@ from backends import assert_close
 import lossc
 from lossc.cli import main
 from lossc.runtime.pairings import Pairings
+from lossc.tools import variants
+from lossc.tools.explain import explain
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -23,18 +25,18 @@ loss nearest(x: float[N, D], codes: float[M, D], known: bool[M], power: float = 
 
 loss centre(x: float[N, D], codes: float[M, D], y: int[N]):
     d[i, j] = sum((x[i, k] - codes[j, k]) ** 2 for k)
-    return d[i, y[i]]
+    return d[i, y[i]] + sum(d[i, j] for j in range(8)) + sum(d[i, i + w] for w in range(4))
 
 op rank(x: float[N, D], codes: float[M, D], y: int[N]):
     own[i] = sum((x[i, k] - codes[y[i], k]) ** 2 for k)
-    return sum(sum((x[i, k] - codes[j, k]) ** 2 for k) < own[i] for j)
+    return sum(own[i] - sum((x[i, k] - codes[j, k]) ** 2 for k) > 0 for j)
 
 loss mixture(x: float[N, D], codes: float[M, D]):
     return log(sum(exp(x[i, k] - codes[j, k]) for k))
 """
 OWN = lossc.compile(TEXT)
 RANDOM = np.random.default_rng(0)
-X, CODES = RANDOM.normal(size=(130, 33)), RANDOM.normal(size=(600, 33))
+X, CODES = RANDOM.normal(size=(130, 113)), RANDOM.normal(size=(600, 113))
 LABELS = RANDOM.integers(600, size=130)
 
 
@@ -56,7 +58,7 @@ def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("rows", "budget", "count"), [(20, None, 0), (130, None, 1), (130, 750_000, 2)]
+    ("rows", "budget", "count"), [(20, None, 0), (130, None, 1), (130, 900_000, 2)]
 )
 def test_only_many_pairs_are_taken_in_tiles(cpu, tiles, rows, budget, count):
     codes, known = CODES.copy(), np.arange(600) % 7 > 0
@@ -76,7 +78,7 @@ def test_through_autograd_with_transposed_operands(tiles, dtype):
 
     arrays = [torch.tensor(np.asfortranarray(array)).to(dtype) for array in (X, CODES)]
     wide = [array.double() for array in arrays]
-    wanted = results(lambda x, c: (torch.cdist(x, c, 1.5) ** 1.5 / 33).amin(1), *wide)
+    wanted = results(lambda x, c: (torch.cdist(x, c, 1.5) ** 1.5 / 113).amin(1), *wide)
     known = torch.ones(600, dtype=bool)
     found = results(lambda *both: OWN.nearest(*both, known, reduction="none"), *arrays)
     for ours, theirs in zip(found, wanted, strict=True):
@@ -84,7 +86,7 @@ def test_through_autograd_with_transposed_operands(tiles, dtype):
     assert len(tiles) == 2
 
 
-def test_distances_at_labels_alone_take_no_tile(cpu, tiles):
+def test_labels_bands_and_a_few_columns_take_no_tile(cpu, tiles):
     cpu.agrees(OWN.centre, X, CODES, LABELS, wrt=("x", "codes"))
     assert not tiles
 
@@ -92,6 +94,21 @@ def test_distances_at_labels_alone_take_no_tile(cpu, tiles):
 def test_a_distance_that_is_spelled_twice_does_not_outrank_itself():
     x = (CODES[LABELS] + X / 100).astype("f")
     assert not OWN.rank(x, CODES.astype("f"), LABELS).any()
+
+
+def test_short_vectors_stay_in_loops_unless_they_pair_with_themselves(tiles):
+    OWN.nearest(X[:, :64], CODES[:, :64], np.ones(600, bool))
+    assert not tiles
+    OWN.distances(CODES[:, :64])
+    assert tiles
+
+
+def test_explain_shows_the_pairings():
+    variant = variants.variant(OWN.distances.signature, variants.Wish())
+    variant = variants.with_sized_products(OWN.distances.signature, variant)
+    text = explain(OWN.distances.provider.spec, OWN.distances.signature, variant, "kernels")
+    assert "by pairing 0" in text
+    assert "pairing 2, in place of a matrix product" in text
 
 
 def test_exponentials_stay_stable(cpu):

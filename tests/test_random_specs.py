@@ -17,7 +17,7 @@ from random_specs import Generator
 
 import lossc
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime import binding, pairings, teams
+from lossc.runtime import binding, pairings, sized, teams
 from lossc.runtime.budget import Budget
 from lossc.tools.reference import Reference
 
@@ -74,8 +74,7 @@ def test_random_spec_in_a_chain(seed, cpu, monkeypatch, unoptimised):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    for limit in ("_FEWEST_TERMS", "_LEAST_WORK", "_SHORTEST_PAIRED_SIDE"):
-        monkeypatch.setattr(binding, limit, 1)
+    monkeypatch.setattr(sized, "_is_large", lambda *_: True)
     monkeypatch.setattr(pairings, "_BLOCK", 30)
 
 

@@ -33,6 +33,7 @@ FORMULAS = {
     "probit": "log(0.5 * (1 + erf(x[c] / 8))) + log(1 - erf(x[c] / 16))",
     "the other tail": "log(1 - (1 + erf(x[c] / 8)) / 2)",
     "a squashed action": "log(1 - tanh(x[c]) ** 2)",
+    "a share of a soft count": "log(sigmoid(x[c]) / (0.001 + sum(sigmoid(x[k]) for k in C)))",
     "a softplus rate": "log(softplus(x[c]))",
 }
 ROWS = [[0.5, -1, 2, 0], [130, 120, 131, 129], [-130, -120, -140, -128], [-20, 100, 30, 20]]

@@ -147,10 +147,6 @@ class Product(Tensor):
     def children(self) -> tuple[Node, ...]:
         return (self.left, self.right, self.own) if self.own else (self.left, self.right)
 
-    @property
-    def is_plain(self) -> bool:
-        return self.inner == 1 and not (self.batch or self.term)
-
     def of(
         self, dims: tuple[Node, ...], left: Table, right: Table, own: Table | None = None
     ) -> Product:

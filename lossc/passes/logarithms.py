@@ -55,7 +55,7 @@ class Logarithms:
                 return x
             case Apply(op="sigmoid", args=(x,)):
                 return apply("log_sigmoid", x)
-            case Apply(op="add") if _is_soft_count(*node.args) or _is_soft_count(*node.args[::-1]):
+            case Apply(op="add") if _is_soft_count(node):
                 return None
             case Apply(op="add") if logs := self._all(*node.args):
                 if equals(logs[0], 0) or equals(logs[1], 0):
@@ -138,8 +138,9 @@ def _is_log_of_chance(node: Node, may_be_scaled: bool = True) -> bool:
     return False
 
 
-def _is_soft_count(start: Node, total: Node) -> bool:
+def _is_soft_count(node: Apply) -> bool:
     """True for a number plus a sum of sigmoids, such as a smooth rank, which is safe as written."""
+    start, total = sorted(node.args, key=lambda arg: isinstance(arg, Reduce))
     if not (isinstance(start, Const) and start.value > 0 and isinstance(total, Reduce)):
         return False
     term = unmask(total.body, const(0.0))[1]
@@ -155,6 +156,8 @@ def _is_nonnegative(node: Node) -> bool:
             return is_nonnegative(linear(count))
         case Apply(op="div" | "mul", args=(Const() as factor, Apply(op="float") as count)):
             return _is_nonnegative(factor) and _is_nonnegative(count)
+        case Apply(op="add"):
+            return _is_soft_count(node)
         case Reduce(op="sum") | Scan(op="sum"):
             term = unmask(node.children[0], const(0.0))[1]
             return isinstance(term, Const) and term.value >= 0

@@ -126,7 +126,8 @@ def _between(
     sizes = tuple(product(index.size for index in some) for some in indices)
     is_lean = all(map(_is_no_larger_than_a_read, (first, second)))
     read = _multiply(scales, load(whole, cell))
-    return Contraction(read, whole.is_plain, is_lean, sizes, bool(term))
+    is_plain = len(over) == 1 and not (batch or term)
+    return Contraction(read, is_plain, is_lean, sizes, bool(term))
 
 
 def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:

@@ -1,29 +1,44 @@
-"""Finds uses of a sized product that plain loops serve better."""
+"""Finds uses of a pairing that plain loops serve better."""
 
 from __future__ import annotations
 
-from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, postorder
+from lossc.ir.linear import linear
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, postorder
 from lossc.ir.program import Program
 
 
 def needs_loops(program: Program) -> bool:
     nodes = list(postorder(program.roots))
-    sized = {node for node in nodes if isinstance(node, Product) and not node.is_plain}
-    # Loops compute a diagonal, or the entries at labels, without the rest.
-    whole = {n.tensor for n in nodes if isinstance(n, Load) and len(n.free) >= len(n.subscripts)}
-    return not sized <= whole or any(map(_compares_with_a_loop, nodes))
+    pairings = {node for node in nodes if isinstance(node, Product) and node.term}
+    whole = {node.tensor for node in nodes if isinstance(node, Load) and _covers_its_tensor(node)}
+    return not pairings <= whole or any(map(_compares_with_a_loop, nodes))
+
+
+def _covers_its_tensor(read: Load) -> bool:
+    """False for a diagonal, a band, a few columns and labels, which loops compute without the rest."""
+    found = set()
+    for place, dim in zip(read.subscripts, read.tensor.dims, strict=True):
+        match [atom for atom in linear(place) if atom and atom.free]:
+            case [Index() as index] if dim in postorder([index.size]):
+                found.add(index)
+    return len(found) == len(read.subscripts)
 
 
 def _compares_with_a_loop(test: Node) -> bool:
     """True if a pairing meets what may be one of its own entries, added up in another order."""
     if not (isinstance(test, Apply) and test.op in ("eq", "ne", "lt", "le")):
         return False
-    sides = [{*postorder([arg], lambda node: not isinstance(node, Product))} for arg in test.args]
+    nodes = list(postorder([test], lambda node: not isinstance(node, Product)))
     return any(
-        {index.size for index in fold.over} == {*whole.left.dims[-whole.inner :]}
-        for ours, theirs in (sides, sides[::-1])
-        for whole in ours
+        {index.size for index in fold.over} >= {*whole.left.dims[-whole.inner :]}
+        and _operations(fold) >= _operations(whole.term)
+        for whole in nodes
         if isinstance(whole, Product) and whole.term
-        for fold in theirs - ours
+        for fold in nodes
         if isinstance(fold, Reduce) and fold.op == "sum"
     )
+
+
+def _operations(root: Node) -> set[str]:
+    nodes = postorder([root], lambda node: not isinstance(node, Product))
+    return {node.op for node in nodes if isinstance(node, Apply)}

@@ -10,16 +10,12 @@ from typing import Any, cast
 from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
-from lossc.runtime.formula import Formula, extent, names_in
+from lossc.runtime.formula import names_in
 from lossc.runtime.layout import choose_layout
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import Placed, merge_alike
 from lossc.runtime.variant import Request, Shard, Variant
-
-# The smallest sized products that go to the library, from timings on two AVX2 cores.
-_SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
-_SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
 
 
 def arithmetic_type(dtypes: Mapping[str, str]) -> str:
@@ -109,23 +105,6 @@ class Binding:
             tuple((n, value) for n, value in baked if value in self.signature.by_name[n].baked),
             replace(layout, sizes=()) if self.shard else layout,  # a share is not the whole size
             shard=self.shard.dim if self.shard else "",
-        )
-
-    def large_products(self) -> tuple[str, ...]:
-        """The sized products that the library computes sooner than loops do."""
-
-        def is_large(formulas: tuple[Formula, ...], shortest_side: int) -> bool:
-            if None in formulas or not names_in(["mul", *formulas]) <= self.values.keys():
-                return False
-            rows, columns, terms, batch = (extent(formula, self.values) for formula in formulas)
-            is_thick = min(rows, columns) >= shortest_side and terms >= _FEWEST_TERMS
-            return is_thick and rows * columns * terms * batch >= _LEAST_WORK
-
-        sized = () if self.shard or self.device is not None else self.signature.sized_products
-        return tuple(
-            each.name
-            for each in sized
-            if is_large(each.sizes, _SHORTEST_PAIRED_SIDE if each.is_pairing else _SHORTEST_SIDE)
         )
 
     def _reduction_options(self) -> dict[str, Any]:

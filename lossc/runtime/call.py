@@ -23,6 +23,7 @@ from lossc.runtime.kernel import Bound, Provider, picker
 from lossc.runtime.overlap import check_out
 from lossc.runtime.shares import partial_gradients
 from lossc.runtime.signature import Signature
+from lossc.runtime.sized import large_products
 from lossc.runtime.strides import Placed, find_pieces, merge_alike
 from lossc.runtime.variant import Request, Variant
 
@@ -53,7 +54,7 @@ class Call(Binding):
         self._in_loops = functools.cache(
             lambda: Call(signature, provider, library, request, views, options, out, False)
         )
-        sized = self.large_products() if takes_sized and library.has_values else ()
+        sized = large_products(self) if takes_sized and library.has_values else ()
         self.built = built = choose(self, provider, wanted, library.has_matmul, sized)
         self._adapt_inputs()
         self._place_results(wanted, out)

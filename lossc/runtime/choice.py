@@ -31,7 +31,8 @@ def choose(
         and not built.kernels[0].plan.checks_first
     ):
         return provider.built(replace(wanted, checks_first=True), call.device)
-    if names.BUDGET in call.values and call.signature.has_products and not built.stages:
+    is_chunked = built.stages or built.kernels[0].plan.needs_no_product
+    if names.BUDGET in call.values and call.signature.has_products and not is_chunked:
         raise InputError(
             "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
             "second derivative, or reads the product across its rows)"

@@ -74,3 +74,4 @@ class Plan:
     temporaries: tuple[Temporary, ...]
     kernels: tuple[KernelShape, ...] = ()
     has_whole: bool = False  # it has a CUDA kernel that runs all the others in one block
+    needs_no_product: bool = False  # the spec's matrix products are all unused in this variant

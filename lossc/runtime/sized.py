@@ -1,0 +1,42 @@
+"""Says which of a call's sized products are computed sooner in tiles than in loops.
+
+The limits come from timings on two cores.
+"""
+
+from __future__ import annotations
+
+import math
+
+from lossc.runtime.binding import Binding
+from lossc.runtime.formula import extent, names_in
+from lossc.runtime.signature import SizedProduct
+
+_SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
+_SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
+# Loops have lanes across one side's rows while those are short, and are then hard to beat, unless
+# both sides are one dimension.
+_FEWEST_PAIRED_TERMS, _FEWEST_SELF_PAIRED_TERMS = 112, 32
+_WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
+
+
+def large_products(call: Binding) -> tuple[str, ...]:
+    sized = () if call.shard or call.device is not None else call.signature.sized_products
+    known = (
+        each
+        for each in sized
+        if None not in each.sizes and names_in(["mul", *each.sizes]) <= call.values.keys()
+    )
+    return tuple(each.name for each in known if _is_large(each, call))
+
+
+def _is_large(product: SizedProduct, call: Binding) -> bool:
+    rows, columns, terms, batch = (extent(formula, call.values) for formula in product.sizes)
+    shortest_side, fewest_terms, least_work = _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK
+    if product.is_pairing:
+        every = call.signature.sized_products
+        is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
+        fewest_terms = _FEWEST_SELF_PAIRED_TERMS if is_self_paired else _FEWEST_PAIRED_TERMS
+        shortest_side = _SHORTEST_PAIRED_SIDE
+        least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
+    is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
+    return is_thick and rows * columns * terms * batch >= least_work
