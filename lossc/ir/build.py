@@ -11,8 +11,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from lossc.ir.linear import combine, difference, from_linear, is_nonnegative, linear
-from lossc.ir.nodes import Apply, Const, Kind, Node, Reduce, postorder
+from lossc.ir.linear import (
+    circular_shifts,
+    combine,
+    difference,
+    from_linear,
+    is_nonnegative,
+    linear,
+)
+from lossc.ir.nodes import Apply, Const, Index, Kind, Node, Reduce, postorder
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.special import INT_MAX, INT_MIN
 
@@ -186,6 +193,17 @@ def _fold_int(op: str, args: tuple[Node, ...]) -> Node | None:
             return from_linear(combine((int(factor), linear(a))))
         case "mul", _:
             return _lift_mask(op, args)
+        case "mod", (Index() as index, size) if index.size is size:
+            return index
+        case "mod", (a, size):  # a circular shift of a circular shift
+            for atom, count in linear(a).items():
+                if (
+                    count == 1
+                    and isinstance(atom, Apply)
+                    and circular_shifts(atom)
+                    and atom.args[1] is size
+                ):
+                    return apply("mod", apply("add", apply("sub", a, atom), atom.args[0]), size)
         case "lt" | "le", (a, b):
             if is_nonnegative(difference(b, a, -1 if op == "lt" else 0)):
                 return TRUE

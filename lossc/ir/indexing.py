@@ -19,7 +19,7 @@ from lossc.ir.build import (
     select,
     unmask,
 )
-from lossc.ir.linear import difference, isolate, linear
+from lossc.ir.linear import circular_shifts, difference, isolate, linear
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -173,7 +173,7 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
     if op == "sum" and isinstance(value, Apply) and value.op == "neg":
         return apply("neg", reduce(op, over, select(all_of(conditions), value.args[0], nothing)))
     fold = _Filtered(op, over, conditions, value)
-    found = fold.as_single_read() or fold.as_window() or fold.as_scaled()
+    found = fold.as_single_read() or fold.as_shifted_back() or fold.as_window() or fold.as_scaled()
     if not found and not _has_placeholder(body.free):
         found = fold.as_histogram() or fold.as_scan()
     if found:
@@ -229,6 +229,19 @@ class _Filtered:
         term = substitute(self._without(test), {index: place})
         term = select(in_range(place, index.size), term, self.nothing)
         return reduce(self.op, (i for i in self.over if i is not index), term)
+
+    def as_shifted_back(self) -> Node | None:
+        """So does one with a circular shift of it. A sweep could not follow that, though."""
+        for test in self._tests("eq"):
+            for place, other in (test.args, test.args[::-1]):
+                for index, shift in circular_shifts(place).items():
+                    is_free = isinstance(other, Index) and other not in self.over
+                    if is_free and index in self.over and not has_product(self.value):
+                        back = apply("mod", apply("add", other, shift), index.size)
+                        term = substitute(self._without(test), {index: back})
+                        term = select(in_range(other, index.size), term, self.nothing)
+                        return reduce(self.op, (i for i in self.over if i is not index), term)
+        return None
 
     def as_window(self) -> Node | None:
         """Bounds that slide together leave only the terms between them."""

@@ -84,3 +84,12 @@ def isolate(form: Linear, index: Index) -> tuple[int, Node] | None:
         return None
     rest = from_linear(combine((-sign, form), (1, {index: 1})))
     return None if index in rest.free else (sign, rest)
+
+
+def circular_shifts(place: Node) -> dict[Index, Node]:
+    """Each index, with a shift, such that the place is (index - shift) % the index's size."""
+    if not (isinstance(place, Apply) and place.op == "mod" and place.kind == "int"):
+        return {}
+    form, size = linear(place.args[0]), place.args[1]
+    indices = (atom for atom in form if isinstance(atom, Index) and atom.size is size)
+    return {i: solved[1] for i in indices if (solved := isolate(form, i)) and solved[0] == 1}

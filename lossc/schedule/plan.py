@@ -10,6 +10,7 @@ from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant, subject
+from lossc.schedule.circular import without_circles
 from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job
@@ -22,7 +23,8 @@ from lossc.schedule.storage import Storage
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
-    program = without_revisits(program, _memory(program, variant)[0])
+    memory = _memory(program, variant)[0]
+    program = without_revisits(without_circles(program, memory), memory)
     return until_steady(program, lambda spelling, _: _attempt(spelling, variant))
 
 
