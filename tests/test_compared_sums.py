@@ -83,3 +83,17 @@ def test_distances_that_are_added_alike_need_no_table(lanes):
     tables = [b for kernel in schedule.kernels for b in kernel.written("table", "partial")]
     assert tables
     assert not any({"N", "M"} <= {dim.name for dim in table.dims} for table in tables)
+
+
+@pytest.mark.parametrize("place", ["y[n] + 3", "(c + 1) % C"])
+def test_a_circular_sum_past_the_end_is_still_itself(place, backend):
+    f = lossc.compile(f"""
+        op f(x: float[N, C], w: float[C], y: int[N]):
+            s[n, c in C] = sum(x[n, (c + k) % C] * w[k] for k)
+            own[n, c in C] = sum(x[n, ({place} + k) % C] * w[k] for k)
+            ties[n, c in C] = sum(s[n, j] == own[n, c] for j)
+            return ties[n, c]
+    """).f
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(6, 130)).astype("f"), random.normal(size=130).astype("f")
+    assert (backend(f, x, w, np.arange(124, 130)) == 1).all()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator
 
+from lossc.ir.build import apply
 from lossc.ir.indexing import substitute, table
 from lossc.ir.linear import Linear, combine, from_linear, linear
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Scan, Tensor, in_order, postorder
@@ -22,8 +23,17 @@ def as_read_of(general: Node, fold: Node) -> Load | None:
     for chosen in itertools.product(*choices):
         if substitute(general, dict(zip(indices, chosen, strict=True))) is fold:
             whole = table("set", [index.size for index in indices], indices, indices, general)
-            return Load(fold.kind, whole, chosen)
+            pairs = zip(indices, chosen, strict=True)
+            return Load(fold.kind, whole, tuple(_wrapped(general, *pair) for pair in pairs))
     return None
+
+
+def _wrapped(general: Node, index: Index, place: Node) -> Node:
+    """A fold that is circular in the index has values past the table's end."""
+    after = apply("add", index, 1)
+    shifts = after, apply("mod", after, index.size)
+    plain, circular = (substitute(general.children[0], {index: shift}) for shift in shifts)
+    return apply("mod", place, index.size) if plain is circular else place
 
 
 def _plainest(place: Node) -> tuple[bool, int]:

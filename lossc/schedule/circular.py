@@ -5,13 +5,19 @@ from __future__ import annotations
 from lossc.ir.build import apply, select
 from lossc.ir.indexing import load
 from lossc.ir.linear import circular_shifts
-from lossc.ir.nodes import Load, Node, is_group
+from lossc.ir.nodes import Load, Node, is_group, postorder
 from lossc.ir.program import Program
+from lossc.schedule.compared import exact_tests
 from lossc.schedule.memory import Memory
 
 
 def without_circles(program: Program, memory: Memory) -> Program:
-    return program.rewrite(lambda node: _in_two(node, memory) if isinstance(node, Load) else node)
+    compared = set(postorder(exact_tests(program)))  # their spellings must still be recognised
+    return program.rewrite(
+        lambda node: (
+            _in_two(node, memory) if isinstance(node, Load) and node not in compared else node
+        )
+    )
 
 
 def _in_two(read: Load, memory: Memory) -> Node:

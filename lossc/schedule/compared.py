@@ -46,7 +46,7 @@ def order_of_terms(kernel: ir.Kernel, nest: Iterable[ir.Loop], is_cpu: bool) -> 
 
 def unsteady_sums(program: Program, orders: Mapping[Node, set[Hashable]]) -> dict[Node, Load]:
     """The compared sums that are added up in several orders, each with a read to replace it by."""
-    tests, unsteady = list(_exact_tests(program)), dict[Node, Load]()
+    tests, unsteady = list(exact_tests(program)), dict[Node, Load]()
     for reads in _spellings(tests):
         is_varied = len(set().union(*(orders.get(fold, ()) for fold in reads))) > 1
         if is_varied and any(_meets_itself(test, reads) for test in tests):
@@ -56,7 +56,7 @@ def unsteady_sums(program: Program, orders: Mapping[Node, set[Hashable]]) -> dic
 
 def compared_across(program: Program, cuts: Container[Node]) -> tuple[dict[Node, Load], bool]:
     """The same for sums that several stages would compute, and whether a product is such a sum."""
-    tests, unsteady = list(_exact_tests(program)), dict[Node, Load]()
+    tests, unsteady = list(exact_tests(program)), dict[Node, Load]()
     homes = [[_homes(side, cuts) for side in test.children] for test in tests]
 
     def is_apart(spellings: Collection[Node]) -> bool:
@@ -96,7 +96,7 @@ def _is_sum(node: Node) -> bool:
     return is_sum and node.kind == "float"
 
 
-def _exact_tests(program: Program) -> Iterator[Node]:
+def exact_tests(program: Program) -> Iterator[Node]:
     """Comparisons with a sum on each side. A peak only keeps exponents in range, and is left out."""
     has_sum: dict[Node, bool] = {}
     for node in postorder(program.roots):
