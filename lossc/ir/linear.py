@@ -93,3 +93,10 @@ def circular_shifts(place: Node) -> dict[Index, Node]:
     form, size = linear(place.args[0]), place.args[1]
     indices = (atom for atom in form if isinstance(atom, Index) and atom.size is size)
     return {i: solved[1] for i in indices if (solved := isolate(form, i)) and solved[0] == 1}
+
+
+def solve(place: Node) -> Index | None:
+    """The index, if a subscript is that plus something fixed."""
+    terms = {atom: n for atom, n in linear(place).items() if atom is not None and atom.free}
+    index = next(iter(terms), None)
+    return index if isinstance(index, Index) and terms == {index: 1} else None

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from lossc.ir.linear import linear
-from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, postorder
+from lossc.ir.linear import solve
+from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, postorder
 from lossc.ir.program import Program
 
 
@@ -16,11 +16,8 @@ def needs_loops(program: Program) -> bool:
 
 def _covers_its_tensor(read: Load) -> bool:
     """False for a diagonal, a band, a few columns and labels, which loops compute without the rest."""
-    found = set()
-    for place, dim in zip(read.subscripts, read.tensor.dims, strict=True):
-        match [atom for atom in linear(place) if atom and atom.free]:
-            case [Index() as index] if dim in postorder([index.size]):
-                found.add(index)
+    pairs = zip(map(solve, read.subscripts), read.tensor.dims, strict=True)
+    found = {index for index, dim in pairs if index and dim in postorder([index.size])}
     return len(found) == len(read.subscripts)
 
 

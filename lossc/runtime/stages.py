@@ -6,6 +6,7 @@ one chunk of a product's rows after another.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from lossc.runtime.formula import Formula
@@ -77,7 +78,7 @@ class Stages:
     # A product is compared with itself across sweeps, and its last bits depend on a chunk's size.
     chunks_alike: bool = False
 
-    @property
+    @functools.cached_property
     def has_matmul(self) -> bool:
         return any(use.kernel is None for step in self.steps for use, _, _ in step.operands())
 

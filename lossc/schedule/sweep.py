@@ -18,6 +18,7 @@ from lossc.ir.build import (
 )
 from lossc.ir.conditions import row_conditions, vanishes
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
+from lossc.ir.linear import solve
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -36,7 +37,7 @@ from lossc.ir.program import PairKernel, Program, Result, rewrite
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
-from lossc.schedule.units import UnchunkableError, Unit, Units, solve
+from lossc.schedule.units import UnchunkableError, Unit, Units
 
 _ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
 _NAN = const(float("nan"))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from lossc.ir import indexing
 from lossc.ir.build import all_of, apply, const, identity, in_range, select
 from lossc.ir.indexing import fresh_indices, load
-from lossc.ir.linear import linear
+from lossc.ir.linear import solve
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -51,13 +51,6 @@ class Unit:
     sums: tuple[
         str, ...
     ] = ()  # if it is a logsumexp's peak, the two sums that its sweep also takes
-
-
-def solve(place: Node) -> Index | None:
-    """The index, if a subscript is that plus something fixed."""
-    terms = {atom: n for atom, n in linear(place).items() if atom is not None and atom.free}
-    index = next(iter(terms), None)
-    return index if isinstance(index, Index) and terms == {index: 1} else None
 
 
 def is_outer(node: Node) -> bool:
