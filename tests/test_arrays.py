@@ -340,7 +340,12 @@ def test_a_result_that_goes_around_the_cache_is_the_same_as_its_parts(shape):
 
 @pytest.mark.parametrize(
     ("name", "wrt"),
-    [("cross_entropy", "logits"), ("jsd_loss", ("student", "teacher")), ("listmle_loss", "score")],
+    [
+        ("cross_entropy", "logits"),
+        ("jsd_loss", ("student", "teacher")),
+        ("listmle_loss", "score"),
+        ("cosine_embedding_loss", ("input1", "input2")),
+    ],
 )
 def test_rows_that_go_out_during_the_next_row(name, wrt, cpu, monkeypatch):
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
@@ -348,12 +353,28 @@ def test_rows_that_go_out_during_the_next_row(name, wrt, cpu, monkeypatch):
     for shape in [(16, 256), (70, 1031), (3, 7, 2500)]:
         x, y = random.standard_normal((2, *shape), "f")
         labels = np.where(y[..., 0] > 0.5, -100, random.integers(256, size=shape[:-1]))
-        rest = {"cross_entropy": [labels], "jsd_loss": [y], "listmle_loss": []}[name]
+        pairs = [y, np.where(labels < 0, -1, 1).astype("f")]
+        rest = {"cross_entropy": [labels], "jsd_loss": [y], "listmle_loss": []}.get(name, pairs)
         cpu.agrees(f, x, *rest, wrt=wrt)
         _, wanted = cpu.agrees(f, x, *rest)
         for out in (unaligned(y), np.zeros((*shape[:-1], shape[-1] + 3), "f")[..., 3:], x):
             f.value_and_grad(x, *rest, out=out)
             np.testing.assert_array_equal(out, wanted)
+
+
+@pytest.mark.parametrize("shape", [(40, 128), (40, 257), (2, 20, 1000), (17, 2**18)])
+def test_rows_of_one_pass_that_go_out_around_the_cache(shape, cpu, monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
+    f = lossc.compile("""
+        loss f(x: float[*N, C], y: int[*N]):
+            return sum((x[n, c] - (c == y[n])) ** 2 for c) where y[n] >= 0
+    """).f
+    random = np.random.default_rng(0)
+    x, y = random.standard_normal(shape, "f"), random.integers(-50, 100, shape[:-1])
+    wanted = 2 * (x - (np.arange(shape[-1]) == y[..., None])) * (y >= 0)[..., None]
+    for out in (np.empty_like(x), unaligned(x), x):
+        f.value_and_grad(x, y, reduction="sum", out=out)
+        np.testing.assert_array_equal(out, wanted)
 
 
 def test_shifted_reads_that_several_phases_share(cpu):

@@ -121,7 +121,34 @@ def test_a_long_chain_runs_in_phases_and_a_wide_row_shares_its_buffers():
     kernel = lowered("jsd_loss")[1].kernels[0]
     assert [len(phases(loop)) for loop in kernel.inner_loops] == [1, 1, 2, 1]
     assert len(set(shared_rows(kernel).values())) == 2
-    assert [payer for _, payer in deferred_writes(kernel).values()] == [kernel.inner_loops[1]]
+    ((row, payer),) = deferred_writes(kernel, "float32").values()
+    assert row in kernel.written("row")
+    assert payer is kernel.inner_loops[1]
+
+
+def test_a_result_that_finds_no_free_buffer_waits_in_its_own():
+    kernel = lowered("cosine_embedding_loss")[1].kernels[-2]
+    ((row, payer),) = deferred_writes(kernel, "float32").values()
+    assert row not in kernel.written("row")
+    assert payer is kernel.inner_loops[-1]
+
+
+@pytest.mark.parametrize(
+    ("z", "costly", "divisions"),
+    [
+        ("30 * tanh(x[n, c] / 30)", 2, 1),
+        ("x[n, c] / sqrt(sum(x[n, k] ** 2 for k))", 1, 3),
+    ],
+)
+def test_a_gradient_adds_no_slow_step_for_each_element(z, costly, divisions):
+    body = f"z[n, c] = {z}\n return logsumexp(z[n, c] for c)"
+    f = lossc.compile(f"loss f(x: float[N, C]):\n {body}").f
+    variant = variants.variant(f.signature, Wish())
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    kernel = schedule.kernels[0]
+    ops = [s.op for loop in kernel.inner_loops for s in loop.body if isinstance(s, ir.Let)]
+    assert explain.summarise(kernel).costly.total() == costly
+    assert ops.count("div") + ops.count("ratio") == divisions
 
 
 def test_few_values_wait_while_an_exponential_runs():

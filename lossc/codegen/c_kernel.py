@@ -20,7 +20,7 @@ from lossc.schedule import loops as ir
 from lossc.schedule.cost import cost_of
 from lossc.schedule.phases import phases
 
-_IN_STEPS = ("exp", "exp_nonpositive", "expm1", "log", "log1p", "log1p_unit", "pow", "tanh")
+_IN_STEPS = ("exp", "exp_nonpositive", "expm1", "log", "log1p", "log1p_unit", "pow")
 _WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
 
 
@@ -34,8 +34,6 @@ def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
 
 
 class CPrinter(StripPrinter):
-    scratch_bytes = ""  # what each thread needs besides its rows
-
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()

@@ -21,16 +21,28 @@ class StripPrinter(BandPrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         self.strips: dict[ir.Read | ir.Write, str] = {}
-        self.deferred = deferred_writes(kernel)
+        self.deferred = deferred_writes(kernel, block.schedule.real)
+        rows = kernel.written("row")
+        self.own_rows = {  # those that only hold a waiting result, with their sizes
+            row: f"lc_room_to_defer({self._debt_shape(write)})"
+            for write, (row, _) in self.deferred.items()
+            if row not in rows
+        }
+        self.scratch_bytes = " + ".join(self.own_rows.values())  # for each thread, besides its rows
+
+    def _debt_shape(self, write: ir.Write) -> str:
+        buffers = write.access.buffer, self.deferred[write][0]
+        return ", ".join([*map(self.block.cells, buffers), self.lane_stride(write.access)])
 
     def open_debts(self) -> None:
         """A large result's row waits in a buffer, and goes out while the next row is computed."""
+        start = f"p->{self.kernel.name}_scratch + thread * ({self.scratch_bytes})"
+        for row, size in self.own_rows.items():
+            self.line(f"char *const {row.name} = {start};")
+            start = f"{row.name} + {size}"
         for write, (row, _) in self.deferred.items():
-            cells, length = self.block.cells(write.access.buffer), self.block.cells(row)
-            stride = self.lane_stride(write.access)
-            self.line(
-                f"const int {row.name}_defers = lc_is_worth_deferring({cells}, {length}, {stride});"
-            )
+            is_worth = self.own_rows.get(row) or f"lc_is_worth_deferring({self._debt_shape(write)})"
+            self.line(f"const int {row.name}_defers = {is_worth} > 0;")
             self.line(f"lc_debt {row.name}_debt = {{0}};")
 
     def pay_debts(self, loop: ir.Loop) -> None:
@@ -161,14 +173,20 @@ class StripPrinter(BandPrinter):
         return f"{self.subscript(lanes, '0')}, {is_inside} ? {size} : 0, "
 
     def _streams_at_once(self, write: ir.Write) -> str | None:
-        return None if write in self.deferred else self.large.get(write.access)
+        flag = self.large.get(write.access)
+        if flag and write in self.deferred:
+            row = self.deferred[write][0]
+            return f"{flag} && !{row.name}_defers" if row in self.own_rows else None
+        return flag
 
     def is_cached(self, move: ir.Read | ir.Write) -> str:
         """The condition for an access to go through the cache, if it has one."""
-        if isinstance(move, ir.Write) and move in self.deferred:
-            return f"!{self.deferred[move][0].name}_defers"
-        flag = self.large.get(move.access)
-        return f"!lc_can_stream({flag}, {self.start(move.access)})" if flag else ""
+        if isinstance(move, ir.Read):
+            return ""
+        ways = [f"{self.deferred[move][0].name}_defers"] if move in self.deferred else []
+        if flag := self._streams_at_once(move):
+            ways.append(f"lc_can_stream({flag}, {self.start(move.access)})")
+        return " && ".join(f"!{way}" for way in ways)
 
     def _tile(self, move: ir.Read | ir.Write) -> str:
         name = self.loops[-1].counter.name

@@ -60,6 +60,11 @@ def _tail(m: Any, x: Any) -> Any:
     return m.exp_nonpositive(-m.abs(x))
 
 
+def _tanh_tail(m: Any, x: Any) -> Any:
+    """sigmoid(-2 |x|), from which tanh and its slope both follow."""
+    return m.times(_tail(m, 2 * x), m.inverse_unit(1 + _tail(m, 2 * x)))
+
+
 def _share(m: Any, loses: Any, ties: Any) -> Any:
     return m.select(m.not_(loses), m.select(ties, 0.5, 1.0), 0.0)
 
@@ -155,7 +160,12 @@ _TABLE = [
     Primitive("larger", 2, np.maximum, is_public=False),
     # Reads the sign bit alone, so that x and -x need no comparison each.
     Primitive("pick_by_sign", 3, lambda x, a, b: np.where(np.signbit(x), b, a), is_public=False),
-    _costly("tanh", np.tanh, lambda m, x: 4 * (m.sigmoid(2 * x) * m.sigmoid(-(2 * x)))),
+    _costly("tanh", np.tanh, lambda m, x: m.tanh_slope(x),
+            expansion=lambda m, x: m.tanh_given(x, _tanh_tail(m, x))),
+    Primitive("tanh_given", 2, lambda x, _: np.tanh(x), is_public=False),
+    _costly("tanh_slope", lambda x: 4 * special.sigmoid(2 * x) * special.sigmoid(-2 * x),
+            lambda m, x: -2 * (m.tanh(x) * m.tanh_slope(x)), is_public=False,
+            expansion=lambda m, x: m.times(_tanh_tail(m, x), 4 - 4 * _tanh_tail(m, x))),
     _costly("sinh", np.sinh, lambda m, x: m.cosh(x)),
     _costly("cosh", np.cosh, lambda m, x: m.sinh(x)),
     _library("sin", np.sin, lambda m, x: m.cos(x)),

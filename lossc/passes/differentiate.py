@@ -95,6 +95,12 @@ class Backward:
             case Apply(op="logaddexp") if shares := mixture_shares(node, adjoint):
                 for arg, share in zip(node.args, shares, strict=True):
                     self._add(arg, share, node.free)
+            case Apply(op="div" | "ratio", args=(a, b)) if b in self.active and (
+                over := node.free - b.free - self.kept
+            ):  # what many quotients share divides the sum of their terms, and not each
+                self._add(a, _chain(adjoint, apply("div", 1.0, b)), node.free)
+                terms = self.sum(over, apply("mul", adjoint, node))
+                self._add(b, apply("neg", apply("mul", terms, apply("div", 1.0, b))), b.free)
             case Apply():
                 rule = PRIMITIVES[node.op].partials
                 assert rule is not None

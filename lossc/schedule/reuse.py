@@ -43,11 +43,14 @@ def shared_rows(kernel: ir.Kernel) -> dict[ir.Buffer, ir.Buffer]:
     return homes
 
 
-def deferred_writes(kernel: ir.Kernel) -> dict[ir.Write, tuple[ir.Buffer, ir.Loop]]:
-    """Results that can wait in a row buffer, each with the next row's pass that first fills it."""
+def deferred_writes(kernel: ir.Kernel, real: str) -> dict[ir.Write, tuple[ir.Buffer, ir.Loop]]:
+    """Results that can wait in a row buffer, each with the next row's pass that first fills it.
+
+    Where no buffer is free, a result gets one that the kernel does not otherwise write.
+    """
     homes = shared_rows(kernel)
     tenants = {home: buffer for buffer, home in homes.items()}
-    found = {}
+    found: dict[ir.Write, tuple[ir.Buffer, ir.Loop]] = {}
     for loop in kernel.inner_loops if not kernel.is_across_rows else ():
         for write in loop.body:
             if not isinstance(write, ir.Write) or not _is_plain_result(write.access):
@@ -55,11 +58,19 @@ def deferred_writes(kernel: ir.Kernel) -> dict[ir.Write, tuple[ir.Buffer, ir.Loo
             free = [homes[b] for b in vacated(kernel, write) if b in tenants.values()]
             for home in free:
                 payer = next(p for p in passes_of(kernel, write) if _fills(p, home))
-                if not (payer.reverse and any(isinstance(s, ir.ScanStep) for s in payer.body)):
+                if not _runs_backwards(payer):
                     found[write] = home, payer
                     del tenants[home]
                     break
+            result = write.access.buffer
+            if not (write in found or _runs_backwards(loop)) and result.dtype == real:
+                own = ir.Buffer(f"waiting{len(found)}", "float", real, (loop.counter.size,), "row")
+                found[write] = own, loop
     return found
+
+
+def _runs_backwards(loop: ir.Loop) -> bool:
+    return loop.reverse and any(isinstance(s, ir.ScanStep) for s in loop.body)
 
 
 def _is_plain_result(access: ir.Access) -> bool:
