@@ -76,6 +76,8 @@ class PanelPrinter(CPrinter):
             start = f"{name}_memory + {self._bytes(panel)}"
         columns = " + ".join(map(self._columns, self.panels))
         self.line(f"const int64_t panel_rows = lc_panel_rows({columns});")
+        for panel in self.results:
+            self.line(f"const int {self.panels[panel]}_streams = {self._is_streamed(panel)};")
         return super().text() + "\n  lc_finish_streaming();" * bool(self.results)
 
     def block_length(self, loop: ir.Loop) -> str:
@@ -104,18 +106,25 @@ class PanelPrinter(CPrinter):
             self._move(panel, "lc_fill", "")
 
     def _close(self, panel: Panel) -> None:
-        owed, is_streamed = f"{self.panels[panel]}_owed", self._is_streamed(panel)
+        owed = f"{self.panels[panel]}_owed"
         if panel in self.payers:
             with self.braces(""):
                 self.line(f"const int64_t {self.row.name} = {self.row.name}_first;")
                 start = f"lc_if_aligned({self._row_start(panel)}, {self._along(panel)[0]})"
-                self.line(f"{owed} = is_whole && {is_streamed} ? {start} : NULL;")
+                self.line(f"{owed} = is_whole && {self._has_far_columns(panel)} ? {start} : NULL;")
         with self.provided(f"!{owed}" if panel in self.payers else ""):
-            self._move(panel, "lc_drain", f", {is_streamed}")
+            self._move(panel, "lc_drain", f", {self.panels[panel]}_streams")
 
-    def _is_streamed(self, panel: Panel) -> str:
+    def _has_far_columns(self, panel: Panel) -> str:
         rows = self.block.extent(self.row.size)
         return f"lc_is_worth_streaming({self._across(panel)}, {rows}, {self._columns(panel)})"
+
+    def _is_streamed(self, panel: Panel) -> str:
+        if panel.buffer.dtype != self.block.schedule.real:
+            return self._has_far_columns(panel)
+        array = self.block.pointers[panel.buffer], self._across(panel), self._along(panel)[-1]
+        sizes = self.block.cells(panel.buffer), self._columns(panel)
+        return f"{self._has_far_columns(panel)} || lc_can_stream_rows(p->{', '.join([*array, *sizes])})"
 
     def _row_start(self, panel: Panel) -> str:
         places = tuple(place or ir.Place(None) for place in panel.rows)
@@ -221,4 +230,4 @@ class PanelPrinter(CPrinter):
             is_result = panel in self.results
             ahead += "" if is_result else f" + panel_rows * {across}"
             fetch = f"lc_prefetch({self.start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
-            self.line(f"if (!{self._is_streamed(panel)}) " * is_result + fetch)
+            self.line(f"if (!{self.panels[panel]}_streams) " * is_result + fetch)
