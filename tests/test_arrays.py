@@ -1,5 +1,6 @@
 """Every kind of array is either right or refused by name."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -375,6 +376,36 @@ def test_rows_of_one_pass_that_go_out_around_the_cache(shape, cpu, monkeypatch):
     for out in (np.empty_like(x), unaligned(x), x):
         f.value_and_grad(x, y, reduction="sum", out=out)
         np.testing.assert_array_equal(out, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_short_rows_that_go_out_around_the_cache(dtype, cpu, monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
+    f, random = (
+        lossc.load(ROOT / "specs" / "cross_entropy.loss").cross_entropy,
+        np.random.default_rng(0),
+    )
+    for classes in (2, 3, 10, 150):
+        x, y = random.normal(size=(777, classes)).astype(dtype), random.integers(classes, size=777)
+        _, wanted = cpu.agrees(f, x, y)
+        lines = np.empty(x.size + 16, dtype)
+        lines = lines[-lines.ctypes.data % 64 // x.itemsize :][: x.size].reshape(x.shape)
+        for out in (lines, unaligned(x), x):
+            f.value_and_grad(x, y, out=out)
+            np.testing.assert_array_equal(out, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_ragged_row_takes_nothing_from_beyond_its_end(order, dtype, cpu):
+    x = np.random.default_rng(0).normal(size=(9, 201)).astype(dtype)
+    y, size = np.array([0, -100, 200, -100, 5, 6, 7, -100, 8]), -(-x.nbytes // mmap.PAGESIZE) + 1
+    pages = np.frombuffer(mmap.mmap(-1, size * mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(pages[-mmap.PAGESIZE :].ctypes.data)
+    assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+    own = pages[: -mmap.PAGESIZE][-x.nbytes :].view(dtype).reshape(x.shape)[::order]
+    own[...] = np.where(y[:, None] < 0, np.nan, x)
+    np.testing.assert_equal(CE.value_and_grad(own, y), cpu.agrees(CE, x, y))
 
 
 def test_shifted_reads_that_several_phases_share(cpu):

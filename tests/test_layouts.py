@@ -8,7 +8,7 @@ from lossc import compiler
 from lossc.runtime import recycle
 from lossc.runtime.arrays import dense_view
 from lossc.runtime.binding import Binding
-from lossc.runtime.variant import Request
+from lossc.runtime.variant import Layout, Request
 from lossc.schedule import loops as ir
 from lossc.tools import explain, variants
 
@@ -32,6 +32,14 @@ SPEC = lossc.compile("""
 
     loss velocity(x: float[B, T, K]):
         return mean((x[b, t + 1, k] - x[b, t, k]) ** 2 for t in range(T - 1), k)
+
+    loss length(x: float[B, T, K]):
+        return sqrt(sum(x[b, t, k] ** 2 for k))
+
+    loss fall(x: float[B, T, K]):
+        top[b, t, k in K] = max(x[b, t, j] for j if j <= k)
+        low[b, t, k in K] = min(x[b, t, j] for j if j >= k)
+        return sum(top[b, t, k] * (k + 1) - low[b, t, k] for k)
 
     loss nearest(x: float[B, T, K], y: float[B, M, K]):
         return mean(min(sum((x[b, t, k] - y[b, m, k]) ** 2 for k) for m) for t)
@@ -64,12 +72,35 @@ def layout_of(f, shape):
         ("velocity", (1, 100000, 20), "T", "T", "K"),
         ("velocity", (50, 1000, 80), "K", "", ""),
         ("nearest", (256, 64, 3), "T", "T", "K"),
+        ("length", (2, 600, 150), "T", "", ""),
+        ("length", (2, 600, 128), "K", "", ""),
+        ("length", (2, 600, 200), "K", "", ""),
+        ("length", (600, 2, 150), "T", "", ""),  # B has merged into T
+        ("length", (2, 30, 150), "K", "", ""),
+        ("fall", (2, 600, 400), "T", "", ""),
+        ("fall", (2, 600, 600), "K", "", ""),
     ],
 )
 def test_the_layout_for_a_shape(name, shape, lanes, split, inner):
     layout = layout_of(getattr(SPEC, name), shape)
     found = [layout.lanes[1:], layout.split, layout.inner]
     assert ["".join("BTK"[i] for i in dims) for dims in found] == [lanes, split, inner]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(1, 9, 113), (1, 9, 128), (1, 9, 1103), (1, 520, 150)])
+def test_running_extremes_share_their_gradient_among_ties(shape, dtype, cpu):
+    random = np.random.default_rng(0)
+    x = (random.integers(3, size=shape) + np.arange(shape[-1]) // 21).astype(dtype)
+    x[0, 0], x[0, 1, :40], x[0, 2, 50] = 1, -np.inf, np.inf
+    cpu.agrees(SPEC.fall, x, reduction="none")
+
+
+def test_a_gradient_that_reads_nothing_still_follows_the_rows():
+    f = lossc.losses.cumsum
+    variant = variants.variant(f.signature, variants.Wish(), layout=Layout(("x", 0)))
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert [kernel.written("argument") for kernel in schedule.kernels] == [schedule.results]
 
 
 SCALED = lossc.compile("""

@@ -133,8 +133,8 @@ class StripPrinter(BandPrinter):
                 row = self.deferred[move][0].name
                 start = f"{row}_defers ? {row} + {name} * sizeof({lane}) : {start}"
             whole = "(live + LC_TILE - 1) & -LC_TILE"
-            has_room = buffer.role == "row" and not is_group(loop.counter.size)  # it is padded
-            operands = f"{start}, {stride}, {whole if has_room else 'live'}"
+            has_room = "" if is_group(loop.counter.size) else self._has_room(move)
+            operands = f"{start}, {stride}, {f'{has_room} ? {whole} : ' * bool(has_room)}live"
             operands += f", {strip}_spare, {whole}"
             self.line(f"{lane} {strip}_spare[LC_STRIP] LC_ALIGNED;")
             if isinstance(move, ir.Read):
@@ -155,6 +155,23 @@ class StripPrinter(BandPrinter):
         yield
         for flush in flushes:
             self.line(flush)
+
+    def _has_room(self, move: ir.Read | ir.Write) -> str:
+        """The condition on which a ragged end may be taken as a whole tile, without a copy."""
+        access, buffer = move.access, move.access.buffer
+        if buffer.role == "row":  # it is padded
+            return "1"
+        if isinstance(move, ir.Write):
+            return f"{self.deferred[move][0].name}_defers" if move in self.deferred else ""
+        dims = {place.counter: dim for dim, place in enumerate(access.places)}
+        row = self.kernel.outer[-1] if self.kernel.outer else None
+        is_plain = access.is_direct and len(dims) == len(access.places)
+        if not (row and row in dims and is_plain) or row.is_lanes:
+            return ""
+        strides = self.block.stride(buffer, dims[row]), self.lane_stride(access)
+        length = self.block.extent(self.loops[-1].counter.size)
+        has_next = f"{row.name} + 1 < {row.name}_end"
+        return f"{has_next} && lc_runs_into_next_row({', '.join(strides)}, {length})"
 
     def has_strip(self, move: ir.Read | ir.Write) -> bool:
         access = move.access

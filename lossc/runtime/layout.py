@@ -45,7 +45,8 @@ _GPU = _Thresholds(
 )
 _LARGE_CALL, _HUGE_CALL = 2**16, 2**20
 SHORTEST_RUN = 8
-_HALF_A_TILE = 16
+_HALF_A_TILE, _WIDEST_TILE = 16, 64
+_RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 192, 512, 512
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
 
 
@@ -86,13 +87,15 @@ def choose_layout(
     slower = [axis for axis in slower if axis.step < math.inf]
     if slower and not fastest.is_group:
         is_map = not any(axis.is_folded for axis in axes)
+        # Another input's own dimension may be long, so it gets no panel.
+        is_all_here = all(d in lead.dims for p in signature.tensors for d in p.dims or ())
         if is_map and fastest.size < limits.plain_row and slower[0].run >= limits.row:
             lanes, inner = slower[0], [fastest]
         elif limits is _CPU and fastest.size < limits.row:
-            # Another input's own dimension may be long, so it gets no panel.
-            is_all_here = all(d in lead.dims for p in signature.tensors for d in p.dims or ())
             enough = limits.row if is_all_here else limits.near_row
             lanes = _lanes_across_panels(fastest, slower, lanes, enough)
+        elif limits is _CPU and is_all_here and _is_better_in_panels(fastest, slower):
+            lanes = slower[0]
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
     elements = math.prod(axis.size for axis in axes)
@@ -157,6 +160,14 @@ def _choose_lanes(limits: _Thresholds, axes: list[_Axis]) -> _Axis:
         return fastest
     nearer = max(fastest, second, key=lambda axis: axis.run)
     return nearer if nearer.run >= limits.near_row else lanes
+
+
+def _is_better_in_panels(row: _Axis, slower: list[_Axis]) -> bool:
+    """True for many rows that lose much to a ragged last tile, or to a scan across the lanes."""
+    is_ragged = row.size < _RAGGED_ROW and row.size % _WIDEST_TILE > 0
+    is_awkward = row.size < _SCANNED_ROW if row.is_sequential else is_ragged
+    are_many = slower[0].run >= _MANY_ROWS and not any(axis.is_folded for axis in slower)
+    return row.is_folded and is_awkward and are_many
 
 
 def _lanes_across_panels(fastest: _Axis, slower: list[_Axis], lanes: _Axis, enough: int) -> _Axis:
