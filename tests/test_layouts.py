@@ -77,7 +77,7 @@ def layout_of(f, shape):
         ("length", (2, 600, 200), "K", "", ""),
         ("length", (600, 2, 150), "T", "", ""),  # B has merged into T
         ("length", (2, 30, 150), "K", "", ""),
-        ("fall", (2, 600, 400), "T", "", ""),
+        ("fall", (2, 600, 400), "T", "", "K"),
         ("fall", (2, 600, 600), "K", "", ""),
     ],
 )
@@ -94,6 +94,21 @@ def test_running_extremes_share_their_gradient_among_ties(shape, dtype, cpu):
     x = (random.integers(3, size=shape) + np.arange(shape[-1]) // 21).astype(dtype)
     x[0, 0], x[0, 1, :40], x[0, 2, 50] = 1, -np.inf, np.inf
     cpu.agrees(SPEC.fall, x, reduction="none")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_masked_window_along_short_rows(dtype, cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, C], kept: bool[N, C]):
+            m[n, c in range(C - 2)] = sum(x[n, c + k] for k in range(3) if kept[n, c + k])
+            return sum(m[n, c] ** 2 for c)
+    """).f
+    for columns in (3, 20, 300):
+        x = np.random.default_rng(0).normal(size=(600, columns)).astype(dtype)
+        cpu.agrees(f, x, x > -0.5, reduction="sum")
+        layout = list(f._calls.values())[-1].built.variant.layout
+        assert layout.inner == (1,)
+        assert layout in variants.layouts(f.signature)
 
 
 def test_a_gradient_that_reads_nothing_still_follows_the_rows():

@@ -1,6 +1,7 @@
 """Pins fusion without timing, and the generated text. `pytest --accept` rewrites the snapshots."""
 
 import ast
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,27 @@ def test_few_values_wait_while_an_exponential_runs():
 def test_a_full_size_target_is_read_once():
     _, schedule = lowered("binary_cross_entropy_with_logits")
     assert sum("target" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1
+
+
+def test_a_mask_is_counted_first_so_that_no_gradient_is_corrected():
+    f = lossc.compile("loss f(x: float[N], m: bool[N]):\n return x[n] ** 2 where m[n]").f
+    variant = variants.variant(f.signature, Wish())
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert sum(schedule.results[1] in k.written("argument") for k in schedule.kernels) == 1
+
+
+@pytest.mark.parametrize(("target", "costly"), [("c", 1), ("cuda", 2)])
+def test_a_head_in_a_small_budget_takes_each_logsumexp_once(target, costly):
+    f = losses.linear_cross_entropy
+    variant = variants.variant(f.signature, Wish(target, "bfloat16", ("hidden", "weight")))
+    schedules, stages = compiler.lower(
+        f.provider.spec, f.signature, replace(variant, chunks="crosswise")
+    )
+    (tile,), first = next(
+        (s.tiles, k) for s, k in zip(stages.steps, schedules, strict=True) if s.tiles
+    )
+    (summary,) = (s for s in map(explain.summarise, first.kernels) if tile.name in s.reads)
+    assert summary.costly.total() == costly
 
 
 def test_ignored_rows_are_skipped_and_a_value_does_no_gradient_work():

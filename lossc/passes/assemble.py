@@ -115,6 +115,9 @@ class Assembly:
             return None
         if not isinstance(weights, Reduce) or self.variant.may_be_staged:
             return None
+        read = {self.dtypes[n.name] for n in postorder([weights]) if isinstance(n, Input)}
+        if read == {"bool"}:  # a mask is cheap to count, and seldom keeps everything
+            return None
         weight = unmask(weights.body, const(0.0))[1]
         is_whole = all(
             self.dtypes[name] == self.variant.real

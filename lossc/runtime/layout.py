@@ -189,9 +189,10 @@ def _lanes_across_panels(fastest: _Axis, slower: list[_Axis], lanes: _Axis, enou
 
 
 def _short_row(axes: list[_Axis], near: list[_Axis], lanes: _Axis) -> list[_Axis]:
-    """The near dimensions, unless the only fold is along the only one, which makes them a row anyway."""
+    """The near dimensions, unless the only fold is a plain one along the only one: a row anyway."""
     if any(axis.is_group for axis in near) or math.prod(axis.size for axis in near) > _BLOCK:
         return []
     emptied = [a for a in axes[lanes.number + 1 :] if near and a.is_merged and a.size == 1]
     row = [axis for axis in axes if axis in near or axis in emptied]
-    return row if len(row) > 1 or any(a.is_folded and a not in row for a in axes) else []
+    has_other_folds = any(a.is_sequential if a in row else a.is_folded for a in axes)
+    return row if len(row) > 1 or has_other_folds else []

@@ -32,7 +32,7 @@ from lossc.ir.nodes import (
     Table,
     postorder,
 )
-from lossc.ir.peaks import terms_under
+from lossc.ir.peaks import peak_and_sums, terms_under
 from lossc.ir.program import PairKernel, Program, Result, rewrite
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
@@ -124,7 +124,7 @@ class Sweep:
                 rescaled += [(name, *unit.sums)] if unit.sums else []
             results[name] = whole_result(part)
             if unit.sums:
-                results |= zip(unit.sums, _sums_under(part), strict=True)
+                results |= zip(unit.sums, _sums_under(part, is_sliced), strict=True)
         size = to_formula(product(map(extent, self.dims)))
         tiles = tuple(self.tiles.values())
         is_batched = any(tile.batch for tile in tiles) or any(pull.batch for pull in pulls)
@@ -267,7 +267,11 @@ def _unpoisoned(gradient: Node) -> Node:
     return gradient
 
 
-def _sums_under(peaks: Table) -> list[Result]:
+def _sums_under(peaks: Table, is_sliced: bool) -> list[Result]:
+    cell = whole_result(peaks).indices
+    if is_sliced and cell == peaks.keys:  # spelled as the row's gradient does, which shares them
+        sums = peak_and_sums(set(peaks.over).difference(cell), peaks.body)[1:]
+        return [Result(cell, each) for each in sums]
     terms = terms_under(load(peaks, peaks.keys), peaks.body)
     return [
         whole_result(Table("float", peaks.dims, "sum", peaks.over, peaks.keys, t)) for t in terms

@@ -42,6 +42,7 @@ def layouts(signature: Signature, target: str = "c", wrt: Sequence[str] = ()) ->
         i: tuple(places[i + 1 :]) if target == "c" and max(groups, default=0) <= i else ()
         for i in lanes
     }
+    fewest = 1 if (lead.dims or ())[-1].text in signature.sequential_dims else 2
     found = [
         Layout((lead.name, i), split, inner=rows[i] if split == (i,) else ())
         for split in [(), *folded]
@@ -49,7 +50,7 @@ def layouts(signature: Signature, target: str = "c", wrt: Sequence[str] = ()) ->
     ]
     if len(places) > 1 and not (folded or places[-1] in groups):
         found.append(Layout((lead.name, places[-2]), inner=(places[-1],)))
-    found += [Layout((lead.name, i), inner=rows[i]) for i in lanes if len(rows[i]) > 1]
+    found += [Layout((lead.name, i), inner=rows[i]) for i in lanes if len(rows[i]) >= fewest]
     return found
 
 
