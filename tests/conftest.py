@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 from backends import Backend, RealDevice, has_gpu
 
 from lossc.runtime import teams, toolchain
+from lossc.runtime.algebra import Algebra
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +57,20 @@ def fresh_environment(tmp_path):
 def unoptimised(monkeypatch):
     """For tests of schedules on small arrays, whose time would all go to the C optimiser."""
     monkeypatch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, "-O0"])
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The multiply-adds of each matrix product that NumPy is asked for."""
+    sizes, multiply, depth = [], Algebra.multiply, []
+
+    def counting(self, a, b, *rest):
+        sizes.extend([] if depth else [math.prod(a.shape) * b.shape[-1]])
+        depth.append(1)
+        try:
+            return multiply(self, a, b, *rest)
+        finally:
+            depth.pop()
+
+    monkeypatch.setattr(Algebra, "multiply", counting)
+    return sizes

@@ -15,7 +15,6 @@ from backends import assert_close
 import lossc
 from lossc import compiler, losses
 from lossc.runtime import choice, recycle
-from lossc.runtime.algebra import Algebra
 from lossc.runtime.cpu import CpuKernel
 from lossc.tools import explain, variants
 
@@ -152,23 +151,6 @@ CASES = {
 }
 
 
-@pytest.fixture
-def products(monkeypatch):
-    """The multiply-adds of each matrix product that NumPy is asked for."""
-    sizes, multiply, depth = [], Algebra.multiply, []
-
-    def counting(self, a, b, *rest):
-        sizes.extend([] if depth else [math.prod(a.shape) * b.shape[-1]])
-        depth.append(1)
-        try:
-            return multiply(self, a, b, *rest)
-        finally:
-            depth.pop()
-
-    monkeypatch.setattr(Algebra, "multiply", counting)
-    return sizes
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_all_gradients(name, backend, products):
     torch.manual_seed(0)
@@ -279,7 +261,7 @@ def test_only_a_long_kernel_takes_threads_from_numpys_products(long_seconds, wan
 def test_a_single_chunk_is_kept_for_the_next_sweep(name, backend, products):
     f, arrays = getattr(losses, name), [x.numpy() for x in CASES[name][0]()]
     wrt, work = tuple(p.name for p in f.signature.tensors[:2]), []
-    for budget in (None, 5000):
+    for budget in (None, {"clip_loss": 5000, "dpo_loss": 3500}[name]):
         products.clear()
         backend.agrees(f, *arrays, wrt=wrt, memory_budget=budget)
         work.append(sum(products))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -111,18 +111,27 @@ class Budget:
         rows = step.needed if self._is_on_host else None
         return {(replace(tile, name=""), rows, step.is_turned): tile.name for tile in step.tiles}
 
-    @functools.cached_property
-    def heirs(self) -> dict[str, str]:
-        """The later tile that each one is kept for, if every sweep is then still a single chunk."""
+    def heirs_among(self, steps: Sequence[Stage]) -> dict[str, str]:
+        """For a tile that its sweep leaves as it is, the next one that would hold the same."""
         heirs: dict[str, str] = {}
         latest: dict[object, str] = {}
-        sizes: dict[object, int] = {}
-        for step in self._sweeps():
+        for step in steps:
             for content, name in self._contents(step).items():
                 if content in latest and latest[content] not in self.in_place.values():
                     heirs[latest[content]] = name
-                    sizes[content] = self._bytes(name) * extent(step.size, self._sizes)
                 latest[content] = name
+        return heirs
+
+    @functools.cached_property
+    def heirs(self) -> dict[str, str]:
+        """The later tile that each one is kept for, if every sweep is then still a single chunk."""
+        heirs = self.heirs_among(self._sweeps())
+        sizes = {
+            content: self._bytes(name) * extent(step.size, self._sizes)
+            for step in self._sweeps()
+            for content, name in self._contents(step).items()
+            if name in heirs.values()
+        }
         for step in self._sweeps():
             held = sum(
                 size for content, size in sizes.items() if content not in self._contents(step)
@@ -131,6 +140,20 @@ class Budget:
             if (rows - extent(step.size, self._sizes)) * self.row_bytes(step) < held:
                 return {}
         return heirs
+
+    def in_turns(self, start: int) -> list[Stage]:
+        """The stage there, and the sweeps after it that could take over its tiles chunk by chunk."""
+        steps = [self.stages.steps[start]]
+        for step in () if self.heirs else self.stages.steps[start + 1 :]:
+            if not (step.can_follow and self.heirs_among([steps[-1], step])):
+                break
+            steps.append(step)
+        return steps
+
+    def rows_in_turns(self, steps: Sequence[Stage]) -> int:
+        """Their chunks exist together. The last one has the least room, as its results do too."""
+        together = sum(map(self.row_bytes, steps)) - sum(map(self._bytes, self.heirs_among(steps)))
+        return self.rows(steps[-1]) * self.row_bytes(steps[-1]) // together
 
     @property
     def fewest_rows(self) -> float:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 from lossc.errors import InputError
 from lossc.runtime.arrays import NUMPY, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, flat_shape
+from lossc.runtime.chunks import cut_samples
 from lossc.runtime.cpu import SHARES_CORES
 from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
-from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.pairings import Pairings
 from lossc.runtime.recycle import release_memory
 from lossc.runtime.shares import whole_sizes
-from lossc.runtime.stages import CHUNK, ROWS, Stage
+from lossc.runtime.stages import CHUNK, ROWS
 from lossc.runtime.strides import Placed
 from lossc.runtime.sweep import Shapes, Sweep
 
@@ -57,9 +58,11 @@ class Pipeline:
         rounds: bool,
     ) -> dict[str, Any]:
         run = _Run(self, library, operands)
-        assert self.built.stages
-        for step, kernel in zip(self.built.stages.steps, self.built.kernels, strict=False):
-            run.stage(step, kernel)
+        number = 0
+        while number < len(run.stages.steps):
+            if not (count := run.in_turns(number)):
+                run.stage(number)
+            number += count or 1
             release_memory()  # a chunk's buffers must not outlive the budget's call
         return {name: run.result(name, view, name in out, rounds) for name, view in results.items()}
 
@@ -108,14 +111,43 @@ class _Run:
         aliases = self.stages.aliases
         return self._source(aliases[name][0]) if name in aliases else name
 
-    def stage(self, step: Stage, kernel: Kernel) -> None:
+    def _sweep(self, number: int, partner: Sweep | None = None) -> Sweep:
+        step, pairings = (
+            self.stages.steps[number],
+            Pairings(self.library, self.budget.real, self._pair),
+        )
+        launch = functools.partial(self._launch, self.pipeline.built.kernels[number])
+        return Sweep(
+            step, self.budget, self.algebra, pairings, self.get, launch, self.like, partner
+        )
+
+    def in_turns(self, start: int) -> int:
+        """Runs sweeps on the same tiles, if whole samples fit in a chunk. Gives how many it ran."""
+        if len(steps := self.budget.in_turns(start)) < 2:
+            return 0
+        first, heirs = self._sweep(start), self.budget.heirs_among(steps)
+        if not (chunks := cut_samples(first.sample_sizes(), self.budget.rows_in_turns(steps))):
+            return 0
+        sweeps = [first, *(self._sweep(start + i, first) for i in range(1, len(steps)))]
+        for sweep in sweeps:
+            sweep.open(chunks, heirs.values())
+        for span, sweep in itertools.product(chunks, sweeps):
+            sweep.run(span, self.kept, heirs)
+            if sweep is not sweeps[-1] or span is chunks[-1]:
+                self.arrays |= sweep.results()
+        return len(sweeps)
+
+    def stage(self, number: int) -> None:
+        step, kernel = self.stages.steps[number], self.pipeline.built.kernels[number]
         if step.size is None:
             self.arrays |= self._launch(kernel, {}, {}, self.budget.shapes)
         else:
-            pairings = Pairings(self.library, self.budget.real, self._pair)
-            sweep = Sweep(step, self.budget, self.algebra, pairings, self.get, self.like)
-            launch = functools.partial(self._launch, kernel)
-            self.arrays |= sweep.run(extent(step.size, self.values), launch, self.kept)
+            sweep = self._sweep(number)
+            chunks = sweep.chunks()
+            sweep.open(chunks, self.kept)
+            for span in chunks:
+                sweep.run(span, self.kept, self.budget.heirs)
+            self.arrays |= sweep.results()
         for name, part, op in step.merged:
             assert self.binding.shard
             self.arrays[name] = self.binding.shard.merge(self.get(part), op)

@@ -59,6 +59,9 @@ class Stage:
     is_turned: bool = False  # its kernel takes tiles and their gradients with the chunk's axis last
     # (a folded peak, and its two sums of ir/peaks.py), which each chunk gives under its own peak
     rescaled: tuple[tuple[str, ...], ...] = ()
+    # Each *sample*, a place along its first dimension, needs only its own results of
+    # the sweep before, and of those that this in turn can follow.
+    can_follow: bool = False
 
     def operands(self) -> list[tuple[Tile | Pull, str, bool]]:
         """Each product's use of an array, and whether that is the one whose rows are swept."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.budget import Budget
+from lossc.runtime.chunks import cut_rows
 from lossc.runtime.matrices import matrix_parts
 from lossc.runtime.pairings import Pairings
 from lossc.runtime.stages import ROWS, Pull, Stage, Tile
@@ -17,26 +19,6 @@ Shapes = Mapping[str, tuple[int, ...]]
 # Takes the chunk's own arrays, those to write into, and the results' shapes.
 Launch = Callable[[Arrays, Arrays, Shapes], Arrays]
 _NOTHING = {"sum": 0, "max": -math.inf, "peak": -math.inf, "min": math.inf}
-_GOOD_ROWS = 128  # the matrix libraries work in tiles, which a multiple of this fills
-
-
-def _chunk_size(rows: int, most: int) -> int:
-    """All about alike, with no small last one."""
-    grain = _GOOD_ROWS if rows > most >= _GOOD_ROWS else 1
-    chunks = max(math.ceil(rows / (most // grain * grain)), 1)
-    return max(math.ceil(rows / chunks / grain), 1) * grain
-
-
-def _chunks(shape: tuple[int, ...], most: int) -> list[slice]:
-    """Of the flattened rows. Each is whole products of a batch, or lies within one."""
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    grain, span = math.prod(shape[axis + 1 :]), math.prod(shape[axis:])
-    size = _chunk_size(shape[axis], most // grain) * grain
-    return [
-        slice(start, min(start + size, base + span))
-        for base in range(0, math.prod(shape), span)
-        for start in range(base, base + span, size)
-    ]
 
 
 class Sweep:
@@ -47,55 +29,77 @@ class Sweep:
         algebra: Algebra,
         pairings: Pairings,
         get: Callable[[str], Any],
+        launch: Launch,
         like: Any,
+        partner: Sweep | None = None,
     ) -> None:
-        self.pairings = pairings
+        """A `partner` takes turns with it, so they share their copies of operands."""
+        self.pairings, self.launch = pairings, launch
         self.step, self.budget, self.algebra, self.get, self.like = step, budget, algebra, get, like
         self.shapes, self.dtypes = budget.shapes, budget.stages.dtypes
         swept = [tile.own for tile in step.tiles]
         swept += [pull.name if pull.is_own else pull.operand for pull in step.pulls]
         self.shape = self.shapes[swept[0]][: step.rank]
-        self._matrices: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self.count = math.prod(self.shape)
+        self._matrices: dict[tuple[str, tuple[int, ...]], Any] = (
+            partner._matrices if partner else {}
+        )
         self.opposite = {
             pull: self._opposite_rows(pull, ...)
             for pull in step.pulls
             if pull.is_own and (pull.live is None or budget.masked_bytes(step))
         }
 
-    def run(self, count: int, launch: Launch, kept: Arrays) -> Arrays:
-        """Sweeps `count` rows, and gives all that the stage computes.
+    @functools.cached_property
+    def rows(self) -> Any:
+        """The positions of those that it does not skip."""
+        is_on_host = self.algebra.library.view(self.like).device is None
+        if self.step.needed and self.algebra.can_skip_rows and is_on_host:
+            return self.algebra.nonzero(self.get(self.step.needed).reshape(-1))
+        return self.algebra.arange(self.count, self.like)
 
-        It takes its tiles out of `kept` if they are there, and puts in those of later sweeps.
-        """
-        step, algebra, most = self.step, self.algebra, self.budget.rows(self.step)
-        is_on_host = algebra.library.view(self.like).device is None
-        if step.needed and algebra.can_skip_rows and is_on_host:
-            rows = algebra.nonzero(self.get(step.needed).reshape(-1))
-        else:
-            rows = algebra.arange(count, self.like)
-        is_aligned = self.budget.stages.has_batches and len(rows) == count
-        chunks = _chunks(self.shape if is_aligned else (len(rows),), most) if len(rows) else []
-        self._start_totals(count, is_filled=len(rows) == count > 0)
-        size = chunks[0].stop if chunks else 0
-        self.ready = {tile.name: kept.pop(tile.name) for tile in step.tiles if tile.name in kept}
-        self.buffers = self.ready | {
-            name: algebra.empty(
+    def chunks(self) -> list[slice]:
+        """Of `rows`."""
+        most, count = self.budget.rows(self.step), len(self.rows)
+        is_aligned = self.budget.stages.has_batches and count == self.count
+        return cut_rows(self.shape if is_aligned else (count,), most) if count else []
+
+    def sample_sizes(self) -> list[int]:
+        """How many of `rows` each sample has."""
+        if self.step.needed and len(self.rows) < self.count:
+            return list(self.get(self.step.needed).reshape(self.shape[0], -1).sum(1).tolist())
+        return [math.prod(self.shape[1:])] * self.shape[0]
+
+    def open(self, chunks: list[slice], inherited: Container[str]) -> None:
+        """Makes room for these chunks, but for the tiles that another sweep will hand over."""
+        self._start_totals(self.count, is_filled=len(self.rows) == self.count > 0)
+        size = max((span.stop - span.start for span in chunks), default=0)
+        self.buffers = {
+            name: self.algebra.empty(
                 (size, math.prod(self.shapes[name][1:])), self.dtypes[name], self.like
             )
-            for name in self.budget.buffers(step)
-            if name not in self.ready
+            for name in self.budget.buffers(self.step)
+            if name not in inherited
         }
-        for span in chunks:
-            where = rows[span] if len(rows) < count else span
-            for name, tile in self._chunk(rows[span], where, span.start, launch).items():
-                if name in self.budget.heirs:
-                    kept[self.budget.heirs[name]] = tile.reshape(self.buffers[name].shape)
+
+    def run(self, span: slice, kept: Arrays, heirs: Mapping[str, str]) -> None:
+        """Takes its tiles out of `kept` if they are there, and puts in those that have heirs."""
+        self.ready = {t.name: kept.pop(t.name) for t in self.step.tiles if t.name in kept}
+        self.buffers |= self.ready
+        chosen = self.rows[span]
+        where = chosen if len(self.rows) < self.count else span
+        for name, tile in self._chunk(chosen, where, span.start).items():
+            if name in heirs:
+                kept[heirs[name]] = tile.reshape(len(chosen), self.buffers[name].shape[1])
+
+    def results(self) -> Arrays:
+        """All that the stage has computed so far."""
         return {
-            name: algebra.library.convert(total, self.dtypes[name]).reshape(self.shapes[name])
+            name: self.algebra.library.convert(total, self.dtypes[name]).reshape(self.shapes[name])
             for name, total in self.totals.items()
         }
 
-    def _chunk(self, chosen: Any, where: Any, start: int, launch: Launch) -> Arrays:
+    def _chunk(self, chosen: Any, where: Any, start: int) -> Arrays:
         """Gives the arrays that its kernel read."""
         step, algebra, totals, count = self.step, self.algebra, self.totals, len(chosen)
         gradients = [pull.gradient for pull in step.pulls]
@@ -110,7 +114,8 @@ class Sweep:
         homes = {
             name: self._room(self.budget.in_place.get(name, name), count) for name in gradients
         }
-        found = launch(chunk, {name: x.reshape(shapes[name]) for name, x in homes.items()}, shapes)
+        out = {name: x.reshape(shapes[name]) for name, x in homes.items()}
+        found = self.launch(chunk, out, shapes)
         for name in step.sliced:
             totals[name] = algebra.assign(totals[name], where, found[name])
         for peak, below, ties in step.rescaled:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from dataclasses import dataclass, replace
 
 from lossc.ir.nodes import (
@@ -18,6 +19,7 @@ from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import ROWS, Stage, Stages
 from lossc.runtime.variant import Layout, Variant, result_dtype
 from lossc.schedule.compared import compared_across, until_steady
+from lossc.schedule.samples import can_follow
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units
 from lossc.schedule.untangle import untangled
@@ -150,6 +152,15 @@ class _Stager:
             else Sweep(context, step.units, step.dims).build()
             for step in self.steps
         ]
+        leaders: list[Unit] = []  # of the sweeps that the next one may follow
+        for number, (last, now) in enumerate(itertools.pairwise(self.steps), 1):
+            step, program, layout = built[number]
+            leaders += last.units
+            are_alike = now.dims and now.dims == last.dims and not self.variant.shard
+            if are_alike and can_follow(cut, leaders, now.units, step):
+                built[number] = replace(step, can_follow=True), program, layout
+            else:
+                leaders = []
         sources = [set(step.units) for step in self.steps]
         if context.masks:  # they depend on inputs alone, and so join the first stage
             if self.steps[0].dims is not None or self.steps[0].level:

@@ -168,7 +168,7 @@ class Sweep:
 
     def _gradient(self, unit: Unit, pulls: list[Pull]) -> str:
         """Names a product's gradient after the tile, whose memory it may take over."""
-        outer = self.cut.outer_of(next(iter(unit.pulls.values())))
+        outer = self.cut.outer_of(next(iter(unit.pulls.values())), unit.products)
         tile = self._tile(outer) if outer in unit.products else None
         name = gradient_name(len(pulls), tile.name) if tile else unit.name
         self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")

@@ -7,6 +7,7 @@ chunk of one side of that product at a time, so the product never exists whole.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lossc.ir import indexing
@@ -191,12 +192,12 @@ class Units:
         gradient.pulls[name] = pull
         gradient.needs += [self.name(operand) for operand in (pull.right, pull.own) if operand]
 
-    def outer_of(self, pull: Product) -> Product:
+    def outer_of(self, pull: Product, preferred: Iterable[Product] = ()) -> Product:
         """A product that this is a gradient of, or one of its shape if nothing reads that."""
         opposite = 1 if pull.role == "left" else 0
         found = (
             p
-            for p in self.outers
+            for p in (*preferred, *self.outers)
             if (p.dims, p.batch, p.inner) == (pull.left.dims, pull.batch, pull.inner)
             if p.children[opposite] is pull.right
         )

@@ -81,7 +81,12 @@ def _describe_stage(step: Stage) -> str:
         for tile in step.tiles
     ]
     products += [f"{pull.name} from {pull.gradient} and {pull.operand}" for pull in step.pulls]
-    return f"in chunks, with {len(products)} matrix product(s) ({'; '.join(products)}):"
+    way = (
+        "in chunks (those of the stage before, if whole samples fit)"
+        if step.can_follow
+        else "in chunks"
+    )
+    return f"{way}, with {len(products)} matrix product(s) ({'; '.join(products)}):"
 
 
 def _loops(body: list[ir.Statement], depth: int) -> list[str]:

@@ -1,0 +1,98 @@
+"""Two sweeps take turns on the same tiles where whole samples fit in a chunk, and only there."""
+
+import copy
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import lossc
+from lossc import compiler, losses
+from lossc.runtime import recycle
+from lossc.runtime.chunks import cut_samples
+from lossc.tools import variants
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+HEAD = """
+loss f(x: float[B, T, H], w: float[V, H], y: int[B, T], mate: int[B]):
+    z[b, t, v] = sum(x[b, t, h] * w[v, h] for h)
+    p[b, t] = z[b, t, y[b, t]] - logsumexp(z[b, t, v] for v)
+    s[b] = mean(p[b, t] for t if y[b, t] >= 0)
+    half[b, k in range(2)] = sum(p[b, t] * cos(t * k) for t if y[b, t] >= 0)
+    return {}
+"""
+APART = {
+    "a ratio": "exp(s[b] / 3)",
+    "shares of a sample": "(p[b, t] - s[b]) ** 2 where y[b, t] >= 0",
+    "two parts": "sin(half[b, 0] - half[b, 1])",
+}
+MIXED = {
+    "a mean": "(s[b] - mean(s[a] for a)) ** 2",
+    "a mate": "sin(s[b] - s[mate[b]])",
+    "a neighbour": "sin(s[b] - s[(b + 1) % B])",
+    "pairs": "sum(sin(s[b] - 2 * s[a]) for a)",
+    "positions": "sum(p[b, t] for b if y[b, t] >= 0) ** 2",
+    "parts of two samples": "sin(half[b, 0] - half[0, 1])",
+    "the whole": "sum(s[b] for b) ** 2",
+}
+
+
+def batch(samples=7, tokens=5, width=6, classes=40):
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(samples, tokens, width)), random.normal(size=(classes, width))
+    y = random.integers(classes, size=(samples, tokens))
+    y[1], y[2, 3:], y[-1, 1:] = -1, -1, -1
+    return x, w, y, random.permutation(samples)
+
+
+@pytest.mark.parametrize("name", APART | MIXED)
+def test_only_independent_samples_save_a_product(name, backend, products):
+    f, arrays = lossc.compile(HEAD.format((APART | MIXED)[name])).f, batch()
+    backend.agrees(f, *arrays, wrt=("x", "w"), memory_budget=8000)
+    if products:  # a real device's are not counted
+        assert len(products) > 4
+        rows = sum(products) / arrays[1].size
+        assert (rows in (3 * 35, 3 * (arrays[2] >= 0).sum())) == (name in APART)
+
+
+def test_long_padded_pairs_fit_by_their_tokens_and_keep_the_budget(products, monkeypatch):
+    monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
+    f, (x, w, y, _) = copy.copy(losses.dpo_loss), batch(12, 200, 16, 1000)
+    y[:, 25:] = -1
+    x, y = x.reshape(6, 2, 200, 16), y.reshape(6, 2, 200)
+    options = {"wrt": ("hidden", "weight"), "ignore_index": -1}
+    wanted = f.value_and_grad(x, w, y, **options)
+    for _ in range(2):
+        products.clear()
+        tracemalloc.start()
+        found = f.value_and_grad(x, w, y, memory_budget=2**20, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak - x.nbytes - w.nbytes <= 2**20
+    assert len(products) > 3
+    assert sum(products) == 3 * (y >= 0).sum() * w.size
+    for ours, theirs in zip(found[1], wanted[1], strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-10, 1e-15)
+
+
+def test_two_heads_on_one_weight_each_take_their_gradient_in_place(cpu):
+    f = lossc.compile("""
+        from linear_log_prob import linear_log_prob
+        loss f(a: float[B, T, H], b: float[B, T, H], w: float[V, H], y: int[B, T]):
+            p = linear_log_prob(a, w, y)
+            q = linear_log_prob(b, w, y)
+            return softplus(sum(q[n, t] for t) - sum(p[n, t] for t))
+    """).f
+    x, w, y, _ = batch()
+    variant = variants.variant(f.signature, variants.Wish(wrt=("a", "b", "w")))
+    (step,) = (s for s in compiler.lower(f.provider.spec, f.signature, variant)[1].steps if s.pulls)
+    assert step.can_follow
+    assert {p.gradient.partition(":")[2] for p in step.pulls} == {t.name for t in step.tiles}
+    arrays, wrt = (x, x[::-1].copy(), w, abs(y)), ("a", "b", "w")
+    cpu.agrees(f, *arrays, wrt=wrt, memory_budget=20000)
+
+
+def test_chunks_of_whole_samples():
+    assert cut_samples([0, 3, 2, 0, 4, 5, 0], 5) == [slice(0, 5), slice(5, 9), slice(9, 14)]
+    assert cut_samples([3, 6], 5) == cut_samples([0, 0], 5) == cut_samples([], 5) == []
