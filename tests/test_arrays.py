@@ -385,7 +385,7 @@ def test_short_rows_that_go_out_around_the_cache(dtype, cpu, monkeypatch):
         lossc.load(ROOT / "specs" / "cross_entropy.loss").cross_entropy,
         np.random.default_rng(0),
     )
-    for classes in (2, 3, 10, 150):
+    for classes in (2, 3, 10, 100):
         x, y = random.normal(size=(777, classes)).astype(dtype), random.integers(classes, size=777)
         _, wanted = cpu.agrees(f, x, y)
         lines = np.empty(x.size + 16, dtype)

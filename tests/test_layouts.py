@@ -8,8 +8,9 @@ from lossc import compiler
 from lossc.runtime import recycle
 from lossc.runtime.arrays import dense_view
 from lossc.runtime.binding import Binding
-from lossc.runtime.variant import Layout, Request
+from lossc.runtime.variant import Request
 from lossc.schedule import loops as ir
+from lossc.schedule.panels import find_panels
 from lossc.tools import explain, variants
 
 SPEC = lossc.compile("""
@@ -77,8 +78,8 @@ def layout_of(f, shape):
         ("length", (2, 600, 200), "K", "", ""),
         ("length", (600, 2, 150), "T", "", ""),  # B has merged into T
         ("length", (2, 30, 150), "K", "", ""),
-        ("fall", (2, 600, 400), "T", "", "K"),
-        ("fall", (2, 600, 600), "K", "", ""),
+        ("fall", (2, 600, 200), "T", "", "K"),
+        ("fall", (2, 600, 300), "K", "", ""),
     ],
 )
 def test_the_layout_for_a_shape(name, shape, lanes, split, inner):
@@ -103,7 +104,7 @@ def test_a_masked_window_along_short_rows(dtype, cpu):
             m[n, c in range(C - 2)] = sum(x[n, c + k] for k in range(3) if kept[n, c + k])
             return sum(m[n, c] ** 2 for c)
     """).f
-    for columns in (3, 20, 300):
+    for columns in (3, 20, 200):
         x = np.random.default_rng(0).normal(size=(600, columns)).astype(dtype)
         cpu.agrees(f, x, x > -0.5, reduction="sum")
         layout = list(f._calls.values())[-1].built.variant.layout
@@ -111,11 +112,28 @@ def test_a_masked_window_along_short_rows(dtype, cpu):
         assert layout in variants.layouts(f.signature)
 
 
-def test_a_gradient_that_reads_nothing_still_follows_the_rows():
-    f = lossc.losses.cumsum
-    variant = variants.variant(f.signature, variants.Wish(), layout=Layout(("x", 0)))
+@pytest.mark.parametrize(("name", "labels"), [("cross_entropy", "target"), ("cumsum", None)])
+def test_labels_and_integers_keep_their_lanes_along_middling_rows(name, labels):
+    f = getattr(lossc.losses, name)
+    views = {f.signature.tensors[0].name: dense_view("float32", (600, 150), range(2), None)}
+    views |= {labels: dense_view("int64", (600,), range(1), None)} if labels else {}
+    assert (
+        Binding(f.signature, Request("none"), views, f.signature.option_defaults)
+        .variant()
+        .layout.lanes[1]
+        == 1
+    )
+
+
+def test_a_gradient_that_reads_nothing_still_follows_short_rows():
+    f, views = lossc.losses.cumsum, {"x": dense_view("float32", (600, 10), range(2), None)}
+    layout = (
+        Binding(f.signature, Request("none"), views, f.signature.option_defaults).variant().layout
+    )
+    variant = variants.variant(f.signature, variants.Wish(), layout=layout)
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
-    assert [kernel.written("argument") for kernel in schedule.kernels] == [schedule.results]
+    panels = [panel for kernel in schedule.kernels for panel in find_panels(kernel, schedule)]
+    assert {panel.buffer for panel in panels} >= set(schedule.results)
 
 
 SCALED = lossc.compile("""

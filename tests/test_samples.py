@@ -76,6 +76,19 @@ def test_long_padded_pairs_fit_by_their_tokens_and_keep_the_budget(products, mon
         np.testing.assert_allclose(ours, theirs, 1e-10, 1e-15)
 
 
+def test_the_budget_counts_a_large_total_that_chunks_add_to(monkeypatch):
+    monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)
+    f = lossc.compile(HEAD.format("sum(sum(tanh(z[b, t, v]) for t) ** 2 for v)")).f
+    x, w, y, mate = batch(2000, 4, 16, 50)
+    x, w = x.astype("float16"), w.astype("float16")
+    for _ in range(2):
+        tracemalloc.start()
+        f.value_and_grad(x, w, y, mate, wrt=("x", "w"), memory_budget=10**6)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak - x.nbytes - w.nbytes <= 10**6
+
+
 def test_two_heads_on_one_weight_each_take_their_gradient_in_place(cpu):
     f = lossc.compile("""
         from linear_log_prob import linear_log_prob

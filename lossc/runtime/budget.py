@@ -49,7 +49,7 @@ class Budget:
         self.uneven = uneven_operands(binding, self.stages)
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
-        self.fixed = copied + sum(map(self._bytes, whole))
+        self.fixed = copied + sum(map(self._bytes, whole)) + self._folding_bytes()
         self.is_asked = asked is not None
         self._is_on_host = is_on_host = built.variant.target == "c"
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
@@ -69,6 +69,15 @@ class Budget:
 
     def _bytes(self, name: str) -> int:
         return math.prod(self.shapes[name]) * ITEM_BYTES[self.stages.dtypes[name]]
+
+    def _folding_bytes(self) -> int:
+        """Of the float64 totals that chunks fold into, and their copies for a sweep that follows."""
+        steps, size = self.stages.steps, 0
+        for step, following in zip(steps, (*steps[1:], Stage()), strict=True):
+            names = [name for name, _ in step.folded] + [n for _, *ns in step.rescaled for n in ns]
+            for name in names:
+                size += 8 * math.prod(self.shapes[name]) + following.can_follow * self._bytes(name)
+        return size
 
     def buffers(self, step: Stage) -> list[str]:
         """The arrays that hold a chunk."""

@@ -46,7 +46,7 @@ _GPU = _Thresholds(
 _LARGE_CALL, _HUGE_CALL = 2**16, 2**20
 SHORTEST_RUN = 8
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
-_RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 192, 512, 512
+_RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
 
 
@@ -95,7 +95,9 @@ def choose_layout(
             enough = limits.row if is_all_here else limits.near_row
             lanes = _lanes_across_panels(fastest, slower, lanes, enough)
         elif limits is _CPU and is_all_here and _is_better_in_panels(fastest, slower):
-            lanes = slower[0]
+            # Panels have no vectors of integers, and skip no row that a label or a flag leaves out.
+            kinds = {p.kind for p in signature.tensors if (p.kind, p.dims) != ("bool", lead.dims)}
+            lanes = slower[0] if kinds == {"float"} else lanes
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
     elements = math.prod(axis.size for axis in axes)

@@ -26,17 +26,11 @@ class Group:
         if rows == self.rows:
             return rows
         is_rigid = any(member.rows is not None for member in self.jobs)
-        if not (any(isinstance(node, Input) for node in self.common(job)) or self._walks(job)):
+        if not any(isinstance(node, Input) for node in self.common(job)):
             return None
         if job.rows is None and is_rigid and self.rows and self.rows < job.domain:
             return self.rows
         return job.rows if job.rows and not is_rigid and job.rows < self.rows else None
-
-    def _walks(self, job: Job) -> bool:
-        """True if it reads an input of this result's shape, so that its loops suit the result too."""
-        inputs = (node for member in self.jobs for node in member.nodes if isinstance(node, Input))
-        is_map = bool(job.result) and job.rows is None
-        return is_map and any(node.dims == job.table.dims for node in inputs)
 
     def common(self, job: Job) -> set[object]:
         return {node for member in self.jobs for node in member.nodes & job.nodes}
