@@ -170,7 +170,7 @@ class StripPrinter(BandPrinter):
             return ""
         strides = self.block.stride(buffer, dims[row]), self.lane_stride(access)
         length = self.block.extent(self.loops[-1].counter.size)
-        has_next = f"{row.name} + 1 < {row.name}_end"
+        has_next = f"LC_RARELY(live < LC_TILE) && {row.name} + 1 < {row.name}_end"
         return f"{has_next} && lc_runs_into_next_row({', '.join(strides)}, {length})"
 
     def has_strip(self, move: ir.Read | ir.Write) -> bool:
@@ -198,12 +198,11 @@ class StripPrinter(BandPrinter):
 
     def is_cached(self, move: ir.Read | ir.Write) -> str:
         """The condition for an access to go through the cache, if it has one."""
-        if isinstance(move, ir.Read):
-            return ""
-        ways = [f"{self.deferred[move][0].name}_defers"] if move in self.deferred else []
-        if flag := self._streams_at_once(move):
-            ways.append(f"lc_can_stream({flag}, {self.start(move.access)})")
-        return " && ".join(f"!{way}" for way in ways)
+        flag = self.large.get(move.access)
+        if isinstance(move, ir.Write) and move in self.deferred:
+            row = self.deferred[move][0]
+            return f"!({row.name}_defers{f' | {flag}' * bool(flag and row in self.own_rows)})"
+        return f"!lc_can_stream({flag}, {self.start(move.access)})" if flag else ""
 
     def _tile(self, move: ir.Read | ir.Write) -> str:
         name = self.loops[-1].counter.name
