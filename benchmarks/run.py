@@ -128,7 +128,9 @@ def measure(name: str, device: str, bandwidth: float, budget: float) -> report.R
     peaks = {who: peak(run) for who, run in runs.items()}
     if workload.floor:
         runs["floor"] = workload.floor(*inputs)
-    times = gpu_seconds(runs, inputs, budget) if is_cuda else timing.seconds(runs, budget)
+    # A tiny call can afford short turns, which spread the machine's slow spells more evenly.
+    rounds = 3 if inputs[0].nbytes > 2**20 else 30
+    times = gpu_seconds(runs, inputs, budget) if is_cuda else timing.seconds(runs, budget, rounds)
     floor = times.pop("floor", (sum(x.nbytes for x in inputs) + results) / bandwidth)
     return report.Row(name, case.shape, case.goal, floor, times, peaks, results)
 
