@@ -125,6 +125,18 @@ def test_a_wide_mixture_is_more_accurate_than_in_pytorch(beta, noise, backend):
         assert np.linalg.norm(own - right) < np.linalg.norm(peer - right)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_library_function_of_a_rows_own_value_has_the_bits_that_it_has_in_lanes(dtype):
+    f = lossc.compile("""
+        op f(x: float[N, C]):
+            each[n, c] = atan2(sin(x[n, c]), erfc(x[n, c]))
+            top[n] = max(x[n, c] for c)
+            return sum(each[n, c] == atan2(sin(top[n]), erfc(top[n])) for c)
+    """).f
+    x = np.random.default_rng(0).normal(size=(100, 1)).astype(dtype).repeat(256, 1)
+    assert f(x).tolist() == [256] * 100
+
+
 def test_a_share_of_a_mixture_of_nothing_is_nan(backend):
     f = lossc.compile(
         "op f(x: float[N], y: float[N]):\n return x[n] - logaddexp(x[n] + log(0.5), y[n])"

@@ -15,6 +15,7 @@ from lossc.codegen.printer import (
     integer_operation,
 )
 from lossc.ir.nodes import Const, Kind
+from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 from lossc.schedule.cost import vectors_in_a_tile
 
@@ -115,6 +116,8 @@ class TilePrinter(KernelPrinter):
             return f"lc_keep({names[0]}, {names[1]})"
         if op == "select" and let.args[1] in self.zeros:
             return f"lc_drop({names[0]}, {names[2]})"
+        if PRIMITIVES[op].libm and not var.is_varying:
+            return f"lc_{op}_of_one({', '.join(names)})"
         return f"lc_{op}({', '.join(names)})"
 
     def _integer_operation(self, let: ir.Let, names: list[str]) -> str:
