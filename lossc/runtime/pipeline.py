@@ -60,9 +60,7 @@ class Pipeline:
         run = _Run(self, library, operands)
         number = 0
         while number < len(run.stages.steps):
-            if not (count := run.in_turns(number)):
-                run.stage(number)
-            number += count or 1
+            number += run.advance(number)
             release_memory()  # a chunk's buffers must not outlive the budget's call
         return {name: run.result(name, view, name in out, rounds) for name, view in results.items()}
 
@@ -112,17 +110,22 @@ class _Run:
         return self._source(aliases[name][0]) if name in aliases else name
 
     def _sweep(self, number: int, partner: Sweep | None = None) -> Sweep:
-        step, pairings = (
-            self.stages.steps[number],
-            Pairings(self.library, self.budget.real, self._pair),
-        )
+        step = self.stages.steps[number]
+        pairings = Pairings(self.library, self.budget.real, self._pair)
         launch = functools.partial(self._launch, self.pipeline.built.kernels[number])
         return Sweep(
             step, self.budget, self.algebra, pairings, self.get, launch, self.like, partner
         )
 
-    def in_turns(self, start: int) -> int:
-        """Runs sweeps on the same tiles, if whole samples fit in a chunk. Gives how many it ran."""
+    def advance(self, start: int) -> int:
+        """Runs the stage there, with any that take turns with it. Gives how many it ran."""
+        if count := self._in_turns(start):
+            return count
+        self._alone(start)
+        return 1
+
+    def _in_turns(self, start: int) -> int:
+        """Runs sweeps on the same tiles, or none unless whole samples fit in a chunk."""
         if len(steps := self.budget.in_turns(start)) < 2:
             return 0
         first, heirs = self._sweep(start), self.budget.heirs_among(steps)
@@ -137,7 +140,7 @@ class _Run:
                 self.arrays |= sweep.results()
         return len(sweeps)
 
-    def stage(self, number: int) -> None:
+    def _alone(self, number: int) -> None:
         step, kernel = self.stages.steps[number], self.pipeline.built.kernels[number]
         if step.size is None:
             self.arrays |= self._launch(kernel, {}, {}, self.budget.shapes)
