@@ -130,6 +130,17 @@ def test_scans_along_a_row(width, cuda):
     assert_close(found, losses.listmle_loss.value_and_grad(x.astype(float)))
 
 
+@pytest.mark.parametrize(("shape", "is_long"), [((66, 1001), True), ((660, 101), False)])
+def test_long_rows_have_blocks_to_themselves(shape, is_long, emulated):
+    f, library = losses.listmle_loss, emulation.LIBRARIES["emulation"]
+    x = RANDOM.standard_normal(shape, "f")
+    request = value_and_gradients("mean", (), ("score",))
+    call = f.prepare(library, request, {"score": emulated.send(x)}, {}, {})
+    assert call.built.variant.layout.has_long_lanes == is_long
+    assert all(step.teams == 1 for step in call.bound.launch.launches.steps) == is_long
+    assert_close(emulated(f.value_and_grad, x), f.value_and_grad(x.astype(float)))
+
+
 def test_a_tiny_call_is_one_launch(emulated, emulated_driver, monkeypatch):
     monkeypatch.setattr(teams, "_TINY_WORK", 2**13)
     launches = ctypes.c_int.in_dll(emulated_driver[1], "launch_count")
@@ -216,7 +227,7 @@ def test_a_call_uses_the_arrays_stream_and_never_waits(emulated, emulated_driver
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("  __syncthreads();\n  return", "  return"),
+        ("= total;\n  }\n  __syncthreads();", "= total;\n  }"),
         ("step /= 2", "step /= 4"),
         ("  lc_await_stage();\n      lc_team_barrier();", "  lc_team_barrier();"),
     ],

@@ -9,6 +9,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import emulation
 import numpy as np
 import pytest
 from backends import assert_close
@@ -19,6 +20,7 @@ from lossc.cli import main
 from lossc.runtime import toolchain
 from lossc.runtime.artifact import best_machine
 from lossc.runtime.package import open_package, this_platform
+from lossc.runtime.variant import value_and_gradients
 from lossc.tools import variants
 
 ROOT = Path(__file__).parents[1]
@@ -185,6 +187,17 @@ def test_compile_keeps_what_it_did_not_write(tmp_path, monkeypatch, capsys):
     (folder / "lossc.json").unlink()
     assert main(arguments) == 1
     assert "no package of lossc's" in capsys.readouterr().err
+
+
+def test_a_cuda_package_has_kernels_for_long_rows_and_for_any(emulated, tmp_path):
+    text = "loss f(x: float[N, C]):\n return sum(x[n, c] ** 2 for c)"
+    folder = compiled(tmp_path, text, "--target", "cuda", "--arch", best_machine(0))
+    f, request = open_package(folder, lambda *_: None)["f"], value_and_gradients("mean", (), ("x",))
+    for shape, is_long in [((66, 1000), True), ((660, 100), False)]:
+        x = emulated.send(np.ones(shape, "f"))
+        call = f.prepare(emulation.LIBRARIES["emulation"], request, {"x": x}, {}, {})
+        assert call.built.kernels[0].plan.has_block_teams == is_long
+        assert f.value_and_grad(x)[0] == shape[1]
 
 
 def test_a_cuda_package(tmp_path, monkeypatch, capsys):

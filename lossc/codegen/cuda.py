@@ -25,7 +25,8 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         for kernel in schedule.kernels
     ]
     # Launches are what a tiny call waits for, so it gets all the kernels in one.
-    has_whole = not schedule.sizes and not any(k.written("carry") for k in schedule.kernels)
+    is_large = schedule.sizes or schedule.has_long_lanes
+    has_whole = not (is_large or any(k.written("carry") for k in schedule.kernels))
     largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
     text = render(
         "cuda/program.cu.j2",
@@ -39,4 +40,4 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         **header_context([schedule]),
     )
     plan = block.plan(tuple(printer.shape() for printer in printers))
-    return text, replace(plan, has_whole=has_whole)
+    return text, replace(plan, has_whole=has_whole, has_block_teams=schedule.has_long_lanes)

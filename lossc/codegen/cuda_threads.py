@@ -19,6 +19,7 @@ from lossc.codegen.printer import (
     scans_of,
 )
 from lossc.ir.build import extent, product
+from lossc.ir.nodes import Kind
 from lossc.passes.formulas import to_formula
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
@@ -131,15 +132,27 @@ class ThreadPrinter(KernelPrinter):
             self.line(f"lc_state {scan.var.name}_state = {carried}lc_state{{}};")
         with self.provided(loop.when.name if loop.when else ""):
             (self.lanes if counter.is_lanes else self.serial)(loop, *self.bounds(loop))
-        for fold in folds:
-            total = f"{fold.var.name}_all"
-            if counter.is_lanes:
-                total = f"lc_across({total}, {neutral(fold.op, fold.var.kind)}, lc_{fold.op}_of())"
+        totals = {fold: f"{fold.var.name}_all" for fold in folds}
+        for fold, total in (self._across_team(totals) if counter.is_lanes else totals).items():
             self.assign(fold.var, f"({self.type_of(fold.var)}){total}")
         for scan in scans:
             if scan.carry:
                 state = f"*(lc_state *)({self.at(scan.carry)}) = {scan.var.name}_state"
                 self.line(f"if (!sweep && threadIdx.x == 0) {state};")
+
+    def _across_team(self, own: dict[ir.Fold, str]) -> dict[ir.Fold, str]:
+        """The team's totals, from each thread's. Two of a kind share their barriers."""
+        alike: dict[tuple[str, Kind], list[ir.Fold]] = {}
+        for fold in own:
+            alike.setdefault((fold.op, fold.var.kind), []).append(fold)
+        totals: dict[ir.Fold, str] = {}
+        for (op, kind), folds in alike.items():
+            for pair in (folds[start : start + 2] for start in range(0, len(folds), 2)):
+                name, parts = f"{pair[0].var.name}_team", [own[fold] for fold in pair]
+                self.line(f"decltype({parts[0]}) {name}[] = {{{', '.join(parts)}}};")
+                self.line(f"lc_across_each({name}, {neutral(op, kind)}, lc_{op}_of());")
+                totals |= {fold: f"{name}[{place}]" for place, fold in enumerate(pair)}
+        return totals
 
     def serial(self, loop: ir.Loop, low: str, high: str) -> None:
         name = loop.counter.name

@@ -44,7 +44,7 @@ _GPU = _Thresholds(
     short_row=SHORT_ROW,
 )
 _LARGE_CALL, _HUGE_CALL = 2**16, 2**20
-SHORTEST_RUN = 8
+SHORTEST_RUN, _LONG_LANES = 8, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -125,6 +125,7 @@ def choose_layout(
         tuple((axis.number, axis.size) for axis in axes if can_fix and is_fixed(axis)),
         tuple(axis.number for axis in inner),
         tuple(a.number for a in axes if a.size < SHORTEST_RUN and elements > _HUGE_CALL * a.size),
+        limits is _GPU and elements >= _LARGE_CALL and lanes.size >= _LONG_LANES,
     )
 
 

@@ -117,6 +117,7 @@ class Prebuilt:
             len(built.request.results),
             len(set(built.dtypes) - set(wanted.dtypes)),
             -len(built.baked),
+            built.layout.has_long_lanes != wanted.layout.has_long_lanes,
         )
 
     def _named(self, layout: Layout) -> tuple[str, set[str], set[str]]:
@@ -146,6 +147,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         == (wanted.target, wanted.real, wanted.chunks, wanted.shard)
         and set(built.products) <= set(wanted.products)
         and built.checks_first >= wanted.checks_first
+        and built.layout.has_long_lanes <= wanted.layout.has_long_lanes
         and ours.pullbacks == theirs.pullbacks
         and set(theirs.results) <= set(ours.results)
         and (

@@ -75,3 +75,4 @@ class Plan:
     kernels: tuple[KernelShape, ...] = ()
     has_whole: bool = False  # it has a CUDA kernel that runs all the others in one block
     needs_no_product: bool = False  # the spec's matrix products are all unused in this variant
+    has_block_teams: bool = False  # each CUDA team must be a block of whole warps

@@ -19,7 +19,7 @@ _STEPS_A_THREAD = 4
 _STEPS_ALONG_A_ROW = 16
 _TASKS_A_PROCESSOR = 48
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
-_BLOCK_BYTES = 1536  # of shared memory, that each block takes besides its rows
+_BLOCK_BYTES = 1664  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one thread
 _SLOT_BYTES = 2**25
@@ -40,10 +40,6 @@ class Step:
 
 def _power_of_two(at_least: float, most: int) -> int:
     return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), most)
-
-
-def _teams_in_a_block(team: int) -> int:
-    return 1 if team > _WARP else _SMALLEST_BLOCK // team
 
 
 class Launches:
@@ -74,6 +70,12 @@ class Launches:
             self.steps = [Step("whole", 1, _WARP, min(teams, _LARGEST_TEAM // _WARP))]
         elif largest:
             self.steps.insert(0, Step("prepare", min(-(-largest // 256), 1024), 256, 1))
+
+    def _block(self, team: int) -> tuple[int, int]:
+        """The size of a team that should have this many threads, and how many share a block."""
+        if team > _WARP or self.plan.has_block_teams:
+            return max(team, _WARP), 1
+        return team, _SMALLEST_BLOCK // team
 
     def _work(self, shape: KernelShape) -> int:
         row = max((extent(size, self.values) for size in shape.inner), default=1)
@@ -117,8 +119,7 @@ class Launches:
     def _kernel(self, shape: KernelShape, own: list[int]) -> None:
         sizes = [extent(size, self.values) for size in shape.outer]
         row = max((extent(size, self.values) for size in shape.inner), default=0)
-        team = self._team(shape, sizes, row)
-        teams = _teams_in_a_block(team)
+        team, teams = self._block(self._team(shape, sizes, row))
         staged = self._staged(shape, row, teams)
         if staged and shape.kept_bytes:
             for i in own:
@@ -148,8 +149,8 @@ class Launches:
                 self.steps.append(self._merge(shape, merged))
 
     def _merge(self, shape: KernelShape, merged: list[int]) -> Step:
-        team = _power_of_two(max(self.slots[i] for i in merged) / 8, _LARGEST_TEAM)
-        teams = _teams_in_a_block(team)
+        slots = max(self.slots[i] for i in merged)
+        team, teams = self._block(_power_of_two(slots / 8, _LARGEST_TEAM))
         blocks = -(-max(self.cells[i] for i in merged) // teams)
         return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
 

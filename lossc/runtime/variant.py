@@ -94,6 +94,7 @@ class Layout:
     sizes: tuple[tuple[int, int], ...] = ()  # its short dimensions whose size the code may assume
     inner: tuple[int, ...] = ()  # short ones that make up a row, whether or not they are folded
     thin: tuple[int, ...] = ()  # those across which a table would save little, and be large
+    has_long_lanes: bool = False  # enough to fill warps, in a call that is not tiny
 
 
 @dataclass(frozen=True)

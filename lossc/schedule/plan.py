@@ -90,9 +90,9 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
-    return Schedule(
-        variant.real, kernels, read + written, written, faults, sizes, memory.inner, memory.split
-    ), unsteady_sums(program, orders)
+    layout = sizes, memory.inner, memory.split, variant.layout.has_long_lanes
+    scheduled = Schedule(variant.real, kernels, read + written, written, faults, *layout)
+    return scheduled, unsteady_sums(program, orders)
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:

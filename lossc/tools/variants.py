@@ -112,7 +112,10 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     switches = [p for p in signature.options if p.is_switch and p.kind != "bool"]
     unswitched = [(p.name, p.default) for p in switches if p.default is not None]
     has_defaults = any(p.default is not None and p.kind != "axis" for p in signature.parameters)
-    for layout in layouts(signature, wish.target, wish.wrt or ()):
+    every = layouts(signature, wish.target, wish.wrt or ())
+    if wish.target == "cuda" and every[0].lanes:
+        every.append(replace(every[0], has_long_lanes=True))
+    for layout in every:
         if has_defaults and not layout.split:
             yield from (variant(signature, wish, r, layout) for r in _reductions(signature))
         if unswitched and not layout.split:
