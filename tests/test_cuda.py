@@ -130,15 +130,29 @@ def test_scans_along_a_row(width, cuda):
     assert_close(found, losses.listmle_loss.value_and_grad(x.astype(float)))
 
 
+def launches_of(f, *arrays):
+    names = [parameter.name for parameter in f.signature.tensors]
+    given = dict(zip(names, map(emulation.Array.of, arrays), strict=False))
+    request = value_and_gradients("mean", (), (names[0],))
+    options = {option.name: option.default for option in f.signature.options}
+    call = f.prepare(emulation.LIBRARIES["emulation"], request, given, options | {"axis": -1}, {})
+    return call.bound.launch.launches
+
+
 @pytest.mark.parametrize(("shape", "is_long"), [((66, 1001), True), ((660, 101), False)])
 def test_long_rows_have_blocks_to_themselves(shape, is_long, emulated):
-    f, library = losses.listmle_loss, emulation.LIBRARIES["emulation"]
-    x = RANDOM.standard_normal(shape, "f")
-    request = value_and_gradients("mean", (), ("score",))
-    call = f.prepare(library, request, {"score": emulated.send(x)}, {}, {})
-    assert call.built.variant.layout.has_long_lanes == is_long
-    assert all(step.teams == 1 for step in call.bound.launch.launches.steps) == is_long
+    f, x = losses.listmle_loss, RANDOM.standard_normal(shape, "f")
+    assert all(step.teams == 1 for step in launches_of(f, x).steps) == is_long
     assert_close(emulated(f.value_and_grad, x), f.value_and_grad(x.astype(float)))
+
+
+def test_a_few_tall_columns_are_scanned_and_folded_by_many_threads(emulated):
+    x, y = RANDOM.standard_normal((2000, 40), "f").T, RANDOM.integers(2000, size=40)
+    for f, inputs in [(losses.listmle_loss, [x]), (losses.cross_entropy, [x, y])]:
+        steps = [step for step in launches_of(f, *inputs).steps if step.function != "prepare"]
+        assert steps[0].blocks * steps[0].team * steps[0].teams > 10 * len(x)
+        wanted = f.value_and_grad(x.astype(float), *inputs[1:])
+        assert_close(emulated(f.value_and_grad, *inputs), wanted)
 
 
 def test_a_tiny_call_is_one_launch(emulated, emulated_driver, monkeypatch):

@@ -21,6 +21,7 @@ class _Thresholds:
     huge_row: int  # too long for one task, however many there are
     strided_row: int  # too long to walk across memory once for each pass
     short_row: int  # the longest that is compiled for its very length, in a large call
+    few_lanes: int  # fewer leave the device idle while each walks a row of its own
 
 
 _CPU = _Thresholds(
@@ -32,6 +33,7 @@ _CPU = _Thresholds(
     huge_row=2**20 + 1,
     strided_row=2**10 + 1,
     short_row=0,
+    few_lanes=0,
 )
 _GPU = _Thresholds(
     row=33,
@@ -42,9 +44,10 @@ _GPU = _Thresholds(
     huge_row=2**24,
     strided_row=2**12 + 1,
     short_row=SHORT_ROW,
+    few_lanes=2**14,
 )
 _LARGE_CALL, _HUGE_CALL = 2**16, 2**20
-SHORTEST_RUN, _LONG_LANES = 8, 1000
+SHORTEST_RUN, _LONG_WALK, _LONG_LANES = 8, 256, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -98,9 +101,15 @@ def choose_layout(
             # Panels have no vectors of integers, and skip no row that a label or a flag leaves out.
             kinds = {p.kind for p in signature.tensors if (p.kind, p.dims) != ("bool", lead.dims)}
             lanes = slower[0] if kinds == {"float"} else lanes
+    elements = math.prod(axis.size for axis in axes)
+
+    def starves_lanes(axis: _Axis) -> bool:
+        return axis.size >= _LONG_WALK and _LARGE_CALL <= elements < limits.few_lanes * axis.size
+
+    if not lanes.is_folded:  # tasks can share a scan only if it runs along the lanes
+        lanes = next((a for a in axes if a.is_sequential and starves_lanes(a)), lanes)
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
-    elements = math.prod(axis.size for axis in axes)
 
     def is_too_long(axis: _Axis) -> bool:
         if near and axis not in near and not axis.is_sequential:
@@ -109,7 +118,7 @@ def choose_layout(
         if is_for_a_gradient and limits is _CPU and lanes.step < axis.step:
             return True  # the sum can join the one pass that everything else takes
         if axis is not lanes:
-            return axis.size >= limits.strided_row
+            return axis.size >= limits.strided_row or (starves_lanes(axis) and not lanes.is_folded)
         is_lonely = near or elements < limits.few_rows * axis.size
         return axis.size >= (limits.long_row if is_lonely else limits.huge_row)
 

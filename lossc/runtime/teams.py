@@ -23,6 +23,7 @@ _BLOCK_BYTES = 1664  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one thread
 _SLOT_BYTES = 2**25
+_FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
 _ROW_BYTES = 2**27
 _ALIGNMENT = 256
 _TINY_WORK = 2**13  # up to this many steps in each kernel, one block runs a whole call
@@ -171,8 +172,10 @@ class Launches:
             sharing = [i for i in room if place in self.plan.temporaries[i].shared]
             parts = max(min([wanted, *(room[i] for i in sharing)]), 1)
             is_lanes = shape.is_across_rows and place == len(sizes) - 1
-            steps = 1 if self.is_tiny else _STEPS_A_THREAD
+            steps = 1 if self.is_tiny or shape.inner else _STEPS_A_THREAD
             grain = team * shape.vector * steps if is_lanes else 1
+            if not (is_lanes or self.is_tiny) and any(self.cells[i] > _WARP for i in sharing):
+                grain = _FOLDS_A_SLOT
             step = max(-(-size // (parts * grain)), 1) * grain
             parts = max(-(-size // step), 1)
             cuts.append((parts, step))
