@@ -155,6 +155,29 @@ def test_a_few_tall_columns_are_scanned_and_folded_by_many_threads(emulated):
         assert_close(emulated(f.value_and_grad, *inputs), wanted)
 
 
+COLUMNS = lossc.compile("""
+    loss scaled(scale: float[D], x: float[B, N, D], shift: float[N]):
+        return (scale[d] * x[b, n, d] - shift[n]) ** 2
+
+    loss ranges(x: float[N, *D]):
+        return (max(x[n, d] for n) - min(x[n, d] for n)) * mean(x[n, d] ** 2 for n)
+""")
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 50), (701, 50), (300, 1027)])
+def test_folds_down_columns(rows, columns, cuda):
+    x = RANDOM.standard_normal((2, rows, columns), "f")
+    scale, shift = RANDOM.standard_normal(columns, "f"), RANDOM.standard_normal(rows, "f")
+    cuda.agrees(COLUMNS.scaled, scale, x, shift, wrt=("scale", "x", "shift"))
+    if rows:
+        cuda.agrees(COLUMNS.ranges, x.astype(np.float16).transpose(1, 0, 2))
+
+
+def test_column_totals_stay_in_registers(emulated):
+    plan = launches_of(COLUMNS.ranges, np.ones((300, 1027), "f")).plan
+    assert plan.kernels[0].folds_columns
+
+
 def test_a_tiny_call_is_one_launch(emulated, emulated_driver, monkeypatch):
     monkeypatch.setattr(teams, "_TINY_WORK", 2**13)
     launches = ctypes.c_int.in_dll(emulated_driver[1], "launch_count")

@@ -5,20 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.cuda_threads import in_lanes, lanes_loops, pack_of
-from lossc.codegen.cuda_vectors import Move, VectorPrinter, streams_of
+from lossc.codegen.cuda_threads import in_lanes, lanes_loops
+from lossc.codegen.cuda_tiles import TilePrinter
 from lossc.codegen.printer import scans_of
-from lossc.ir.nodes import is_group
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
 _VECTOR_BYTES = 32
 
 
-class ScanPrinter(VectorPrinter):
+class ScanPrinter(TilePrinter):
     """All passes give a thread the same elements, so what it keeps needs no barrier."""
 
-    is_live = "l < alive"
     largest_team, fewest_blocks = 256, 3
 
     @classmethod
@@ -45,26 +43,6 @@ class ScanPrinter(VectorPrinter):
         with self.braces(self.tiles(loop, low, high)):
             self.line(f"const int64_t first = tile + {self.vector} * threadIdx.x;")
             with self.braces("const auto step = [&](const int alive) LC_LAMBDA", ";"):
-                self._step(loop)
+                self.step(loop)
             self.line(f"if (tile + {self.vector} * blockDim.x <= {high}) step({self.vector});")
             self.line(f"else step(lc_imin({high} - first, {self.vector}));")
-
-    def _step(self, loop: ir.Loop) -> None:
-        moves = streams_of(loop.body)
-        for move in moves:
-            if isinstance(move, ir.Read):
-                self.line(f"auto {self.stem(move)}_pack = lc_read_some{self._some(move)});")
-        self.vector_body(loop)
-        for move in moves:
-            if isinstance(move, ir.Write):
-                store = f"lc_write_some{self._some(move)}, {self.packed(move)});"
-                self.line("if (sweep) " * self.waits_for_last_sweep(move.access) + store)
-
-    def _some(self, move: Move) -> str:
-        """The template arguments and leading arguments of a vector access."""
-        access, counter = move.access, self.loops[-1].counter
-        is_dense = f"{self.stride(access, counter)} == {item_bytes(access.buffer)}"
-        if is_group(counter.size) and access.buffer.role == "argument":
-            is_dense += f" && {self.block.pieces(counter.size)}.count == 1"
-        address = f"[&](int l) {{ return {self.at(access, {counter: '(first + l)'})}; }}"
-        return f"{pack_of(access.buffer, self.vector)}({address}, {is_dense}, alive"

@@ -120,25 +120,35 @@ class ThreadPrinter(KernelPrinter):
         return self.block.extent(counter.size)
 
     def loop(self, loop: ir.Loop) -> None:
-        counter, folds, scans = loop.counter, folds_of(loop), scans_of(loop)
+        counter, folds, scans = loop.counter, self.own_folds(loop), scans_of(loop)
         if counter.chunk is None and not self.kernel.is_across_rows and _writes_results(loop):
             self.line("lc_team_barrier(); // a result may overwrite what others still read")
-        for fold in folds:
-            is_long = counter.size not in self.block.schedule.sizes
-            wide = "double" if is_float_sum(fold) and is_long else self.type_of(fold.var)
-            self.line(f"{wide} {fold.var.name}_all = {neutral(fold.op, fold.var.kind)};")
+        self.open_folds(folds, counter)
         for scan in scans:
             carried = f"sweep ? *(lc_state *)({self.at(scan.carry)}) : " if scan.carry else ""
             self.line(f"lc_state {scan.var.name}_state = {carried}lc_state{{}};")
         with self.provided(loop.when.name if loop.when else ""):
             (self.lanes if counter.is_lanes else self.serial)(loop, *self.bounds(loop))
-        totals = {fold: f"{fold.var.name}_all" for fold in folds}
-        for fold, total in (self._across_team(totals) if counter.is_lanes else totals).items():
-            self.assign(fold.var, f"({self.type_of(fold.var)}){total}")
+        self.close_folds(folds, counter)
         for scan in scans:
             if scan.carry:
                 state = f"*(lc_state *)({self.at(scan.carry)}) = {scan.var.name}_state"
                 self.line(f"if (!sweep && threadIdx.x == 0) {state};")
+
+    def own_folds(self, loop: ir.Loop) -> list[ir.Fold]:
+        """Those that start and end with each run of the loop."""
+        return folds_of(loop)
+
+    def open_folds(self, folds: list[ir.Fold], counter: ir.Counter) -> None:
+        is_long = counter.size not in self.block.schedule.sizes
+        for fold in folds:
+            wide = "double" if is_float_sum(fold) and is_long else self.type_of(fold.var)
+            self.line(f"{wide} {fold.var.name}_all = {neutral(fold.op, fold.var.kind)};")
+
+    def close_folds(self, folds: list[ir.Fold], counter: ir.Counter) -> None:
+        totals = {fold: f"{fold.var.name}_all" for fold in folds}
+        for fold, total in (self._across_team(totals) if counter.is_lanes else totals).items():
+            self.assign(fold.var, f"({self.type_of(fold.var)}){total}")
 
     def _across_team(self, own: dict[ir.Fold, str]) -> dict[ir.Fold, str]:
         """The team's totals, from each thread's. Two of a kind share their barriers."""

@@ -61,6 +61,7 @@ class KernelShape:
     kept_bytes: int = 0  # like `staged_bytes`, but of use only if the whole row fits
     has_scan: bool = False  # along the team
     thread_bytes: int = 0  # shared memory for each thread
+    folds_columns: bool = False  # down the rows, into a table that has a slot for each part of them
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Launches:
         self.is_tiny = plan.has_whole and max(map(self._work, plan.kernels), default=0) < _TINY_WORK
         for number, shape in enumerate(plan.kernels):
             if self.is_tiny:
-                shape = replace(shape, vector=1, staged_bytes=0, kept_bytes=0)
+                shape = replace(shape, vector=1, staged_bytes=0, kept_bytes=0, folds_columns=False)
             self._kernel(shape, [i for i, t in enumerate(plan.temporaries) if t.kernel == number])
         self.offsets, self.workspace_bytes, largest = [], 0, 0
         for temporary, cells, slots in zip(plan.temporaries, self.cells, self.slots, strict=True):
@@ -102,6 +102,8 @@ class Launches:
         """A few whole waves of the teams that the device holds at once."""
         if self.is_tiny:
             return _LARGEST_TEAM // _WARP
+        if shape.folds_columns:
+            return self.processors * _LARGEST_TEAM // team * _WAVES
         if shape.is_across_rows:
             return self.processors * _TASKS_A_PROCESSOR
         if not shape.staged_bytes or team <= _WARP:
@@ -167,19 +169,20 @@ class Launches:
                 wanted = min(wanted, _ROW_BYTES // (size * (team if shape.is_across_rows else 1)))
             elif not temporary.is_scattered:
                 room[i] = _MOST_CARRIES if temporary.role == "carry" else _SLOT_BYTES // size
-        cuts = []
-        for place, size in enumerate(sizes):
+        cuts, places = {}, list(enumerate(sizes))
+        # Columns are cut first, since their parts need no slots of their own.
+        for place, size in reversed(places) if shape.folds_columns else places:
             sharing = [i for i in room if place in self.plan.temporaries[i].shared]
             parts = max(min([wanted, *(room[i] for i in sharing)]), 1)
             is_lanes = shape.is_across_rows and place == len(sizes) - 1
-            steps = 1 if self.is_tiny or shape.inner else _STEPS_A_THREAD
+            steps = 1 if self.is_tiny or shape.inner or shape.folds_columns else _STEPS_A_THREAD
             grain = team * shape.vector * steps if is_lanes else 1
             if not (is_lanes or self.is_tiny) and any(self.cells[i] > _WARP for i in sharing):
                 grain = _FOLDS_A_SLOT
             step = max(-(-size // (parts * grain)), 1) * grain
             parts = max(-(-size // step), 1)
-            cuts.append((parts, step))
+            cuts[place] = parts, step
             wanted //= parts
             for i in sharing:
                 room[i] //= parts
-        return cuts
+        return [cuts[place] for place, _ in places]

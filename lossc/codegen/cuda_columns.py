@@ -1,0 +1,118 @@
+"""Prints folds down columns as CUDA: a thread walks its columns, with their totals in registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from lossc.codegen.block import Block
+from lossc.codegen.cuda_threads import lanes_loops
+from lossc.codegen.cuda_tiles import TilePrinter
+from lossc.codegen.cuda_vectors import is_streamed, streams_of
+from lossc.codegen.printer import folds_of, neutral
+from lossc.runtime.plan import KernelShape
+from lossc.schedule import loops as ir
+
+_MOST_LIGHT_TOTALS = 2  # with more for each column, a thread is worth more registers
+
+
+def _has(access: ir.Access, counter: ir.Counter) -> bool:
+    return any(place.counter is counter for place in access.places)
+
+
+def _is_the_same_in_each_row(statement: ir.Statement, kernel: ir.Kernel) -> bool:
+    """True for a fold into a cell that the row does not choose."""
+    if not isinstance(statement, ir.Write) or statement.access.buffer.role != "partial":
+        return False
+    return statement.access.is_direct and not _has(statement.access, kernel.outer[-2])
+
+
+class ColumnPrinter(TilePrinter):
+    """The loop over the lanes' tiles moves outside the loop over the rows."""
+
+    vector = 4
+    largest_team, fewest_blocks = 256, 3
+
+    @classmethod
+    def suits(cls, kernel: ir.Kernel, block: Block) -> bool:
+        if len(kernel.outer) < 2 or not kernel.is_across_rows:
+            return False
+        body = lanes_loops(kernel)[0].body
+        effects = [s for s in body if isinstance(s, ir.Write | ir.Loop | ir.ScanStep)]
+        rest = [s for s in effects if not is_streamed(s)]
+        return bool(rest) and all(
+            isinstance(s, ir.Write) and s.access.is_varying and _is_the_same_in_each_row(s, kernel)
+            for s in rest
+        )
+
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        (self.columns,) = lanes_loops(kernel)
+        writes = [s for s in self.columns.body if isinstance(s, ir.Write) and not is_streamed(s)]
+        self.totals = {write: f"column{number}" for number, write in enumerate(writes)}
+        self.lasting_folds: list[ir.Fold] = []  # those over the lanes that go on from row to row
+        if len(writes) > _MOST_LIGHT_TOTALS:
+            self.fewest_blocks = 2
+
+    def shape(self) -> KernelShape:
+        return replace(super().shape(), folds_columns=True)
+
+    def own_folds(self, loop: ir.Loop) -> list[ir.Fold]:
+        return [fold for fold in folds_of(loop) if fold not in self.lasting_folds]
+
+    def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
+        with self.braces(""):
+            self.step(loop)
+
+    def load(self, read: ir.Read, counter: ir.Counter) -> None:
+        """Each row asks for the next one's data before it computes."""
+        stem, rows = self.stem(read), self.kernel.outer[-2]
+        self.line(f"auto {stem}_pack = {stem}_next;")
+        if _has(read.access, rows):
+            some = self.some(read, counter, {rows: f"({rows.name} + 1)"})
+            self.line(f"if ({rows.name} + 1 < {rows.name}_high) {stem}_next = lc_read_some{some});")
+
+    def write(self, write: ir.Write) -> None:
+        if write not in self.totals:
+            super().write(write)
+            return
+        own, buffer = f"{self.totals[write]}[l]", write.access.buffer
+        self.line(f"{own} = lc_join_{buffer.op}_{buffer.kind}({own}, {write.value.name});")
+
+    def serial(self, loop: ir.Loop, low: str, high: str) -> None:
+        if loop.counter is not self.kernel.outer[-2]:
+            super().serial(loop, low, high)
+            return
+        folds = {fold.var: fold for fold in folds_of(self.columns)}
+        last: list[ir.Statement] = [
+            s
+            for s in loop.body
+            if isinstance(s, ir.Write) and _is_the_same_in_each_row(s, self.kernel)
+        ]
+        self.lasting_folds = [folds[var] for write in last for var in ir.uses(write)]
+        self.open_folds(self.lasting_folds, self.columns.counter)
+        with self.braces(self.tiles(self.columns, *self.bounds(self.columns))):
+            self._tile(replace(loop, body=[s for s in loop.body if s not in last]), low, high)
+        self.close_folds(self.lasting_folds, self.columns.counter)
+        self.statements(last)
+
+    def _tile(self, rows: ir.Loop, low: str, high: str) -> None:
+        counter, end = self.columns.counter, self.bounds(self.columns)[1]
+        self.line(f"const int64_t first = tile + {self.vector} * threadIdx.x;")
+        self.line(f"const int alive = {low} < {high} ? lc_imin({end} - first, {self.vector}) : 0;")
+        for write, total in self.totals.items():
+            buffer = write.access.buffer
+            nothing = ", ".join([neutral(buffer.op, buffer.kind)] * self.vector)
+            self.line(
+                f"{'double' if buffer.kind == 'float' else 'int64_t'} {total}[] = {{{nothing}}};"
+            )
+        for read in streams_of(self.columns.body):
+            if isinstance(read, ir.Read):
+                some = self.some(read, counter, {rows.counter: low})
+                self.line(f"auto {self.stem(read)}_next = lc_read_some{some});")
+        self.line("LC_STEPS")
+        super().serial(rows, low, high)
+        for write, total in self.totals.items():
+            buffer, at = write.access.buffer, self.at(write.access, {counter: "(first + l)"})
+            self.line("#pragma unroll")
+            with self.braces(f"for (int l = 0; l < {self.vector}; ++l)"):
+                self.line(f"if (l < alive) lc_fold_{buffer.op}_{buffer.kind}({at}, {total}[l]);")
