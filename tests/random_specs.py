@@ -168,4 +168,4 @@ class Generator:
             layout = dataclasses.replace(layout, sizes=((1, classes),))
         if layout.lanes[1] == 0 and self.seed % 2:
             layout = dataclasses.replace(layout, inner=(1,))
-        return layout
+        return dataclasses.replace(layout, has_long_lanes=self.seed % 5 < 2)

@@ -60,8 +60,8 @@ def check(generator, backends, monkeypatch):
             np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
-def test_random_spec(seed, cpu, emulated, monkeypatch):
-    check(Generator(seed), [cpu, emulated], monkeypatch)
+def test_random_spec(seed, cpu, cuda, monkeypatch):
+    check(Generator(seed), [cpu, cuda], monkeypatch)
 
 
 def test_random_spec_over_blocks(seed, cpu, monkeypatch, unoptimised):
