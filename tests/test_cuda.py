@@ -142,8 +142,24 @@ def launches_of(f, *arrays):
 @pytest.mark.parametrize(("shape", "is_long"), [((66, 1001), True), ((660, 101), False)])
 def test_long_rows_have_blocks_to_themselves(shape, is_long, emulated):
     f, x = losses.listmle_loss, RANDOM.standard_normal(shape, "f")
-    assert all(step.teams == 1 for step in launches_of(f, x).steps) == is_long
+    assert (launches_of(f, x).steps[1].teams == 1) == is_long
     assert_close(emulated(f.value_and_grad, x), f.value_and_grad(x.astype(float)))
+
+
+def test_only_what_gains_from_it_leaves_the_usual_launch(emulated):
+    spec = lossc.compile("""
+        loss rough(x: float[T, D], w: float[T]):
+            spent[t in T] = sum(w[s] for s if s <= t)
+            return mean(spent[t] * (x[t + 1, d] - x[t, d]) ** 2 for t in range(T - 1))
+
+        loss beside(x: float[N, D], z: float[M, K]):
+            return sum(x[n, d] ** 2 for d) * sum(max(z[m, k] for k) for m)
+    """)
+    x = np.ones((300, 1024), "f")
+    kernels = launches_of(spec.rough, x, x[:, 0]).plan.kernels
+    assert {kernel.outer[-1] for kernel in kernels if len(kernel.outer) == 2} == {"D"}
+    kernels = launches_of(spec.beside, x, np.ones((5000, 3), "f")).plan.kernels
+    assert {kernel.has_long_lanes for kernel in kernels if "K" in kernel.inner} == {False}
 
 
 def test_a_few_tall_columns_are_scanned_and_folded_by_many_threads(emulated):

@@ -196,7 +196,7 @@ def test_a_cuda_package_has_kernels_for_long_rows_and_for_any(emulated, tmp_path
     for shape, is_long in [((66, 1000), True), ((660, 100), False)]:
         x = emulated.send(np.ones(shape, "f"))
         call = f.prepare(emulation.LIBRARIES["emulation"], request, {"x": x}, {}, {})
-        assert call.built.kernels[0].plan.has_block_teams == is_long
+        assert call.built.kernels[0].plan.kernels[0].has_long_lanes == is_long
         assert f.value_and_grad(x)[0] == shape[1]
 
 

@@ -26,7 +26,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         for kernel in schedule.kernels
     ]
     # Launches are what a tiny call waits for, so it gets all the kernels in one.
-    is_large = schedule.sizes or schedule.has_long_lanes
+    is_large = schedule.sizes or any(k.has_long_lanes for k in schedule.kernels)
     has_whole = not (is_large or any(k.written("carry") for k in schedule.kernels))
     largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
     text = render(
@@ -41,4 +41,4 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         **header_context([schedule]),
     )
     plan = block.plan(tuple(printer.shape() for printer in printers))
-    return text, replace(plan, has_whole=has_whole, has_block_teams=schedule.has_long_lanes)
+    return text, replace(plan, has_whole=has_whole)

@@ -12,14 +12,14 @@ from lossc.codegen.printer import folds_of, neutral
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
-_MOST_LIGHT_TOTALS = 2  # with more for each column, a thread is worth more registers
+_MOST_LIGHT_VECTORS = 3  # of data and totals; with more, a thread is worth more registers
 
 
 def _has(access: ir.Access, counter: ir.Counter) -> bool:
     return any(place.counter is counter for place in access.places)
 
 
-def _is_the_same_in_each_row(statement: ir.Statement, kernel: ir.Kernel) -> bool:
+def _folds_down_rows(statement: ir.Statement, kernel: ir.Kernel) -> bool:
     """True for a fold into a cell that the row does not choose."""
     if not isinstance(statement, ir.Write) or statement.access.buffer.role != "partial":
         return False
@@ -40,7 +40,7 @@ class ColumnPrinter(TilePrinter):
         effects = [s for s in body if isinstance(s, ir.Write | ir.Loop | ir.ScanStep)]
         rest = [s for s in effects if not is_streamed(s)]
         return bool(rest) and all(
-            isinstance(s, ir.Write) and s.access.is_varying and _is_the_same_in_each_row(s, kernel)
+            isinstance(s, ir.Write) and s.access.is_varying and _folds_down_rows(s, kernel)
             for s in rest
         )
 
@@ -50,7 +50,7 @@ class ColumnPrinter(TilePrinter):
         writes = [s for s in self.columns.body if isinstance(s, ir.Write) and not is_streamed(s)]
         self.totals = {write: f"column{number}" for number, write in enumerate(writes)}
         self.lasting_folds: list[ir.Fold] = []  # those over the lanes that go on from row to row
-        if len(writes) > _MOST_LIGHT_TOTALS:
+        if len(writes) + len(streams_of(self.columns.body)) > _MOST_LIGHT_VECTORS:
             self.fewest_blocks = 2
 
     def shape(self) -> KernelShape:
@@ -84,9 +84,7 @@ class ColumnPrinter(TilePrinter):
             return
         folds = {fold.var: fold for fold in folds_of(self.columns)}
         last: list[ir.Statement] = [
-            s
-            for s in loop.body
-            if isinstance(s, ir.Write) and _is_the_same_in_each_row(s, self.kernel)
+            s for s in loop.body if isinstance(s, ir.Write) and _folds_down_rows(s, self.kernel)
         ]
         self.lasting_folds = [folds[var] for write in last for var in ir.uses(write)]
         self.open_folds(self.lasting_folds, self.columns.counter)

@@ -36,7 +36,7 @@ class ScanPrinter(TilePrinter):
         """Shared memory, if all that is kept of a row fits."""
         capacity = f"p->{self.kernel.name}_staged"
         before = sum(map(item_bytes, self.kept[: self.kept.index(buffer)]))
-        start = f"(lc_place_in_block() * {self.shape().kept_bytes} + {before}) * {capacity}"
+        start = f"(threadIdx.y * {self.shape().kept_bytes} + {before}) * {capacity}"
         return f"{capacity} ? lc_shared() + {start} : {super().row_memory(buffer)}"
 
     def lanes(self, loop: ir.Loop, low: str, high: str) -> None:

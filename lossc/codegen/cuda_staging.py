@@ -87,7 +87,7 @@ class StagingPrinter(StreamPrinter):
             self.line("held = 0;")
             self.line("lc_await_stage();")
             self.line("lc_team_barrier(); // others may still read the last row")
-        start = f"lc_place_in_block() * {self.staged_bytes}"
+        start = f"threadIdx.y * {self.staged_bytes}"
         for number, access in enumerate(accesses):
             self.stages[access] = f"stage{number}"
             self.line(f"char *const stage{number} = lc_shared() + ({start}) * {capacity};")

@@ -79,6 +79,7 @@ class ThreadPrinter(KernelPrinter):
             staged_bytes=0,
             needs_one_warp=any(map(self.joins_team, in_lanes(kernel))),
             largest_team=self.largest_team,
+            has_long_lanes=kernel.has_long_lanes,
         )
 
     def joins_team(self, statement: ir.Statement) -> bool:

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
-from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, Scan, Symbol, is_group, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Load,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    Symbol,
+    is_group,
+    postorder,
+)
 from lossc.ir.printer import show
 from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
@@ -146,7 +159,15 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         () if has_products else _alike_dims(checked),
         tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
         checked.sized_products,
+        tuple(sorted({pair for n in nodes if isinstance(n, Scan) for pair in _crossings(n)})),
     )
+
+
+def _crossings(scan: Scan) -> list[tuple[str, str]]:
+    def names(indices: Iterable[Index]) -> list[str]:
+        return [show(n) for n in postorder(i.size for i in indices) if not isinstance(n, Apply)]
+
+    return list(itertools.product(names([scan.index]), names(scan.free - {scan.index})))
 
 
 def _shifted_dims(nodes: list[Node]) -> list[Node]:

@@ -107,7 +107,9 @@ def choose_layout(
         return axis.size >= _LONG_WALK and _LARGE_CALL <= elements < limits.few_lanes * axis.size
 
     if not lanes.is_folded:  # tasks can share a scan only if it runs along the lanes
-        lanes = next((a for a in axes if a.is_sequential and starves_lanes(a)), lanes)
+        across = lead.dims[lanes.number].text
+        scanned = (a for a in axes if (lead.dims[a.number].text, across) in signature.scans)
+        lanes = next(filter(starves_lanes, scanned), lanes)
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
 
@@ -134,7 +136,7 @@ def choose_layout(
         tuple((axis.number, axis.size) for axis in axes if can_fix and is_fixed(axis)),
         tuple(axis.number for axis in inner),
         tuple(a.number for a in axes if a.size < SHORTEST_RUN and elements > _HUGE_CALL * a.size),
-        limits is _GPU and elements >= _LARGE_CALL and lanes.size >= _LONG_LANES,
+        has_long_lanes=can_fix and limits is _GPU and lanes.size >= _LONG_LANES,
     )
 
 

@@ -62,6 +62,7 @@ class KernelShape:
     has_scan: bool = False  # along the team
     thread_bytes: int = 0  # shared memory for each thread
     folds_columns: bool = False  # down the rows, into a table that has a slot for each part of them
+    has_long_lanes: bool = False  # so each team must be a block, of whole warps
 
 
 @dataclass(frozen=True)
@@ -76,4 +77,3 @@ class Plan:
     kernels: tuple[KernelShape, ...] = ()
     has_whole: bool = False  # it has a CUDA kernel that runs all the others in one block
     needs_no_product: bool = False  # the spec's matrix products are all unused in this variant
-    has_block_teams: bool = False  # each CUDA team must be a block of whole warps

@@ -93,6 +93,7 @@ class Signature:
     alike: tuple[tuple[str, str], ...] = ()  # (outer, inner) neighbours that may run as one
     sequential_dims: tuple[str, ...] = ()  # those that a scan runs or a read is shifted along
     sized_products: tuple[SizedProduct, ...] = ()
+    scans: tuple[tuple[str, str], ...] = ()  # (along, across): a scan's dimension, and its rows'
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

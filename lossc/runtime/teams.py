@@ -43,6 +43,11 @@ def _power_of_two(at_least: float, most: int) -> int:
     return min(1 << max(math.ceil(at_least) - 1, 0).bit_length(), most)
 
 
+def _block(team: int, is_alone: bool = False) -> tuple[int, int]:
+    """The size of a team that should have this many threads, and how many share a block."""
+    return (max(team, _WARP), 1) if is_alone or team > _WARP else (team, _SMALLEST_BLOCK // team)
+
+
 class Launches:
     """`offsets` and `slots` are by temporary. `tail` is the end of the parameter block."""
 
@@ -72,12 +77,6 @@ class Launches:
         elif largest:
             self.steps.insert(0, Step("prepare", min(-(-largest // 256), 1024), 256, 1))
 
-    def _block(self, team: int) -> tuple[int, int]:
-        """The size of a team that should have this many threads, and how many share a block."""
-        if team > _WARP or self.plan.has_block_teams:
-            return max(team, _WARP), 1
-        return team, _SMALLEST_BLOCK // team
-
     def _work(self, shape: KernelShape) -> int:
         row = max((extent(size, self.values) for size in shape.inner), default=1)
         return math.prod(extent(size, self.values) for size in shape.outer) * max(row, 1)
@@ -103,7 +102,7 @@ class Launches:
         if self.is_tiny:
             return _LARGEST_TEAM // _WARP
         if shape.folds_columns:
-            return self.processors * _LARGEST_TEAM // team * _WAVES
+            return min(self.processors * _LARGEST_TEAM // team * _WAVES, _MOST_TASKS)
         if shape.is_across_rows:
             return self.processors * _TASKS_A_PROCESSOR
         if not shape.staged_bytes or team <= _WARP:
@@ -122,7 +121,7 @@ class Launches:
     def _kernel(self, shape: KernelShape, own: list[int]) -> None:
         sizes = [extent(size, self.values) for size in shape.outer]
         row = max((extent(size, self.values) for size in shape.inner), default=0)
-        team, teams = self._block(self._team(shape, sizes, row))
+        team, teams = _block(self._team(shape, sizes, row), shape.has_long_lanes)
         staged = self._staged(shape, row, teams)
         if staged and shape.kept_bytes:
             for i in own:
@@ -152,8 +151,8 @@ class Launches:
                 self.steps.append(self._merge(shape, merged))
 
     def _merge(self, shape: KernelShape, merged: list[int]) -> Step:
-        slots = max(self.slots[i] for i in merged)
-        team, teams = self._block(_power_of_two(slots / 8, _LARGEST_TEAM))
+        slots = self.slots[max(merged, key=lambda i: self.cells[i] * self.slots[i])]
+        team, teams = _block(_power_of_two(slots / 8, _LARGEST_TEAM))
         blocks = -(-max(self.cells[i] for i in merged) // teams)
         return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
 
@@ -177,7 +176,7 @@ class Launches:
             is_lanes = shape.is_across_rows and place == len(sizes) - 1
             steps = 1 if self.is_tiny or shape.inner or shape.folds_columns else _STEPS_A_THREAD
             grain = team * shape.vector * steps if is_lanes else 1
-            if not (is_lanes or self.is_tiny) and any(self.cells[i] > _WARP for i in sharing):
+            if shape.folds_columns and place == len(sizes) - 2:
                 grain = _FOLDS_A_SLOT
             step = max(-(-size // (parts * grain)), 1) * grain
             parts = max(-(-size // step), 1)

@@ -195,6 +195,7 @@ class Kernel:
     name: str
     outer: tuple[Counter, ...]
     body: list[Statement]
+    has_long_lanes: bool = False  # it runs along the layout's lanes, and those are long
 
     @property
     def inner_loops(self) -> list[Loop]:
@@ -221,4 +222,3 @@ class Schedule:
     sizes: dict[Node, int] = field(default_factory=dict)  # those that are constants in the code
     short: tuple[Node, ...] = ()  # dimensions that together make a short row
     long: tuple[Node, ...] = ()  # those that are too long for a thread to copy
-    has_long_lanes: bool = False

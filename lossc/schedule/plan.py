@@ -14,7 +14,7 @@ from lossc.schedule.circular import without_circles
 from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job
-from lossc.schedule.loops import Kernel, Schedule
+from lossc.schedule.loops import Kernel, Loop, Schedule, walk
 from lossc.schedule.lower import Lowering
 from lossc.schedule.memory import Memory
 from lossc.schedule.retry import relax_guards
@@ -74,6 +74,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
     def lower(group: Group, condition: Node = TRUE) -> None:
         lowering = Lowering(group, storage, memory, is_cpu, f"kernel{len(kernels)}")
         kernels.append(kernel := lowering.kernel(condition))
+        kernel.has_long_lanes = variant.layout.has_long_lanes and _runs_along(kernel, memory)
         relax_guards(kernel, merges=is_cpu)
         for fold, nest in lowering.folded:
             orders[fold].add(order_of_terms(kernel, nest, is_cpu))
@@ -90,9 +91,15 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
     written = [storage.arguments[name] for name in program.results]
     read = [buffer for buffer in storage.arguments.values() if buffer not in written]
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
-    layout = sizes, memory.inner, memory.split, variant.layout.has_long_lanes
-    scheduled = Schedule(variant.real, kernels, read + written, written, faults, *layout)
-    return scheduled, unsteady_sums(program, orders)
+    return Schedule(
+        variant.real, kernels, read + written, written, faults, sizes, memory.inner, memory.split
+    ), unsteady_sums(program, orders)
+
+
+def _runs_along(kernel: Kernel, memory: Memory) -> bool:
+    """True if it has lanes along the layout's dimension."""
+    counters = [s.counter for s in walk(kernel.body) if isinstance(s, Loop)]
+    return any(counter.is_lanes and memory.is_lanes(counter.size) for counter in counters)
 
 
 def _result_job(name: str, result: Result, cutter: Cutter) -> Job:

@@ -179,7 +179,6 @@ class _Stager:
             steps.append(replace(step, merged=merged, needed=needed))
             inputs = [node.name for node in postorder(program.roots) if isinstance(node, Input)]
             dtypes = self.dtypes | {name: context.dtype(name) for name in inputs}
-            layout = replace(layout, has_long_lanes=self.variant.layout.has_long_lanes)
             programs.append(
                 (program, replace(self.variant, dtypes=tuple(dtypes.items()), layout=layout))
             )

@@ -26,6 +26,7 @@ extern "C" { Machine *machine; }
 #define __noinline__
 #define __launch_bounds__(...)
 #define __grid_constant__
+#define __builtin_assume(holds) ((holds) ? void() : machine->fail("a false assumption"))
 
 // A misaligned vector access is a fault on the device.
 template <int N> struct __attribute__((aligned(4 * N), may_alias)) Words {
