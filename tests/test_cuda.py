@@ -175,6 +175,9 @@ COLUMNS = lossc.compile("""
     loss scaled(scale: float[D], x: float[B, N, D], shift: float[N]):
         return (scale[d] * x[b, n, d] - shift[n]) ** 2
 
+    loss shifted(bias: float[C], x: float[N, C], target: int[N]):
+        return log(sum(exp(x[n, c] + bias[c]) for c)) - x[n, target[n]] - bias[target[n]]
+
     loss ranges(x: float[N, *D]):
         return (max(x[n, d] for n) - min(x[n, d] for n)) * mean(x[n, d] ** 2 for n)
 """)
@@ -192,6 +195,18 @@ def test_folds_down_columns(rows, columns, cuda):
 def test_column_totals_stay_in_registers(emulated):
     plan = launches_of(COLUMNS.ranges, np.ones((300, 1027), "f")).plan
     assert plan.kernels[0].folds_columns
+
+
+def test_a_bias_over_wide_rows_is_summed_down_the_columns(emulated):
+    x, y = RANDOM.standard_normal((70, 1003)).astype(np.float16), RANDOM.integers(1003, size=70)
+    bias = RANDOM.standard_normal(1003, "f")
+    assert any(k.folds_columns for k in launches_of(COLUMNS.shifted, bias, x, y).plan.kernels)
+    emulated.agrees(COLUMNS.shifted, bias, x, y, wrt=("bias", "x"), cotangent=np.float32(500))
+    f = losses.linear_cross_entropy
+    variant = variants.variant(f.signature, variants.Wish("cuda", wrt=("hidden", "bias")))
+    plans = [plan for _, plan in compiler.generate(f.provider.spec, f.signature, variant)[0]]
+    (sweep,) = (plan for plan in plans if any(k.folds_columns for k in plan.kernels))
+    assert any("$tile" in source for _, source in sweep.overwrites)
 
 
 def test_a_tiny_call_is_one_launch(emulated, emulated_driver, monkeypatch):

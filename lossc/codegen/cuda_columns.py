@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lossc.codegen.block import Block
+from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.cuda_threads import lanes_loops
 from lossc.codegen.cuda_tiles import TilePrinter
 from lossc.codegen.cuda_vectors import is_streamed, streams_of
@@ -29,7 +29,6 @@ def _folds_down_rows(statement: ir.Statement, kernel: ir.Kernel) -> bool:
 class ColumnPrinter(TilePrinter):
     """The loop over the lanes' tiles moves outside the loop over the rows."""
 
-    vector = 4
     largest_team, fewest_blocks = 256, 3
 
     @classmethod
@@ -47,6 +46,8 @@ class ColumnPrinter(TilePrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         (self.columns,) = lanes_loops(kernel)
+        sizes = [item_bytes(move.access.buffer) for move in streams_of(self.columns.body)]
+        self.vector = 8 if 2 in sizes else 4
         writes = [s for s in self.columns.body if isinstance(s, ir.Write) and not is_streamed(s)]
         self.totals = {write: f"column{number}" for number, write in enumerate(writes)}
         self.lasting_folds: list[ir.Fold] = []  # those over the lanes that go on from row to row

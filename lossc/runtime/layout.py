@@ -113,11 +113,17 @@ def choose_layout(
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
 
+    for_gradients = [a for a in axes if lead.dims[a.number].text not in signature.folded_dims]
+    # A GPU's team has no room for the column sums of wide rows, so each fold gets a kernel.
+    has_column_sums = any(a.is_folded and a.size >= limits.few_rows for a in for_gradients)
+    is_crossed = limits is _GPU and has_column_sums and lanes.size >= _LONG_LANES
+
     def is_too_long(axis: _Axis) -> bool:
+        if is_crossed and (axis is lanes or axis in for_gradients):
+            return True
         if near and axis not in near and not axis.is_sequential:
             return axis.size >= limits.near_row  # each near column would read all memory again
-        is_for_a_gradient = lead.dims[axis.number].text not in signature.folded_dims
-        if is_for_a_gradient and limits is _CPU and lanes.step < axis.step:
+        if axis in for_gradients and limits is _CPU and lanes.step < axis.step:
             return True  # the sum can join the one pass that everything else takes
         if axis is not lanes:
             return axis.size >= limits.strided_row or (starves_lanes(axis) and not lanes.is_folded)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lossc.ir.build import (
     all_of,
@@ -148,6 +148,9 @@ class Sweep:
             None,
         )
         layout = Layout((lead.name, len(lead.dims) - 1)) if lead else Layout()
+        is_cuda = self.context.variant.target == "cuda"
+        if lead and is_cuda and any(lead.dims[-1] in results[name].dims for name, _ in folded):
+            layout = replace(layout, split=tuple(range(len(lead.dims))))  # as for any column sums
         if pulls and not tiles:
             layout = Layout((pulls[0].gradient, len(results[pulls[0].gradient].dims) - 1))
         return step, Program(results, {}, self.context.program.names), layout
