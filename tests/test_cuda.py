@@ -162,6 +162,12 @@ def test_only_what_gains_from_it_leaves_the_usual_launch(emulated):
     assert {kernel.has_long_lanes for kernel in kernels if "K" in kernel.inner} == {False}
 
 
+def test_two_rows_that_fill_the_shared_memory_get_enough_threads(emulated):
+    x = np.ones((8, 16384), "f")
+    step = launches_of(losses.distillation_loss, x, x).steps[1]
+    assert (step.shared_bytes // 1024, step.team) == (128, 512)
+
+
 def test_a_few_tall_columns_are_scanned_and_folded_by_many_threads(emulated):
     x, y = RANDOM.standard_normal((2000, 40), "f").T, RANDOM.integers(2000, size=40)
     for f, inputs in [(losses.listmle_loss, [x]), (losses.cross_entropy, [x, y])]:

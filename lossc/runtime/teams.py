@@ -18,6 +18,7 @@ _SMALLEST_BLOCK = 128
 _STEPS_A_THREAD = 4
 _STEPS_ALONG_A_ROW = 16
 _TASKS_A_PROCESSOR = 48
+_FEWEST_RESIDENT = 512  # threads on a multiprocessor
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
 _BLOCK_BYTES = 1664  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
@@ -95,6 +96,8 @@ class Launches:
             return _power_of_two(vectors / _STEPS_A_THREAD, most)
         # Each thread pays for a row's folds and scalars, so it should have many steps to show for it.
         wanted = max(vectors / _STEPS_ALONG_A_ROW, min(2 * vectors / _STEPS_ALONG_A_ROW, _WARP))
+        # But rows that fill the shared memory must leave enough threads to hide its delays.
+        wanted = max(wanted, _FEWEST_RESIDENT * row * shape.staged_bytes / self.shared_bytes)
         return _power_of_two(wanted, min(most, _TEAM_ALONG_A_ROW))
 
     def _tasks(self, shape: KernelShape, team: int, shared_bytes: int) -> int:
