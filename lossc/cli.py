@@ -149,14 +149,12 @@ def _explain(args: argparse.Namespace) -> int:
     usual = variants.variant(
         signature, wish, {"batchmean": "sum"}.get(args.reduction, args.reduction)
     )
-    on_host = variants.with_sized_products(signature, usual)
     stages = args.stage or ["rewrites", "gradient", "kernels"]
     if not args.stage:
         print(signature)
     for stage in stages:
-        text = explain.explain(
-            spec, signature, replace(usual, target="cuda") if stage == "cuda" else on_host, stage
-        )
+        own = replace(usual, target="cuda") if stage == "cuda" else usual
+        text = explain.explain(spec, signature, variants.with_sized_products(signature, own), stage)
         print(text if len(stages) == 1 else f"\n== {stage} ==\n{text}")
     return 0
 

@@ -100,14 +100,16 @@ def test_random_spec_over_a_pairing(seed, cpu, monkeypatch, unoptimised, any_siz
     cpu.agrees(lossc.compile(text).f, *arrays, wrt=("x", "y"))
 
 
-def test_random_spec_over_a_batch_of_products(seed, cpu, monkeypatch, unoptimised, any_size):
-    text, arrays = batch_case(seed, is_pairing=seed // 8 % 2)
+def test_random_spec_over_a_batch_of_products(seed, backend, monkeypatch, unoptimised, any_size):
+    is_pairing = seed // 8 % 2
+    text, arrays = batch_case(seed, is_pairing)
     print(text)
     f, wrt = lossc.compile(text).f, ("x", "y", "w")
     most = [1, 7, 40, 1000][seed % 4]
     monkeypatch.setattr(Budget, "rows", lambda *_: most)
-    cpu.agrees(f, *arrays, wrt=wrt)
-    assert next(iter(f._calls.values())).built.stages
+    backend.agrees(f, *arrays, wrt=wrt)
+    built = next(iter(f._calls.values())).built
+    assert built.stages or (is_pairing and built.variant.target == "cuda")
 
 
 def test_random_spec_means_what_it_says(seed):

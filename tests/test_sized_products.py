@@ -2,6 +2,8 @@
 
 import importlib
 
+import jax
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,9 @@ from backends import assert_close
 
 import lossc
 from lossc.cli import main
+from lossc.runtime import sized
 from lossc.runtime.algebra import Algebra
+from lossc.tools.reference import Reference
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -40,6 +44,16 @@ def multiplied(monkeypatch):
     return shapes
 
 
+@pytest.fixture
+def as_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(sized, "_LEAST_WORK_ON_GPU", sized._LEAST_WORK)
+
+
+def staged(f):
+    """For each of its calls so far, whether that left products to the library."""
+    return [bool(call.built.variant.products) for call in f._calls.values()]
+
+
 def images(channels):
     random = np.random.default_rng(0)
     return random.normal(size=(4, channels, 24, 24)), random.normal(size=(4, channels, channels))
@@ -54,6 +68,52 @@ def test_only_a_large_gram_matrix_goes_to_the_library(channels, products, multip
     wanted = value.item(), torch.autograd.grad(value, leaf)[0].numpy()
     assert_close(OWN.style.value_and_grad(x, goal), wanted)
     assert len(multiplied) == products
+
+
+@pytest.mark.parametrize(("channels", "is_large"), [(3, False), (32, True)])
+def test_a_large_gram_matrix_goes_to_a_devices_library(channels, is_large, cuda, as_on_the_cpu):
+    style = lossc.compile(TEXT).style
+    cuda.agrees(style, *images(channels))
+    assert staged(style) == [is_large]
+
+
+@jax.default_matmul_precision("highest")
+def test_a_large_gram_matrix_goes_to_xla(as_on_the_cpu):
+    style, (x, goal) = lossc.compile(TEXT).style, (a.astype("f") for a in images(32))
+    step = jax.jit(jax.value_and_grad(style))
+    assert "dot_general" in step.lower(x, goal).as_text()
+    assert_close(step(x, goal), Reference.of(style).value_and_grad(x, goal))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_a_device_zeroes_the_rows_that_a_batch_leaves_out(dtype, cuda, as_on_the_cpu):
+    random, pointer = np.random.default_rng(0), lossc.compile(TEXT).pointer
+    query, key = (random.normal(size=(2, 9, 72, 48)) / 4).astype(dtype)
+    known, target = np.ones((9, 72), bool), random.integers(-1, 3, size=(9, 72))
+    query[target < 0] = np.nan
+    arguments = query, key, known, target
+    found = cuda(pointer.value_and_grad, *arguments, wrt=("query", "key"))[1]
+    wanted = Reference.of(pointer).value_and_grad(*arguments, wrt=("query", "key"))[1]
+    for ours, exact in zip(found, wanted, strict=True):  # the product has the operands' type
+        assert np.linalg.norm(ours - exact) < 4 * ml_dtypes.finfo(dtype).eps * np.linalg.norm(exact)
+    assert staged(pointer) == [True]
+    target[4, 5] = 72
+    assert np.isnan(cuda(pointer, *arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_batch_of_products_joins_autograd_without_waiting(dtype, gpu, as_on_the_cpu):
+    style, (x, goal) = lossc.compile(TEXT).style, (gpu.send(a).to(dtype) for a in images(32))
+    scale = torch.full((), 1000.0, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        (found,) = torch.autograd.grad(style(x.requires_grad_(), goal), x, scale)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(staged(style))
+    wanted = 1000 * style.value_and_grad(x.detach().double().cpu(), goal.double().cpu())[1]
+    assert (found.cpu() - wanted).norm() < 4 * torch.finfo(dtype).eps * wanted.norm()
 
 
 @pytest.mark.parametrize("budget", [100, 100_000, 10**7])

@@ -59,7 +59,9 @@ class Call(Binding):
         again = functools.partial(Call, signature, provider, library, request, views, options, out)
         self._in_loops = functools.cache(lambda: again(False, reads_early))
         self._early = None if reads_early else functools.cache(lambda: again(takes_sized, True))
-        sized = large_products(self) if takes_sized and library.has_values else ()
+        # Only then can a result be looked at without waiting for it.
+        self._is_at_hand = library.has_values and self.device is None
+        sized = large_products(self, self._is_at_hand) if takes_sized and library.has_matmul else ()
         self.built = built = choose(self, provider, wanted, library.has_matmul, sized)
         self._adapt_inputs()
         self._place_results(wanted, out)
@@ -157,7 +159,8 @@ class Call(Binding):
         if self.pipeline:
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
             # Zero does not win in the library's products, and a call's size must not change its result.
-            if self.built.variant.products and not all(map(_is_finite, results.values())):
+            is_checked = self.built.variant.products and self._is_at_hand
+            if is_checked and not all(map(_is_finite, results.values())):
                 return self._in_loops().run(library, given, out, rounds)
             for name, array in direct.items():  # last of all, since a result may be a view of one
                 results[name] = library.algebra().assign(array, ..., results[name])

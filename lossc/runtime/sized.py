@@ -1,6 +1,7 @@
 """Says which of a call's sized products are computed sooner in tiles than in loops.
 
-The limits come from timings on two cores.
+The CPU's limits come from timings on two cores. A GPU's are estimates: loops take about as long
+over its least work as the host does to launch the stages.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from lossc.runtime.formula import extent, names_in
 from lossc.runtime.signature import SizedProduct
 
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
+_SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU = 16, 2**28
 _SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
 # Loops have lanes across one side's rows while those are short, and are then hard to beat, unless
 # both sides are one dimension.
@@ -19,11 +21,11 @@ _FEWEST_PAIRED_TERMS, _FEWEST_SELF_PAIRED_TERMS = 112, 32
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
 
 
-def large_products(call: Binding) -> tuple[str, ...]:
-    sized = () if call.shard or call.device is not None else call.signature.sized_products
+def large_products(call: Binding, takes_pairings: bool) -> tuple[str, ...]:
     known = (
         each
-        for each in sized
+        for each in (() if call.shard else call.signature.sized_products)
+        if takes_pairings or not each.is_pairing
         if None not in each.sizes and names_in(["mul", *each.sizes]) <= call.values.keys()
     )
     return tuple(each.name for each in known if _is_large(each, call))
@@ -32,7 +34,9 @@ def large_products(call: Binding) -> tuple[str, ...]:
 def _is_large(product: SizedProduct, call: Binding) -> bool:
     rows, columns, terms, batch = (extent(formula, call.values) for formula in product.sizes)
     shortest_side, fewest_terms, least_work = _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK
-    if product.is_pairing:
+    if call.device is not None:
+        shortest_side, least_work = _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU
+    elif product.is_pairing:
         every = call.signature.sized_products
         is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
         fewest_terms = _FEWEST_SELF_PAIRED_TERMS if is_self_paired else _FEWEST_PAIRED_TERMS

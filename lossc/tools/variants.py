@@ -129,11 +129,11 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         if unswitched and not layout.split:
             yield from general(signature, wish, layout, unswitched)
         yield from general(signature, wish, layout)
-    if signature.sized_products and wish.target == "c":
-        usual = general(signature, wish, layouts(signature)[0])
-        yield from (with_sized_products(signature, each) for each in usual)
+    usual = general(signature, wish, layouts(signature)[0])
+    yield from (large for each in usual if (large := with_sized_products(signature, each)).products)
 
 
 def with_sized_products(signature: Signature, plain: Variant) -> Variant:
     """As for a call in which they are all large."""
-    return replace(plain, products=tuple(each.name for each in signature.sized_products))
+    taken = (p.name for p in signature.sized_products if plain.target == "c" or not p.is_pairing)
+    return replace(plain, products=tuple(taken))

@@ -11,7 +11,9 @@ import torch
 from torch.autograd import forward_ad
 
 from lossc.runtime.arrays import Evaluator, Library
+from lossc.runtime.binding import Binding
 from lossc.runtime.kernel import picker
+from lossc.runtime.sized import large_products
 from lossc.runtime.variant import SHARD, VALUE, Request, seed_name, value_and_gradients
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class Task:
         options: dict[str, Any],
     ) -> None:
         self.library, self.loss, self.request, self.options = library, loss, request, options
-        self.names, self.fusion = tuple(arrays), self._fusion(list(arrays.values()))
+        self.names, self.fusion = tuple(arrays), self._fusion(arrays)
         self.keys = list(map(library.key, arrays.values()))
         self.fused: dict[tuple[tuple[bool, ...], bool], _Fused] = {}
         self.last_backward: tuple[Hashable, Any] = None, None  # a key, and its evaluator
@@ -51,16 +53,23 @@ class Task:
         # Outside a transform, `Function.apply` only unwraps tensors before this, and takes long over it.
         self._apply: Any = self.fusion and super(torch.autograd.Function, self.fusion).apply  # type: ignore[misc]
 
-    def _fusion(self, tensors: list[torch.Tensor]) -> Any:
+    def _fusion(self, arrays: dict[str, torch.Tensor]) -> Any:
         """How a scalar loss's gradient is computed with its value, if that pays."""
-        request = self.request
+        request, tensors = self.request, list(arrays.values())
         if request.results != (VALUE,) or request.reduction == "none" or SHARD in self.options:
             return None
         if tensors[0].is_cpu:
             return _GuessedOnHost
-        if self.loss.signature.has_products:  # float16 would have underflowed before it is scaled
+        if self._multiplies(arrays):  # float16 would have underflowed before it is scaled
             return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
         return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
+
+    def _multiplies(self, arrays: dict[str, torch.Tensor]) -> bool:
+        signature = self.loss.signature
+        if signature.has_products or not signature.sized_products:
+            return signature.has_products
+        views = {name: self.library.view(tensor) for name, tensor in arrays.items()}
+        return bool(large_products(Binding(signature, self.request, views, self.options), False))
 
     def evaluate(self, tensors: Tensors) -> Sequence[torch.Tensor]:
         if _is_transforming():
