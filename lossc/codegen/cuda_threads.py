@@ -60,26 +60,25 @@ class ThreadPrinter(KernelPrinter):
         self.is_tiny = is_tiny  # a part of the one kernel for tiny calls, which is kept small
         self._depth += is_tiny
         self.located: set[ir.Counter] = set()  # those whose offsets in all arrays are worked out
+        self.shares: set[ir.Var] = set()  # folds of which each thread still holds its own part
 
     @classmethod
     def suits(cls, kernel: ir.Kernel, block: Block) -> bool:
         return True
 
     def shape(self) -> KernelShape:
-        kernel = self.kernel
+        kernel, nests = self.kernel, inner_nests(self.kernel)
         return KernelShape(
             kernel.name,
             tuple(to_formula(counter.size) for counter in kernel.outer),
             kernel.is_across_rows,
-            tuple(
-                to_formula(product(extent(counter.size) for counter in nest))
-                for nest in inner_nests(kernel)
-            ),
+            tuple(to_formula(product(extent(counter.size) for counter in nest)) for nest in nests),
             self.vector,
             staged_bytes=0,
             needs_one_warp=any(map(self.joins_team, in_lanes(kernel))),
             largest_team=self.largest_team,
             has_long_lanes=kernel.has_long_lanes,
+            lanes=tuple(to_formula(nest[-1].size) for nest in nests),
         )
 
     def joins_team(self, statement: ir.Statement) -> bool:
@@ -147,8 +146,14 @@ class ThreadPrinter(KernelPrinter):
             self.line(f"{wide} {fold.var.name}_all = {neutral(fold.op, fold.var.kind)};")
 
     def close_folds(self, folds: list[ir.Fold], counter: ir.Counter) -> None:
+        """Of a fold over several loops, the threads join their parts after the outermost."""
+        around = (loop for loop in self.loops[:-1] if loop.counter.chunk is None)
+        continued = {(fold.value, fold.op) for loop in around for fold in folds_of(loop)}
         totals = {fold: f"{fold.var.name}_all" for fold in folds}
-        for fold, total in (self._across_team(totals) if counter.is_lanes else totals).items():
+        parted = [fold for fold in folds if counter.is_lanes or fold.value in self.shares]
+        self.shares |= {fold.var for fold in parted if (fold.var, fold.op) in continued}
+        totals |= self._across_team({f: totals[f] for f in parted if f.var not in self.shares})
+        for fold, total in totals.items():
             self.assign(fold.var, f"({self.type_of(fold.var)}){total}")
 
     def _across_team(self, own: dict[ir.Fold, str]) -> dict[ir.Fold, str]:

@@ -63,6 +63,7 @@ class KernelShape:
     thread_bytes: int = 0  # shared memory for each thread
     folds_columns: bool = False  # down the rows, into a table that has a slot for each part of them
     has_long_lanes: bool = False  # so each team must be a block, of whole warps
+    lanes: tuple[Formula, ...] = ()  # of each nest's iterations, those along its innermost loop
 
 
 @dataclass(frozen=True)

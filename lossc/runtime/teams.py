@@ -82,18 +82,18 @@ class Launches:
         row = max((extent(size, self.values) for size in shape.inner), default=1)
         return math.prod(extent(size, self.values) for size in shape.outer) * max(row, 1)
 
-    def _team(self, shape: KernelShape, sizes: list[int], row: int) -> int:
+    def _team(self, shape: KernelShape, sizes: list[int], work: int, row: int) -> int:
+        """For the nest that has the most `work`, whose lanes run along a `row`."""
         most = _WARP if shape.needs_one_warp else shape.largest_team
         if self.is_tiny:
             return _WARP
         if shape.is_across_rows:
             return _power_of_two(sizes[-1] / shape.vector, min(most, _TEAM_ACROSS_ROWS))
-        vectors = row / shape.vector
-        if (
-            shape.has_scan
-            or math.prod(sizes) * vectors < self.processors * _LARGEST_TEAM * _STEPS_ALONG_A_ROW
-        ):
-            return _power_of_two(vectors / _STEPS_A_THREAD, most)
+        vectors, threads = row / shape.vector, self.processors * _LARGEST_TEAM
+        if shape.has_scan or math.prod(sizes) * vectors < threads * _STEPS_ALONG_A_ROW:
+            # The loops around the lanes give a thread steps too, where the device has threads to spare.
+            filling = min(threads / max(math.prod(sizes), 1), work / shape.vector / _STEPS_A_THREAD)
+            return _power_of_two(max(vectors / _STEPS_A_THREAD, min(filling, vectors)), most)
         # Each thread pays for a row's folds and scalars, so it should have many steps to show for it.
         wanted = max(vectors / _STEPS_ALONG_A_ROW, min(2 * vectors / _STEPS_ALONG_A_ROW, _WARP))
         # But rows that fill the shared memory must leave enough threads to hide its delays.
@@ -123,8 +123,11 @@ class Launches:
 
     def _kernel(self, shape: KernelShape, own: list[int]) -> None:
         sizes = [extent(size, self.values) for size in shape.outer]
-        row = max((extent(size, self.values) for size in shape.inner), default=0)
-        team, teams = _block(self._team(shape, sizes, row), shape.has_long_lanes)
+        works = [extent(size, self.values) for size in shape.inner]
+        rows = [extent(size, self.values) for size in shape.lanes] or works
+        work, row = max(zip(works, rows, strict=True), default=(0, 0))
+        team, teams = _block(self._team(shape, sizes, work, row), shape.has_long_lanes)
+        row = max(rows, default=0)
         staged = self._staged(shape, row, teams)
         if staged and shape.kept_bytes:
             for i in own:

@@ -20,6 +20,14 @@ class Group:
 
     def rows_with(self, job: Job) -> Rows | None:
         """The rows that the group would have with this job in it; None if it does not fit."""
+        if (rows := self._common_rows(job)) is None:
+            return None
+        # Copies limit how finely those rows can be cut, so some others must stay free of them.
+        copying = [member for member in (*self.jobs, job) if member.copied_along(rows)]
+        is_needless = any(member.rows is None for member in copying)
+        return None if is_needless or len({m.copied_along(rows) for m in copying}) > 1 else rows
+
+    def _common_rows(self, job: Job) -> Rows | None:
         if job.chain or self.jobs[0].chain:
             return None
         rows = job.domain if job.rows is None else job.rows

@@ -38,10 +38,19 @@ class Job:
     chain: Scan | None = None  # a long scan that tasks share, along the innermost outer loop
     result: str | None = None
     after: list[Job] = field(default_factory=list)
+    own_cells: Rows = frozenset()  # tasks should share these out, rather than each have a copy
 
     @property
     def domain(self) -> Rows:
         return frozenset(self.table.over)
+
+    def copied_along(self, rows: Rows) -> Rows:
+        """Those of a kernel's rows along which each task would need a copy of a large table."""
+        return rows - _cells(self.table) if self.own_cells - rows else Rows()
+
+
+def _cells(table: Table) -> Rows:
+    return Rows(key for key in table.keys if isinstance(key, Index))
 
 
 def rows_of(fold: Reduce | Scan) -> Rows:
@@ -51,6 +60,11 @@ def rows_of(fold: Reduce | Scan) -> Rows:
 def surface(*roots: Node, stops: Container[Node] = ()) -> Iterator[Node]:
     """The nodes of an expression, down to and including its folds, tensors and `stops`."""
     return postorder(roots, lambda n: not isinstance(n, Reduce | Scan | Tensor) and n not in stops)
+
+
+def _is_within_a_read(indices: Rows, term: Node) -> bool:
+    reads = (n for n in surface(term) if isinstance(n, Load) and isinstance(n.tensor, Input))
+    return any(indices <= read.free for read in reads)
 
 
 def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
@@ -112,6 +126,7 @@ class Cutter:
             below = set[Node]().union(*(reached[child] for child in node.children))
             if isinstance(node, Reduce):
                 below = {fold for fold in below if not self.memory.is_foreign(fold, node.free)}
+                below -= self._crossed(below, node.free, node.body)
             if isinstance(node, Reduce | Scan) and self._runs_in_a_row(node, below):
                 rows_below = Rows().union(*(self.rows[fold] for fold in below))
                 self.rows[node] = rows_of(node) - (memory.enclosed(node) - rows_below)
@@ -119,6 +134,24 @@ class Cutter:
             elif isinstance(node, Reduce | Scan | Tensor):
                 below = set()
             reached[node] = below
+
+    def _own_cells(self, cells: Rows, term: Node) -> Rows:
+        """Of a sum over pairs, the indices along which tasks should share out its cells.
+
+        Where one input has all the term's indices, a single pass over that counts for more.
+        """
+        long = Rows(index for index in term.free if not self.memory.is_short(index.size))
+        is_owned = self.memory.has_many_tasks and not _is_within_a_read(long, term)
+        return long & cells if is_owned and long - cells else Rows()
+
+    def _crossed(self, folds: Iterable[Node], cells: Rows, term: Node) -> set[Node]:
+        """Those that are cheap to store, and in whose rows each task would add to all the cells."""
+        own = self._own_cells(cells, term)
+        return {
+            fold
+            for fold in folds
+            if own - (rows := self.rows[fold]) and rows - cells and _is_within_a_read(rows, term)
+        }
 
     def _runs_in_a_row(self, fold: Reduce | Scan, below: set[Node]) -> bool:
         if isinstance(fold, Scan):
@@ -135,7 +168,7 @@ class Cutter:
         is_whole_scan = isinstance(body, Scan) and table.op == "set" and body.free == domain
         chain = body if isinstance(body, Scan) and is_whole_scan and body not in self.rows else None
         rows = domain if chain else self._choose_rows(table)
-        job = Job(table, rows, {}, [], set(), chain)
+        job = Job(table, rows, {}, [], set(), chain, own_cells=self._own_cells(_cells(table), body))
         bound = domain if rows is None else rows
         # Expressions, with the indices that are bound around their loops, and those of the loops.
         pending = [(chain.args if chain else table.children, bound, domain - bound)]
@@ -187,6 +220,9 @@ class Cutter:
             if isinstance(node, Reduce) or node.free == domain
             if not self.memory.is_foreign(node, domain)
         ]
+
+        crossed = self._crossed(candidates, _cells(table), table.body)
+        candidates = [fold for fold in candidates if fold not in crossed]
 
         def merit(fold: Reduce | Scan) -> tuple[int, bool]:
             rows = rows_of(fold)

@@ -21,6 +21,7 @@ class Memory:
     can_nest: bool = False
     thin: tuple[Node, ...] = ()
     others: tuple[tuple[Node, ...], ...] = ()  # the other inputs' dimensions
+    has_many_tasks: bool = False  # too many for each to have a copy of a large table
 
     def is_lanes(self, size: Node) -> bool:
         return self.lanes is not None and _is_along(size, self.lanes)

@@ -45,7 +45,8 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
         inner = tuple(dims[i] for i in variant.layout.inner)
         thin = tuple(dims[i] for i in variant.layout.thin)
         lanes = dims[variant.layout.lanes[1]]
-        memory = Memory(dims, lanes, split, inner, variant.target == "c", thin, (*shapes.values(),))
+        is_cpu = variant.target == "c"
+        memory = Memory(dims, lanes, split, inner, is_cpu, thin, (*shapes.values(),), not is_cpu)
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     return memory, sizes
 
