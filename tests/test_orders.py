@@ -58,7 +58,7 @@ def arguments(rows, length, dtype):
 
 
 @pytest.mark.parametrize("name", LINEAR | QUADRATIC)
-def test_sorting_changes_no_result(name, monkeypatch, unoptimised):
+def test_sorting_changes_no_result(name, backend, monkeypatch, unoptimised):
     number = [*LINEAR, *QUADRATIC].index(name)
     text, dtype = SPEC.format((LINEAR | QUADRATIC)[name]), ["float64", "float32"][number % 2]
     calls = [arguments(*shape, dtype) for shape in [(3, 70), (35, 1), (2, 0), (70, 9)]]
@@ -67,10 +67,12 @@ def test_sorting_changes_no_result(name, monkeypatch, unoptimised):
     forced = [Layout(("x", 1)), Layout(("x", 0)), Layout(("x", 1), (1,))][number % 3]
     monkeypatch.setattr(binding, "choose_layout", lambda *_: forced)
     monkeypatch.setattr(layout, "_WORTH_SORTING", range(100))
+    monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
     f = lossc.compile(text).f
     for given, results in zip(calls, wanted, strict=True):
-        for each in (f, Reference.of(f)):
-            assert_close(each.value_and_grad(**given, wrt=("x", "u"), reduction="none"), results)
+        given |= {"wrt": ("x", "u"), "reduction": "none"}
+        assert_close(backend(f.value_and_grad, **given), results)
+        assert_close(Reference.of(f).value_and_grad(**given), results)
 
 
 @pytest.mark.parametrize("name", LINEAR)

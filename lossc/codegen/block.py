@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lossc.ir.nodes import Const, Node, Symbol, is_group
+from lossc.ir.nodes import SORTS, Const, Node, Symbol, is_group
 from lossc.passes.formulas import to_formula
 from lossc.runtime.plan import MAX_PIECES, FaultReport, KernelShape, Plan, Temporary, Word
 from lossc.schedule import loops as ir
@@ -127,6 +127,7 @@ class Block:
                     order(kernel),
                     b.shared,
                     b.is_scattered,
+                    b.op in SORTS,
                 )
                 for b, kernel in self.writers.items()
             ),

@@ -12,8 +12,9 @@ from lossc.codegen.cuda_staging import StagingPrinter
 from lossc.codegen.cuda_threads import ThreadPrinter
 from lossc.codegen.printer import header_context
 from lossc.codegen.templates import render
+from lossc.ir.nodes import SORTS
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime.plan import Plan
+from lossc.runtime.plan import RUNS_A_MERGE, Plan
 from lossc.schedule import loops as ir
 
 _PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter, ThreadPrinter)
@@ -27,7 +28,8 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     ]
     # Launches are what a tiny call waits for, so it gets all the kernels in one.
     is_large = schedule.sizes or any(k.has_long_lanes for k in schedule.kernels)
-    has_whole = not (is_large or any(k.written("carry") for k in schedule.kernels))
+    sorts = {i: buffer for i, buffer in enumerate(block.writers) if buffer.op in SORTS}
+    has_whole = not (is_large or sorts or any(k.written("carry") for k in schedule.kernels))
     largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
     text = render(
         "cuda/program.cu.j2",
@@ -36,6 +38,8 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         schedule=schedule,
         kernels=[(p.kernel, p.largest_team, p.fewest_blocks, p.text()) for p in printers],
         whole=[(k, ThreadPrinter(k, block, True).text()) for k in schedule.kernels if has_whole],
+        sorts=sorts,
+        runs_a_merge=RUNS_A_MERGE,
         library={name: primitive for name, primitive in PRIMITIVES.items() if primitive.libm},
         is_half=largest and largest.dtype.endswith("float16") and schedule.real == "float32",
         **header_context([schedule]),

@@ -101,8 +101,9 @@ class Binding:
         if not self.shard:
             layout = with_sparse_reads(layout, self.signature, wrt, self.values)
         # A Hessian would gather by one order from a table of all pairs.
-        if self.device is None and not (self.shard or request.has_hessian):
-            layout = replace(layout, sorted_dims=sorted_dims(self.signature, self.values))
+        if not (self.shard or request.has_hessian):
+            dims = sorted_dims(self.signature, self.values, self.placed[self.lead].view)
+            layout = replace(layout, sorted_dims=dims)
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",

@@ -13,7 +13,7 @@ from lossc.runtime import driver as cuda
 from lossc.runtime.arrays import Library, View
 from lossc.runtime.kernel import Kernel, Launch
 from lossc.runtime.plan import Plan
-from lossc.runtime.teams import Launches
+from lossc.runtime.teams import MOST_SWEEPS, Launches
 
 _CHECKING = contextvars.ContextVar("checking", default=False)
 _WORD = struct.Struct("Q")
@@ -50,7 +50,7 @@ class BoundCuda:
         )
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
         self._allocate: Callable[[Any], Any] | None = None
-        self._sweeps = self.driver.ffi.new("int[]", [0, 1])
+        self._sweeps = self.driver.ffi.new("int[]", list(range(MOST_SWEEPS)))
         count = len(kernel.plan.arguments) + 2 * len(self.launches.slots)
         self._addresses = struct.Struct(f"{count}Q")
         self._tail = struct.pack(f"{len(self.launches.tail)}Q", *self.launches.tail)

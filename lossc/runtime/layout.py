@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lossc.runtime.arrays import View
 from lossc.runtime.formula import extent, names_in
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import SHORT_ROW, Placed, find_pieces
@@ -54,6 +55,7 @@ _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
+_PAIRS_WORTH_LAUNCHES = 2**25  # a GPU compares fewer in the time that a sort takes to launch
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
 
 
@@ -80,9 +82,15 @@ def folded_dims(signature: Signature, dims: Sequence[Dim], wrt: Iterable[str]) -
     return folded
 
 
-def sorted_dims(signature: Signature, values: Mapping[str, Any]) -> tuple[str, ...]:
+def sorted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> tuple[str, ...]:
     known = (dim for dim in signature.sortable if names_in(dim.size) <= values.keys())
-    return tuple(dim.text for dim in known if extent(dim.size, values) in _WORTH_SORTING)
+    fewest_pairs = 0 if lead.device is None else _PAIRS_WORTH_LAUNCHES
+    return tuple(
+        dim.text
+        for dim in known
+        if (length := extent(dim.size, values)) in _WORTH_SORTING
+        if length * max(math.prod(lead.shape), length) >= fewest_pairs
+    )
 
 
 def choose_layout(

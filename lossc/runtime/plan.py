@@ -9,6 +9,7 @@ from lossc.runtime.formula import Formula
 MAX_PIECES = 16
 NO_FAULT = 2**63 - 1  # the witness of a check that passed
 C_ENTRY = "lossc_run"
+RUNS_A_MERGE = 4  # in a sort on a GPU
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Temporary:
     kernel: int  # the one that writes it
     shared: tuple[int, ...]  # that kernel's outer loops whose tasks need slots of their own
     is_scattered: bool
+    is_sorted: bool = False  # along its last dimension, once that kernel has run
 
 
 @dataclass(frozen=True)

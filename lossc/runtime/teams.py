@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lossc.runtime.formula import extent
-from lossc.runtime.plan import KernelShape, Plan
+from lossc.runtime.plan import RUNS_A_MERGE, KernelShape, Plan
 
+MOST_SWEEPS = 32
 _WARP = 32
 _LARGEST_TEAM = 1024
 _TEAM_ACROSS_ROWS = 256
@@ -26,6 +27,7 @@ _MOST_CARRIES = 2**10  # these are merged by one thread
 _SLOT_BYTES = 2**25
 _FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
 _ROW_BYTES = 2**27
+_SORTED_CELL_BYTES, _SORTING_TEAM = 24, 256
 _ALIGNMENT = 256
 _TINY_WORK = 2**13  # up to this many steps in each kernel, one block runs a whole call
 
@@ -69,7 +71,8 @@ class Launches:
         self.offsets, self.workspace_bytes, largest = [], 0, 0
         for temporary, cells, slots in zip(plan.temporaries, self.cells, self.slots, strict=True):
             self.offsets.append(self.workspace_bytes)
-            size = cells * slots * temporary.cell_bytes
+            cell_bytes = _SORTED_CELL_BYTES if temporary.is_sorted else temporary.cell_bytes
+            size = cells * slots * cell_bytes
             self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
             largest = max(largest, cells * slots * (temporary.role == "partial"))
         if self.is_tiny:
@@ -155,6 +158,16 @@ class Launches:
             self.steps.append(Step(shape.name, -(-tasks // teams), team, teams, shared, sweep))
             if merged and sweep == sweeps[0]:
                 self.steps.append(self._merge(shape, merged))
+        for i in own:
+            if self.plan.temporaries[i].is_sorted and self.cells[i]:
+                self._sort(i)
+
+    def _sort(self, number: int) -> None:
+        length = extent(self.plan.temporaries[number].dims[-1], self.values)
+        merges = next(n for n in range(1, MOST_SWEEPS, 2) if RUNS_A_MERGE**n >= length)
+        grid = -(-self.cells[number] // _SORTING_TEAM), _SORTING_TEAM, 1
+        self.steps += [Step(f"sort{number}_merge", *grid, sweep=n) for n in range(merges)]
+        self.steps.append(Step(f"sort{number}_rank", *grid))
 
     def _merge(self, shape: KernelShape, merged: list[int]) -> Step:
         slots = self.slots[max(merged, key=lambda i: self.cells[i] * self.slots[i])]

@@ -121,7 +121,7 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         patched = tuple(x for x, n in rows.items() if isinstance(n, int) and n < SHORTEST_SLOT)
         slotted = tuple(x for x in rows if x not in patched)
         every.append(replace(every[0], slotted=slotted, patched=patched))
-    if wish.target == "c" and (sortable := tuple(dim.text for dim in signature.sortable)):
+    if sortable := tuple(dim.text for dim in signature.sortable):
         every.append(replace(every[0], sorted_dims=sortable))
     for layout in every:
         if has_defaults and not layout.split:
