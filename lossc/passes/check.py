@@ -141,7 +141,8 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
-    folded = [index.size for n in nodes if isinstance(n, Reduce) and n.free for index in n.over]
+    nests = [n.over for n in nodes if isinstance(n, Reduce) and n.free]
+    folded = [index.size for nest in nests for index in nest]
     narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
     has_products = _has_products(entry)
     return Signature(
@@ -167,14 +168,17 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         () if has_products else tuple(find_gathers(nodes)),
         tuple(sorted(set(find_picked_rows(nodes)))),
         () if has_products else tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
+        tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
     )
 
 
-def _crossings(scan: Scan) -> list[tuple[str, str]]:
-    def names(indices: Iterable[Index]) -> list[str]:
-        return [show(n) for n in postorder(i.size for i in indices) if not isinstance(n, Apply)]
+def _names(indices: Iterable[Index]) -> tuple[str, ...]:
+    """Of each one's dimension, or of those that its range is narrowed from."""
+    return tuple(show(n) for i in indices for n in postorder([i.size]) if not isinstance(n, Apply))
 
-    return list(itertools.product(names([scan.index]), names(scan.free - {scan.index})))
+
+def _crossings(scan: Scan) -> list[tuple[str, str]]:
+    return list(itertools.product(_names([scan.index]), _names(scan.free - {scan.index})))
 
 
 def _shifted_dims(nodes: list[Node]) -> list[Node]:

@@ -54,6 +54,7 @@ SHORTEST_RUN, _LONG_WALK, _LONG_LANES = 8, 256, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
+_VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
 _PAIRS_WORTH_LAUNCHES = 2**25  # a GPU compares fewer in the time that a sort takes to launch
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -150,6 +151,11 @@ def choose_layout(
         is_lonely = near or elements < limits.few_rows * axis.size
         return axis.size >= (limits.long_row if is_lonely else limits.huge_row)
 
+    by_name = {dim.text: axis for dim, axis in zip(lead.dims, axes, strict=True)}
+    nests = [[by_name[name] for name in nest if name in by_name] for nest in signature.nests]
+    split = {axis for axis in axes if axis.is_folded and is_too_long(axis)}
+    split |= _cuts_through_nests(limits, [n for n in nests if split.isdisjoint(n)], lanes, elements)
+
     def is_fixed(axis: _Axis) -> bool:
         is_steady = axis.is_folded or axis in inner or isinstance(lead.dims[axis.number].size, int)
         is_plain = not (axis.is_group or axis.is_merged or axis is lanes)
@@ -158,12 +164,30 @@ def choose_layout(
     can_fix = elements >= _LARGE_CALL and not signature.has_products
     return Layout(
         (name, lanes.number),
-        tuple(axis.number for axis in axes if axis.is_folded and is_too_long(axis)),
+        tuple(axis.number for axis in axes if axis in split),
         tuple((axis.number, axis.size) for axis in axes if can_fix and is_fixed(axis)),
         tuple(axis.number for axis in inner),
         tuple(a.number for a in axes if a.size < SHORTEST_RUN and elements > _HUGE_CALL * a.size),
         has_long_lanes=can_fix and limits is _GPU and lanes.size >= _LONG_LANES,
     )
+
+
+def _cuts_through_nests(
+    limits: _Thresholds, nests: list[list[_Axis]], lanes: _Axis, elements: int
+) -> set[_Axis]:
+    """For each long fold over several dimensions in few rows, one that no other kind of fold has."""
+
+    def is_lonely(nest: list[_Axis]) -> bool:
+        terms, length = (math.prod(axis.size for axis in some) for some in (nest, set(nest)))
+        rows, team = elements // max(length, 1), lanes.size / _VECTOR if lanes in nest else 1
+        is_walk = terms >= _LONG_WALK * team and terms * rows >= _HUGE_CALL
+        is_starved = is_walk and rows * team < limits.few_lanes
+        is_long = length >= limits.long_row and rows < limits.few_rows
+        return sum(axis.size > 1 for axis in nest) > 1 and (is_starved or is_long)
+
+    spared = {axis for nest in nests if not is_lonely(nest) for axis in nest}
+    choices = ([axis for axis in nest if axis not in spared] for nest in nests)
+    return {min(some, key=lambda axis: axis.number) for some in choices if some}
 
 
 def _measure(

@@ -108,6 +108,7 @@ class Signature:
     gathers: tuple[Gather, ...] = ()
     picked_rows: tuple[str, ...] = ()  # the dimensions along rows that data picks
     sortable: tuple[Dim, ...] = ()  # those along which a filter compares each two keys
+    nests: tuple[tuple[str, ...], ...] = ()  # the dimensions of each fold that runs in a row
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

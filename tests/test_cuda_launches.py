@@ -1,0 +1,127 @@
+"""Large calls over pairs, nests and orders must give a GPU enough to do, and no more than that."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from test_cuda import needs_nvcc, nvcc
+
+import lossc
+from lossc import compiler
+from lossc.runtime import binding, layout
+from lossc.runtime.arrays import dense_view
+from lossc.runtime.formula import extent
+from lossc.runtime.strides import merge_alike
+from lossc.runtime.teams import Launches
+from lossc.runtime.variant import value_and_gradients
+
+SPEC = lossc.compile("""
+    loss hardest(z: float[N, D], y: float[N]):
+        d[i, j] = sqrt(sum((z[i, k] - z[j, k]) ** 2 for k))
+        return relu(max(d[i, j] for j if y[i] == y[j]) - min(d[i, j] for j if y[i] != y[j]) + 1)
+
+    loss nearest(z: float[N, D], centre: float[C, D]):
+        return min(sum((z[n, k] - centre[c, k]) ** 2 for k) for c)
+
+    loss softest(z: float[N, D], centre: float[C, D]):
+        return logsumexp(-sum((z[n, k] - centre[c, k]) ** 2 for k) for c)
+
+    loss crowding(x: float[N], y: float[N]):
+        return log(sum(1 / (1 + (x[i] - y[j]) ** 2) for j))
+
+    loss ranking(s: float[B, K], y: float[B, K]):
+        return sum(softplus(s[b, j] - s[b, i]) for i, j if y[b, i] > y[b, j])
+
+    loss spread(s: float[B, K], y: float[B, K]):
+        count[b] = sum(y[b, i] > y[b, j] + 1 for i, j)
+        return count[b] * max(s[b, i] * y[b, j] for i, j)
+
+    loss batch_dice(x: float[B, C, H, W], y: float[B, C, H, W]):
+        p[b, c, h, w] = sigmoid(x[b, c, h, w])
+        return sum(p[b, c, h, w] * y[b, c, h, w] for b, h, w) / sum(p[b, c, h, w] for b, h, w)
+
+    loss top(x: float[B, K], y: float[B, K]):
+        return x[b, i] ** 2 where sum(y[b, j] > y[b, i] for j) < K // 3
+""")
+LARGE = [
+    ("hardest", {"N": 2048, "D": 256}),
+    ("nearest", {"N": 65536, "C": 512, "D": 64}),
+    ("softest", {"N": 16384, "C": 100, "D": 128}),
+    ("crowding", {"N": 2**17}),
+    ("ranking", {"B": 8192, "K": 100}),
+    ("ranking", {"B": 32, "K": 2000}),
+    ("spread", {"B": 8192, "K": 100}),
+    ("batch_dice", {"B": 16, "C": 3, "H": 512, "W": 512}),
+    ("top", {"B": 512, "K": 8732}),
+]
+SMALL = {"N": 41, "D": 37, "C": 3, "B": 5, "K": 70, "H": 4, "W": 35}
+PROCESSORS, SHARED_BYTES = 132, 227 * 1024
+
+
+def shapes_of(f, sizes):
+    return {p.name: [sizes[dim.text] for dim in p.dims] for p in f.signature.tensors}
+
+
+def large_call(f, sizes):
+    views = {n: dense_view("float32", s, range(len(s)), 0) for n, s in shapes_of(f, sizes).items()}
+    return binding.Binding(f.signature, value_and_gradients("mean", (), tuple(views)), views, {})
+
+
+def generated(f, call):
+    ((source, plan),), _ = compiler.generate(f.provider.spec, f.signature, call.variant())
+    return source, plan
+
+
+@pytest.mark.parametrize(("name", "sizes"), LARGE)
+def test_every_long_kernel_fills_the_device_with_threads_that_have_work(name, sizes):
+    f = getattr(SPEC, name)
+    call = large_call(f, sizes)
+    values, plan = (
+        call.values | merge_alike(f.signature, call.placed.values()),
+        generated(f, call)[1],
+    )
+    steps = {s.function: s for s in Launches(plan, values, SHARED_BYTES, PROCESSORS).steps}
+
+    def each(formulas):
+        return [extent(formula, values) for formula in formulas]
+
+    works = [math.prod(each(k.outer)) * max(each(k.inner), default=1) for k in plan.kernels]
+    assert max(works) >= 2**22
+    for kernel in (k for k, work in zip(plan.kernels, works, strict=True) if work >= 2**22):
+        step, lanes = (
+            steps[kernel.name],
+            kernel.outer[-1:] if kernel.is_across_rows else kernel.lanes,
+        )
+        assert step.blocks * step.teams * step.team >= 256 * PROCESSORS
+        assert step.team < 2 * max(each(lanes)) / kernel.vector
+    assert name != "top" or max(works) == math.prod(sizes.values())
+
+
+@pytest.mark.parametrize(("name", "sizes"), LARGE)
+def test_those_schedules_are_right(name, sizes, cuda, monkeypatch):
+    f, random = getattr(SPEC, name), np.random.default_rng(0)
+    chosen = dataclasses.replace(large_call(f, sizes).variant().layout, sizes=())
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: chosen)
+    monkeypatch.setattr(binding, "sorted_dims", lambda *_: chosen.sorted_dims)
+    monkeypatch.setattr(f, "_calls", {})
+    monkeypatch.setattr(f, "_forms", {})
+    first, second = (random.normal(size=shape) for shape in shapes_of(f, SMALL).values())
+    cuda.agrees(f, first, second.round(), wrt=tuple(shapes_of(f, SMALL)))
+
+
+@pytest.mark.parametrize("length", [256, 257, 4100])
+def test_rows_are_sorted_in_several_merges(length, cuda, monkeypatch):
+    monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
+    x, y = np.random.default_rng(0).integers(-500, 500, (2, 2, length)).astype("f")
+    rank = length - np.stack([np.sort(row).searchsorted(row, "right") for row in y])
+    found = cuda(SPEC.top, x, y, reduction="none")
+    np.testing.assert_array_equal(found, x**2 * (rank < length // 3))
+    assert list(SPEC.top._calls.values())[-1].built.variant.layout.sorted_dims
+
+
+@needs_nvcc
+def test_they_compile(tmp_path):
+    chosen = [(getattr(SPEC, name), sizes) for name, sizes in LARGE if name in ("spread", "top")]
+    texts = [generated(f, large_call(f, sizes))[0] for f, sizes in chosen]
+    assert b"sort0_merge" in nvcc(texts, tmp_path, "--cubin", "-arch=sm_90")
