@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lossc.ir.build import FALSE, conjuncts
+from lossc.ir.build import FALSE, conjuncts, const, equals
 from lossc.ir.nodes import Apply, Index, Input, Node, Product, Scan, Tensor, postorder
 from lossc.ir.program import rewrite
 
@@ -35,4 +35,8 @@ def vanishes(term: Node, nothing: Node, condition: Node) -> bool:
         if not condition.free <= node.free
         or (isinstance(node, Scan) and node.index in condition.free)
     }
-    return rewrite([term], lambda node: node, {**elsewhere, condition: FALSE})[term] is nothing
+    return rewrite([term], _unsigned, {**elsewhere, condition: FALSE})[term] is nothing
+
+
+def _unsigned(node: Node) -> Node:
+    return const(0, node.kind) if equals(node, 0) else node

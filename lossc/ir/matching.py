@@ -1,9 +1,9 @@
-"""Recognises a fold as another one at other subscripts."""
+"""Recognises a fold, or a term of one, as another at other subscripts."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from lossc.ir.build import apply
 from lossc.ir.indexing import substitute, table
@@ -26,6 +26,13 @@ def as_read_of(general: Node, fold: Node) -> Load | None:
             pairs = zip(indices, chosen, strict=True)
             return Load(fold.kind, whole, tuple(_wrapped(general, *pair) for pair in pairs))
     return None
+
+
+def place_of_term(over: Sequence[Index], term: Node, node: Node) -> dict[Index, Node] | None:
+    """The values of these indices for which the term is the node."""
+    choices = (sorted(set(_whole_places(index, node)), key=_plainest) for index in over)
+    places = (dict(zip(over, chosen, strict=True)) for chosen in itertools.product(*choices))
+    return next((place for place in places if substitute(term, place) is node), None)
 
 
 def _wrapped(general: Node, index: Index, place: Node) -> Node:

@@ -12,6 +12,7 @@ from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, 
 from lossc.ir.program import Fault, Program, Result
 from lossc.ir.verify import verify
 from lossc.passes.check import CheckedBlock, check_block, is_static
+from lossc.passes.complements import with_exact_complements
 from lossc.passes.differentiate import gradients
 from lossc.passes.expand import expand
 from lossc.passes.folds import mean_parts
@@ -20,6 +21,7 @@ from lossc.passes.labels import pin_to_labels
 from lossc.passes.modules import Entry
 from lossc.passes.orders import find_orders
 from lossc.passes.parameters import Knowns
+from lossc.passes.picks import with_picked_operands
 from lossc.passes.poison import poison
 from lossc.passes.positions import align_with_gradients
 from lossc.passes.scans import find_scans
@@ -56,8 +58,10 @@ class Assembly:
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
             "checked": lambda program: program,
+            "picked": with_picked_operands,
             "sorted": lambda program: find_orders(program, sorted_dims),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
+            "complemented": with_exact_complements,
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program), sorted_dims),
             "aligned": lambda program: align_with_gradients(program, aligned),

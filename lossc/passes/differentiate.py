@@ -142,6 +142,9 @@ class Backward:
     def _scatter(self, node: Load, adjoint: Node) -> Node:
         if not (self.kept or self.has_products) and any(map(_slides, node.subscripts)):
             adjoint = _once_a_window(adjoint, node.free)
+        rows = [place for place in node.subscripts if isinstance(place, Index)]
+        if self.has_products and node.free.difference(rows):  # a table would hide the dead rows
+            adjoint = mask(_live(adjoint, rows), adjoint)
         cell = self._cell(node.tensor)
         own = sorted(node.free - self.kept, key=lambda index: index.digest)
         over = fresh_indices((index.size for index in own), {*cell, *self.kept})

@@ -366,7 +366,7 @@ def _range_fault(position: Node, axis: Axis, subscript: s.Expr, read: s.Read) ->
             "a subscript must be an integer", "declare labels as int[...], or use int(x) or //"
         )
     size, position = product(axis), convert(position, "int")
-    if is_best_of_all(position, size):  # a check that read a product would need all of it
+    if is_best_of_all(position, size):  # checking it would take its folds once more
         position = select(apply("lt", 0, size), const(0), const(-1))
     holds = in_range(position, size)
     if isinstance(subscript, s.Number) and holds is const(False) and isinstance(size, Const):

@@ -14,6 +14,7 @@ from lossc.runtime.binding import Binding
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Built
 from lossc.runtime.matrices import copied_bytes, transposed_gradients, uneven_operands
+from lossc.runtime.plan import Plan
 from lossc.runtime.stages import CHUNK, Stage
 from lossc.runtime.strides import Placed
 from lossc.runtime.variant import BUDGET
@@ -49,7 +50,9 @@ class Budget:
         self.uneven = uneven_operands(binding, self.stages)
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
-        self.fixed = copied + sum(map(self._bytes, whole)) + self._folding_bytes()
+        self._plans = [kernel.plan for kernel in built.kernels[: len(self.stages.steps)]]
+        tables = max(self._table_bytes(plan, of_a_row=False) for plan in self._plans)
+        self.fixed = copied + sum(map(self._bytes, whole)) + self._folding_bytes() + tables
         self.is_asked = asked is not None
         self._is_on_host = is_on_host = built.variant.target == "c"
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
@@ -69,6 +72,14 @@ class Budget:
 
     def _bytes(self, name: str) -> int:
         return math.prod(self.shapes[name]) * ITEM_BYTES[self.stages.dtypes[name]]
+
+    def _table_bytes(self, plan: Plan, of_a_row: bool) -> int:
+        """Of what a stage's kernel stores: for each row of a chunk, or else whole."""
+        return sum(
+            table.cell_bytes * math.prod(extent(size, self._sizes) for size in table.dims)
+            for table in plan.temporaries
+            if table.role in ("table", "partial") and (CHUNK in table.dims) == of_a_row
+        )
 
     def _folding_bytes(self) -> int:
         """Of the float64 totals that chunks fold into, and their copies for a sweep that follows."""
@@ -92,6 +103,7 @@ class Budget:
         return (
             sum(map(self._bytes, self.buffers(step)))
             + (sum(widths) + slices) * ITEM_BYTES[self.real]
+            + self._table_bytes(self._plans[self.stages.steps.index(step)], of_a_row=True)
             + 8
         )
 

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from dataclasses import dataclass, replace
 
+from lossc.ir.indexing import has_product, load, table
 from lossc.ir.nodes import (
     Input,
     Load,
@@ -22,34 +23,36 @@ from lossc.schedule.compared import compared_across, until_steady
 from lossc.schedule.samples import can_follow
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units
-from lossc.schedule.untangle import untangled
+from lossc.schedule.untangle import untangled, with_stored_folds
 
 Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 
 def stage(program: Program, variant: Variant) -> Staged:
     """Sweeps along whichever side of the products takes fewer matrix products."""
-    if any(isinstance(n, Product) for n in postorder(c.node for c in program.checks.values())):
-        raise UnchunkableError
-    stagers = _stagers(program, variant) or _stagers(program.rewrite(untangled), variant)
-    if not stagers:
-        raise UnchunkableError
-    return min(stagers, key=lambda stager: stager.sweeps).built
+    for respelling in (lambda node: node, untangled, with_stored_folds):
+        program = program.rewrite(respelling)
+        if stagers := _stagers(program, variant):
+            return min(stagers, key=lambda stager: stager.sweeps).built
+    raise UnchunkableError
 
 
 def _stagers(program: Program, variant: Variant) -> list[_Stager]:
     found = []
     for main in (0, 1):
-        with contextlib.suppress(UnchunkableError):
-            found.append(_steady(program, variant, main))
+        for cuts_wide in (True, False):
+            with contextlib.suppress(UnchunkableError):
+                found.append(_steady(program, variant, main, cuts_wide))
+                break
     return found
 
 
-def _steady(program: Program, variant: Variant, main: int) -> _Stager:
+def _steady(program: Program, variant: Variant, main: int, cuts_wide: bool) -> _Stager:
     """Stages among which a sum that is compared with itself has one value."""
 
     def attempt(spelling: Program, kept: set[Node]) -> tuple[_Stager, dict[Node, Load]]:
-        stager = _Stager(spelling, variant, main, kept)
+        cut = Units(spelling.roots, main, variant.chunks == "crosswise", kept, cuts_wide)
+        stager = _Stager(spelling, variant, cut)
         return stager, stager.unsteady
 
     return until_steady(program, attempt)
@@ -67,10 +70,9 @@ class _Step:
 
 
 class _Stager:
-    def __init__(self, program: Program, variant: Variant, main: int, kept: set[Node]) -> None:
-        self.program, self.variant = program, variant
+    def __init__(self, program: Program, variant: Variant, cut: Units) -> None:
+        self.program, self.variant, self.cut = program, variant, cut
         self.dtypes = dict(variant.dtypes) | {ROWS: "int32"}
-        self.cut = cut = Units(program.roots, main, variant.chunks == "crosswise", kept)
         for name, result in program.results.items():
             whole = Table(
                 result.node.kind, result.dims, "set", result.indices, result.indices, result.node
@@ -78,6 +80,8 @@ class _Stager:
             cut.define(name, whole)
             self.dtypes[name] = result_dtype(name, whole.kind, self.dtypes, variant.real)
         for number, check in enumerate(program.checks.values()):
+            if has_product(check.node):  # a sweep finds the witness, and a later stage reports it
+                check = Result((), load(table("min", (), check.indices, (), check.node), ()))
             cut.define(f"$check{number}", Table("int", (), "min", check.indices, (), check.node))
         self.unsteady, self.chunks_alike = compared_across(program, cut.cuts)
         sides = {unit.side for unit in cut.units.values() if unit.products}

@@ -30,6 +30,7 @@ from lossc.ir.nodes import (
     Scan,
     Symbol,
     Table,
+    Tensor,
     postorder,
 )
 from lossc.ir.peaks import peak_and_sums, terms_under
@@ -37,7 +38,7 @@ from lossc.ir.program import PairKernel, Program, Result, rewrite
 from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
-from lossc.schedule.units import UnchunkableError, Unit, Units
+from lossc.schedule.units import Places, UnchunkableError, Unit, Units
 
 _ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
 _NAN = const(float("nan"))
@@ -99,7 +100,7 @@ class Sweep:
         sliced, folded, rescaled = [], [], []
         for unit in self.units:
             name, whole, own = unit.name, unit.table, unit.places or ()
-            part = self._in_chunk(unit)
+            part = self._in_chunk(whole, own)
             op = "sum" if whole.op == "set" else whole.op
             terms.append((part.body, identity(op, whole.kind)))
             is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
@@ -201,23 +202,30 @@ class Sweep:
             pulls.append(Pull(result, name, operand, is_own, live, *form))
         return name
 
-    def _in_chunk(self, unit: Unit) -> Table:
-        """The unit's table, with the swept indices replaced by the chunk's row."""
-        whole = unit.table
+    def _in_chunk(self, whole: Table, own: Places) -> Table:
+        """The table, with the indices in its `own` rows replaced by the chunk's row."""
+        places = self._places(own)
 
-        def read_tile(node: Node) -> Node:
-            if isinstance(node, Load) and isinstance(product := node.tensor, Product):
-                rest = product.across(self.side, node.subscripts)
-                return load(self._tile(product), self._oriented(_ROW, rest))
+        def is_in_the_row(node: Node) -> bool:
+            is_across = isinstance(node, Scan) and node.index in places
+            return places.keys() <= node.free and not (is_across or isinstance(node, Tensor))
+
+        def read_chunk(node: Node) -> Node:
+            match node:
+                case Load(tensor=Product() as product):
+                    rest = product.across(self.side, node.subscripts)
+                    return load(self._tile(product), self._oriented(_ROW, rest))
+                case Load(tensor=Table() as table) if {*own} <= {*node.subscripts}:
+                    return self._chunk_of(table, node.subscripts, own) or node
             return node
 
-        new = rewrite(whole.children, read_tile, {p: p for p in unit.products})
-        places = self._places(unit)
+        nodes = postorder(whole.children, is_in_the_row)
+        new = rewrite(whole.children, read_chunk, {n: n for n in nodes if not is_in_the_row(n)})
         inside = all_of(
             in_range(places[index], index.size)
             if (index := solve(place))
             else apply("eq", place, at)
-            for place, at, dim in zip(unit.places or (), self.positions, self.dims, strict=True)
+            for place, at, dim in zip(own, self.positions, self.dims, strict=True)
             if not (isinstance(place, Index) and place.size is dim)
         )
         nothing = identity("sum" if whole.op == "set" else whole.op, whole.kind)
@@ -226,10 +234,23 @@ class Sweep:
         over = (_ROW, *(index for index in whole.over if index not in places))
         return Table(whole.kind, whole.dims, whole.op, over, keys, body)
 
-    def _places(self, unit: Unit) -> dict[Index, Node]:
+    def _chunk_of(self, table: Table, subscripts: Places, own: Places) -> Node | None:
+        """A read of just the chunk's rows of a table, if each of its terms belongs to one row."""
+        axes = [subscripts.index(place) for place in own]
+        keys, dims = (tuple(items[i] for i in axes) for items in (table.keys, table.dims))
+        if dims != self.dims or len(self._places(keys)) < len(axes):
+            return None
+        part, others = self._in_chunk(table, keys), set(range(len(subscripts))).difference(axes)
+        dims, keys, cell = (
+            (first, *(items[i] for i in sorted(others)))
+            for first, items in ((_ROW.size, table.dims), (_ROW, part.keys), (_ROW, subscripts))
+        )
+        return load(_with_cells(part, dims, keys), cell)
+
+    def _places(self, own: Places) -> dict[Index, Node]:
         """Each swept index in terms of the chunk's row."""
         places = {}
-        for place, position in zip(unit.places or (), self.positions, strict=True):
+        for place, position in zip(own, self.positions, strict=True):
             index = solve(place)
             if index:
                 places[index] = apply("sub", position, apply("sub", place, index))
@@ -238,7 +259,7 @@ class Sweep:
     def _needed(self, terms: list[tuple[Node, Node]]) -> str | None:
         """The mask of the rows without which every unit stays as it is."""
         for unit in self.units:
-            places = self._places(unit)
+            places = self._places(unit.places or ())
             if tuple(places) != unit.places or tuple(i.size for i in places) != self.dims:
                 continue
             vital = [

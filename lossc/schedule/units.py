@@ -63,14 +63,14 @@ def as_view(table: Table) -> tuple[Tensor, tuple[int, ...]] | None:
     body = table.body
     if table.op != "set" or not isinstance(body, Load) or is_outer(body.tensor):
         return None
-    is_whole = tuple(p.size for p in body.subscripts if isinstance(p, Index)) == body.tensor.dims
-    if (
-        not is_whole
-        or len(body.subscripts) != len(table.keys)
-        or {*body.subscripts} != {*table.keys}
-    ):
+    if not _reads_each_cell(body) or Counter(body.subscripts) != Counter(table.keys):
         return None
     return body.tensor, tuple(map(body.subscripts.index, table.keys))
+
+
+def _reads_each_cell(read: Load) -> bool:
+    indices = dict.fromkeys(place for place in read.subscripts if isinstance(place, Index))
+    return tuple(index.size for index in indices) == read.tensor.dims
 
 
 def _outside_its_rows(unit: Unit) -> Table | None:
@@ -92,11 +92,16 @@ def _outside_its_rows(unit: Unit) -> Table | None:
 class Units:
     """Units are swept along `main`. Crosswise, an operand's gradient is swept along that operand.
 
-    The `kept` tables are units in any case, so that no two stages compute them.
+    The `kept` tables are units in any case, so that no two stages compute them. With `cuts_wide`,
+    a table that is as large as a product exists only in the chunks of the sweeps that read it.
     """
 
-    def __init__(self, roots: list[Node], main: int, is_crosswise: bool, kept: set[Node]) -> None:
+    def __init__(
+        self, roots: list[Node], main: int, is_crosswise: bool, kept: set[Node], cuts_wide: bool
+    ) -> None:
         self.main, self.is_crosswise, self.kept = main, is_crosswise, kept
+        self.cuts_wide = cuts_wide
+        self._wide: dict[tuple[Node, int], list[int]] = {}  # each one's axes along a side
         self.units: dict[str, Unit] = {}
         self.dims: dict[str, tuple[Node, ...]] = {}
         self.aliases: dict[str, tuple[str, tuple[int, ...]]] = {}
@@ -250,6 +255,18 @@ class Units:
             self.makers |= dict.fromkeys(unit.sums, unit)
         return unit.sums
 
+    def _rows_in(self, table: Table, side: int, places: Places) -> list[int]:
+        """The axes of a wide table in which each term adds to the very row that it reads."""
+        if not self.cuts_wide or table in self.kept or not all(map(solve, places)):
+            return []
+        axes = [table.keys.index(place) for place in places if place in table.keys]
+        is_wide = any(
+            p.along(side, p.dims) == tuple(table.dims[axis] for axis in axes)
+            for p in self.outers
+            if Counter(p.dims) <= Counter(table.dims)
+        )
+        return axes if is_wide and len(axes) == len(places) else []
+
     def _survey(self, root: Node, side: int) -> None:
         """Notes the subscripts by which each node reads that side, and the nodes that end a sweep."""
         along, cuts = self._along[side], self._cuts[side]
@@ -270,10 +287,17 @@ class Units:
                     indices = [solve(place) for place in places if place.free]
                     is_cut = None in indices or len(set(indices)) < len(indices)
                     found |= {places}
+                case Load() if axes := self._wide.get((node.tensor, side)):
+                    places = tuple(node.subscripts[axis] for axis in axes)
+                    if not _reads_each_cell(node):
+                        raise UnchunkableError
+                    found |= {places}
                 case Reduce():
                     is_cut = not used.isdisjoint(node.over)
                 case Scan() if node.index in used:
                     raise UnchunkableError
+                case Table() if len(found) == 1 and (axes := self._rows_in(node, side, *found)):
+                    self._wide[node, side], found = axes, frozenset()
                 case Table():
                     is_cut = bool(found) or node in self.kept
             along[node] = frozenset() if is_cut else found

@@ -1,0 +1,58 @@
+"""1 - softmax under a steep function, on rows where one class leads by far."""
+
+import mpmath
+import numpy as np
+import pytest
+
+import lossc
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+SIZE = 4
+SPEC = """
+op f(x: float[N, C], y: int[N]):
+    p[n, c] = exp(x[n, c] / 2) / sum(exp(x[n, k] / 2) for k)
+    return {}
+"""
+# Each has the elements' indices in brackets, and is valid Python once they are dropped.
+FORMULAS = [
+    "-log(1 - p[n, y[n]])",
+    "log(p[n, y[n]] / (1 - p[n, y[n]]))",
+    "-sum(log(1 - p[n, c]) for c in C)",
+    "-log(max(1 - p[n, y[n]], 1e-12))",
+    "-log(1 - p[n, y[n]] + 1e-5)",
+    "1e4 * sqrt(1 - p[n, y[n]]) + 1e4 * (1 - p[n, 0]) ** 0.25",
+]
+
+
+def exact_gradient(formula, row, label):
+    def value(*x):
+        weights = [mpmath.exp(each / 2) for each in x]
+        names = vars(mpmath) | {"p": [w / sum(weights) for w in weights], "C": range(SIZE)}
+        return eval(formula.replace("y[n]", str(label)).replace("n, ", ""), names)
+
+    with mpmath.workdps(80):
+        orders = np.eye(SIZE, dtype=int).tolist()
+        return np.array([mpmath.diff(value, row.tolist(), order) for order in orders], float)
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_the_leading_class_keeps_its_gradient(formula, backend):
+    leads = [0, 1, 2.5, 3, 4, 16, 28, 40]
+    x, y = np.float32([[lead, 0.5, -1, 0] for lead in leads] * 2), np.repeat([0, 2], len(leads))
+    _, found = backend(lossc.compile(SPEC.format(formula)).f.value_and_grad, x, y)
+    for ours, row, label in zip(found, x, y, strict=True):
+        wanted = exact_gradient(formula, row, label)
+        np.testing.assert_allclose(ours, wanted, atol=2e-6 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize(
+    "whole", ["x[n, k] for k if k != 1", "x[n, k] for k in range(1)", "x[0, k] for k"]
+)
+def test_a_term_that_its_sum_lacks_does_not_lead_it(whole):
+    f = lossc.compile(f"""
+        op f(x: float[N, C], y: int[N]):
+            return log(1 - exp(x[n, y[n]] - logsumexp({whole})))
+    """).f
+    found = f([[1, -99, -99], [1, 0.9, -99]], [1, 1])
+    assert found[1] == pytest.approx(np.log(-np.expm1(-0.1)))

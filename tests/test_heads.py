@@ -1,0 +1,111 @@
+"""Losses that gather from a head, or decide by it, must neither hold it whole nor multiply it often."""
+
+import math
+
+import numpy as np
+import pytest
+
+import lossc
+from lossc.runtime.formula import extent
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+B, T, H, V, K = 3, 7, 6, 53, 5
+HEADER = """\
+loss f(
+    h: float[B, T, H], w: float[V, H], y: int[B, T], m: bool[B, T], top: int[B, T, K],
+    share: float[B, T, K], at: int[B, K], some: int[K],
+):
+    z[b, t, v] = sum(h[b, t, d] * w[v, d] for d)
+    l[b, t, v] = z[b, t, v] - logsumexp(z[b, t, u] for u)
+    c[b, t] = -l[b, t, y[b, t]]
+"""
+ALL = B * T * V
+# Each with the entries of its product, and how many products it takes.
+CASES = {
+    "top k": ("-sum(share[b, t, k] * l[b, t, top[b, t, k]] for k)", ALL, 3),
+    "reverse top k": ("sum(exp(l[b, t, top[b, t, k]]) * l[b, t, top[b, t, k]] for k)", ALL, 3),
+    "unlikelihood": ("-sum(log(1 - exp(l[b, t, top[b, t, k]])) for k)", ALL, 3),
+    "dense targets": (
+        "sum((l[b, t, v] - sum(share[b, t, k] for k if top[b, t, k] == v)) ** 2 for v)",
+        ALL,
+        3,
+    ),
+    "two branches": ("c[b, t] if c[b, t] < 4 else sqrt(c[b, t])", ALL, 3),
+    "mistakes": ("c[b, t] if argmax(z[b, t, v] for v) != y[b, t] else 0", ALL, 3),
+    "hardest": ("c[b, t] * (sum(c[b, s] > c[b, t] for s if m[b, s]) < 3)", ALL, 5),
+    "sampled": ("logsumexp(z[b, t, some[k]] for k) - z[b, t, y[b, t]]", B * T * K, 3),
+    "own rank": ("c[b, t] * sum(z[b, t, some[k]] >= z[b, t, y[b, t]] for k)", ALL, 3),
+}
+PICKS = {
+    "masked tokens": ("-l[b, at[b, k], top[b, 0, k]] where at[b, k] >= 0", B * K * V),
+    "the last token": ("c[b, T - 1]", B * V),
+    "both sides": ("sum(z[b, abs(at[b, 0]), some[k]] ** 2 for k)", B * K),
+}
+
+
+def arguments():
+    random = np.random.default_rng(0)
+    top, y = random.integers(V, size=(B, T, K)), random.integers(V, size=(B, T))
+    return {
+        "h": random.normal(size=(B, T, H)),
+        "w": random.normal(size=(V, H)) / 2,
+        "y": y,
+        "m": random.random((B, T)) < 0.7,
+        "top": top,
+        "share": random.random((B, T, K)),
+        "at": random.integers(-1, T, size=(B, K)),
+        "some": y[0, :K],
+        "wrt": ("h", "w"),
+    }
+
+
+def check_stages(f, entries, products):
+    (call,) = f._calls.values()
+    stages, sizes = call.built.stages, call.values | {"$chunk": 1}
+
+    def cells(dims):
+        return math.prod(extent(size, sizes) for size in dims)
+
+    tables = [table.dims for kernel in call.built.kernels for table in kernel.plan.temporaries]
+    assert max(map(cells, [*stages.dims.values(), *tables])) < B * (T - 1) * V
+    assert sum(len(step.tiles) + len(step.pulls) for step in stages.steps) == products
+    for step in stages.steps:
+        assert all(cells([step.size, *stages.dims[t.name]]) == entries for t in step.tiles)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_head_stays_in_chunks_and_its_padding_leaves_no_trace(name, backend):
+    result, entries, products = CASES[name]
+    f, given = lossc.compile(f"{HEADER}    return {result} where m[b, t]").f, arguments()
+    given["h"][~given["m"]] = np.nan
+    _, gradients = backend.agrees(f, **given, memory_budget=24000)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    check_stages(f, entries, products)
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_only_picked_rows_are_multiplied(name, backend):
+    result, entries = PICKS[name]
+    f = lossc.compile(f"{HEADER}    return {result}").f
+    backend.agrees(f, **arguments())
+    check_stages(f, entries, 3)
+
+
+def test_gathers_from_shifted_rows(cpu):
+    f = lossc.compile(f"""{HEADER}\
+    row[b, t in range(T - 1)] = sum(sin(l[b, t + 1, top[b, t, k]]) for k)
+    return row[b, t]""").f
+    cpu.agrees(f, **arguments(), memory_budget=12000)
+    check_stages(f, ALL, 3)
+
+
+def test_a_label_is_checked_only_where_the_head_lets_it_be_read(backend):
+    f = lossc.compile(f"{HEADER}    return c[b, t] where z[b, t, 0] > 0").f
+    given = arguments()
+    is_read = given["h"] @ given["w"][0] > 0
+    given["y"][~is_read] = V
+    backend.agrees(f, **given, memory_budget=12000)
+    given["y"][is_read] = V + 1
+    with pytest.raises(lossc.InputError, match=f"is {V + 1}"):
+        backend(f.value_and_grad, **given, memory_budget=12000)
