@@ -1,6 +1,7 @@
 """A lossc loss behaves like a native one in PyTorch."""
 
 import copy
+import functools
 import pickle
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import has_gpu
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import lossc
 from lossc import losses
@@ -159,6 +161,52 @@ def test_torch_func(device):
         lambda f: torch.func.grad(lambda x: torch.func.grad(f)(x, y).square().sum())(x),
     ):
         close(transform(losses.cross_entropy), transform(F.cross_entropy))
+
+
+def test_vmap_over_an_empty_batch(device):
+    x, y = batch()
+    for transform in (lambda f: f, torch.func.grad):
+        ours, theirs = (
+            torch.func.vmap(transform(f))(x[:0], y[:0])
+            for f in (losses.cross_entropy, F.cross_entropy)
+        )
+        close(ours, theirs)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+def test_a_compiled_transform(transform, device):
+    x, y = batch()
+    found = torch.compile(transform(lambda *a: losses.cross_entropy(*a)), backend="aot_eager")
+    close(found(x.detach(), y), transform(F.cross_entropy)(x.detach(), y))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_vectorised_backward_names_what_works_instead(reduction, device):
+    x, y = batch()
+    ours, theirs = (
+        functools.partial(f, target=y, reduction=reduction)
+        for f in (losses.cross_entropy, F.cross_entropy)
+    )
+    with pytest.raises(lossc.InputError, match="jacrev"):
+        torch.autograd.functional.jacobian(ours, x, vectorize=True)
+    close(torch.func.jacrev(ours)(x), torch.func.jacrev(theirs)(x))
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, *a: make_fx(f)(*a),
+        lambda f, *a: make_fx(f, pre_dispatch=True)(*a),
+        lambda f, *a: make_fx(f, tracing_mode="symbolic")(*a),
+        lambda f, *a: torch.jit.trace(f, a),
+    ],
+)
+def test_a_trace_holds_the_call_and_not_its_result(trace, device):
+    losses.cross_entropy(*batch())
+    traced, (x, y) = trace(lambda x, y: losses.cross_entropy(x, y), *batch()), batch()
+    values = traced(x, y), F.cross_entropy(x, y)
+    close(*values)
+    close(*(torch.autograd.grad(value, x) for value in values))
 
 
 def test_a_tensor_that_outlived_its_transform(device):

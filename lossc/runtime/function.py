@@ -108,11 +108,17 @@ class Loss:
         return call
 
     def _invoke(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_compiling():
-            return self._run_once(*read_call(self.signature, mode, args, kwargs, True))
+        torch, values = sys.modules.get("torch"), args + tuple(kwargs.values()) if kwargs else args
+        if torch is not None and (
+            torch.compiler.is_compiling()
+            or torch._C._is_tracing()
+            or torch.utils._python_dispatch._is_in_torch_dispatch_mode
+        ):
+            from lossc.torch.compiling import is_traced
+
+            if is_traced(values):
+                return self._run_once(*read_call(self.signature, mode, args, kwargs, True))
         # Reading the arguments takes longer than a small kernel, so a call like an earlier one skips it.
-        values = args + tuple(kwargs.values()) if kwargs else args
         try:
             arrange, evaluate, pick = self._forms[_key(mode, kwargs, values)]
         except (KeyError, TypeError):

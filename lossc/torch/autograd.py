@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 
+from lossc.errors import InputError
 from lossc.runtime.arrays import Evaluator, Library
 from lossc.runtime.binding import Binding
 from lossc.runtime.kernel import picker
@@ -30,6 +31,7 @@ _usual_upstreams: dict[tuple[str, torch.device], torch.Tensor] = {}
 _requires_grad = operator.attrgetter("requires_grad")
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _is_transforming = torch._C._are_functorch_transforms_active
+_is_vectorised = torch._C._functorch.is_legacy_batchedtensor
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -158,6 +160,11 @@ def _recompute(
     tensors = (*saved, *(g for g in upstream if g is not None))
     if len(tensors) == len(saved):
         return (None,) * (len(needs) + 1)
+    if any(map(_is_vectorised, tensors)):
+        raise InputError(
+            "a backward pass cannot take `is_grads_batched=True` or `vectorize=True`: "
+            "use torch.func.jacrev or torch.func.vmap"
+        )
     key = needs, *(g is None for g in upstream), *map(task.library.key, tensors)
     last_key, evaluate = task.last_backward
     if key != last_key:
@@ -197,7 +204,12 @@ def _handing_over(adjust: Adjust) -> Callable[..., tuple[torch.Tensor | None, ..
         saved = ctx.saved_tensors  # raises if an input has been changed in place
         gradients, ctx.gradients = ctx.gradients, None
         is_usable = gradients and not (_is_grad_enabled() or _is_transforming())
-        if is_usable and upstream is not None and adjust(ctx, saved, gradients, upstream):
+        if (
+            is_usable
+            and upstream is not None
+            and not _is_vectorised(upstream)
+            and adjust(ctx, saved, gradients, upstream)
+        ):
             return ctx.fused.spread((None, *gradients))  # type: ignore[no-any-return]
         del gradients
         return _recompute(ctx, saved, [upstream])
@@ -291,8 +303,19 @@ class _Transformable(torch.autograd.Function):
             own = (tensor if dim is None else tensor.select(dim, i) for tensor, dim in pairs)
             return task.library.evaluate(task.loss, task.request, task.named(own), task.options, {})
 
+        if not info.batch_size:
+            return _of_no_elements(task, tensors, dims[1:]), (0,) * len(task.request.results)
         results = tuple(map(torch.stack, zip(*map(one, range(info.batch_size)), strict=True)))
         return results, (0,) * len(results)
+
+
+def _of_no_elements(task: Task, tensors: Tensors, dims: tuple[int | None, ...]) -> Tensors:
+    from lossc.torch.compiling import allocate
+
+    pairs = zip(tensors, dims, strict=True)
+    one = task.named(x if d is None else x.new_empty(x.movedim(d, 0).shape[1:]) for x, d in pairs)
+    results = allocate(task.loss, task.request, one, task.options).values()
+    return tuple(x.new_empty(0, *x.shape) for x in results)
 
 
 # PyTorch's own `apply` only looks `backward` up, which is a fortieth of a small call's time.

@@ -1,4 +1,4 @@
-"""Under `torch.compile` every request is one registered operator, which takes it as text."""
+"""Under `torch.compile` and the other tracers every request is one registered operator, which takes it as text."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import functools
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from lossc.runtime import variant as names
@@ -20,6 +22,14 @@ from lossc.torch.arrays import LIBRARIES, dtype_name
 from lossc.torch.autograd import pull_back, spread
 
 _OPTION = "$option:"  # a tensor that holds a float option which changes from step to step
+
+
+def is_traced(arguments: tuple[Any, ...]) -> bool:
+    """A tracer cannot see what a kernel writes, and would take its result for a constant."""
+    if torch.compiler.is_compiling():
+        return True
+    is_tracing = torch._C._is_tracing() or get_proxy_mode() or active_fake_mode()
+    return bool(is_tracing) and any(isinstance(each, torch.Tensor) for each in arguments)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -60,6 +70,8 @@ class _Tracing(Library):
         options: dict[str, Any],
         out: dict[str, Any],
     ) -> list[Any]:
+        if torch._C._are_functorch_transforms_active():  # an operator's gradient cannot join them
+            return list(_in_eager_mode(loss, request, arrays, options, out))
         fixed, integers, tensors = [], {}, dict(arrays)
         for name, value in options.items():
             if not isinstance(value, int | float) or has_static_value(value):
@@ -83,6 +95,7 @@ class _Tracing(Library):
 
 
 _TRACING = _Tracing()
+_in_eager_mode = torch.compiler.disable(LIBRARIES["torch"].evaluate)  # type: ignore[no-untyped-call]
 
 
 def gather(arrays: dict[str, Any]) -> Library:
@@ -112,7 +125,7 @@ def _unpack(
     )
 
 
-def _allocate(
+def allocate(
     loss: Loss, request: Request, arrays: dict[str, torch.Tensor], options: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
     """The results, from shapes that may be symbolic."""
@@ -138,7 +151,7 @@ def _evaluate(text: str, tensors: list[torch.Tensor], integers: list[int]) -> li
     library = LIBRARIES["torch"]
     results = loss.prepare(library, request, arrays, options, {}).run(library, arrays, {})
     shadows = {name: x.to("meta") for name, x in arrays.items()}
-    promised = _allocate(loss, request, shadows, options).values()
+    promised = allocate(loss, request, shadows, options).values()
     return [
         x if x.stride() == like.stride() else torch.empty_like(like, device=x.device).copy_(x)
         for x, like in zip(results, promised, strict=True)
@@ -147,7 +160,7 @@ def _evaluate(text: str, tensors: list[torch.Tensor], integers: list[int]) -> li
 
 @_evaluate.register_fake
 def _(text: str, tensors: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
-    return list(_allocate(*_unpack(text, tensors, integers)[:4]).values())
+    return list(allocate(*_unpack(text, tensors, integers)[:4]).values())
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
