@@ -11,6 +11,7 @@ from random_gathers import gather_case
 import lossc
 from lossc import compiler
 from lossc.ir.nodes import Reduce, postorder
+from lossc.passes.scans import is_quadratic
 from lossc.runtime import binding
 from lossc.runtime.formula import extent
 from lossc.tools import explain, variants
@@ -135,3 +136,19 @@ def test_random_spec_over_gathers(seed, backend, monkeypatch, unoptimised):
     monkeypatch.setattr(binding, "with_sparse_reads", lambda *_: layout)
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
     backend.agrees(lossc.compile(text).f, **arguments, wrt=("x", "e", "z"))
+
+
+@pytest.mark.parametrize("test", ["key[n] == b", "b + 0 == floor(key[n] / 2) * 2 + key[n] % 2"])
+def test_a_histogram_takes_floats_as_keys(test, backend):
+    f = lossc.compile(f"""
+        op f(x: float[N], key: float[N]):
+            h[b in N] = sum(x[n] for n if {test})
+            return h[b] ** 2
+    """).f
+    key = np.array([2, 2.5, -0.0, np.nan, np.inf, 1e30, -1, 2, 0.5, 10])
+    value, gradient = backend(f.value_and_grad, np.arange(10.0), key)
+    assert value.tolist() == [4, 0, 49, 0, 0, 0, 0, 0, 0, 0]
+    assert gradient.tolist() == [14, 0, 4, 0, 0, 0, 0, 14, 0, 0]
+    variant = variants.variant(f.signature, variants.Wish())
+    program = compiler.assemble(f.provider.spec, f.signature, variant).program
+    assert not any(map(is_quadratic, postorder(program.roots)))

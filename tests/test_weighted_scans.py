@@ -101,6 +101,20 @@ def test_a_hessian_is_linear(name, backend, unoptimised):
     backend.agrees(f, **arguments(3, 77), method="grad_and_hessian", reduction="sum")
 
 
+def test_the_hessian_of_a_deep_row_formula_is_linear(unoptimised):
+    f = lossc.compile("""
+        loss f(x: float[B, T], g: float[B, T]):
+            p[b, t] = exp(x[b, t]) / sum(exp(x[b, k]) for k)
+            m[b, t] = (p[b, t] + g[b, t]) / 2
+            return sum(p[b, t] * log(p[b, t] / m[b, t]) + g[b, t] * log(g[b, t] / m[b, t]) for t)
+    """).f
+    assert is_linear(f, Request("sum", (hessian_name("x"),), (Pullback((VALUE,), ("x",)),)))
+    x, g = np.random.default_rng(0).random((2, 1, 9))
+    moved = x + 1e-5 * np.eye(9), x - 1e-5 * np.eye(9)
+    high, low = (f.value_and_grad(m, g.repeat(9, 0), reduction="sum")[1] for m in moved)
+    np.testing.assert_allclose(f.grad_and_hessian(x, g)[1][0], np.diag(high - low) / 2e-5, 1e-6)
+
+
 @pytest.mark.parametrize("name", ["later steps", "past lags"])
 @pytest.mark.parametrize(("lanes", "split"), [(0, ()), (1, ()), (1, (1,))])
 def test_discounts_in_each_layout(name, lanes, split, backend, monkeypatch, unoptimised):

@@ -44,6 +44,10 @@ CASES = {
         "m[i, j in W] = sum(x[i, k] for k if j - 8 < k <= j)",
         lambda x, r: x @ band(lambda gap: (gap >= 0) & (gap < 8)).T.double(),
     ),
+    "clipped": (
+        "m[i, j in W] = sum(x[i, k] for k if max(0, j - 5) <= k < min(j + 3, W))",
+        lambda x, r: x @ band(lambda gap: (gap > -3) & (gap <= 5)).T.double(),
+    ),
     "nearby": (
         "m[i, j in W] = log(sum(exp(x[i, k]) for k if abs(k - j) <= r))",
         lambda x, r: (x.exp() @ band(lambda gap: gap.abs() <= r).double()).log(),

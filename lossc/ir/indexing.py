@@ -274,6 +274,9 @@ class _Filtered:
 
     def as_histogram(self) -> Node | None:
         """Equalities that fix free indices send each term to one cell."""
+        exact = [part for condition in self.conditions for part in self._in_integers(condition)]
+        if exact != self.conditions:
+            return _Filtered(self.op, self.over, exact, self.value).as_histogram()
         free = in_order(self._without().free.difference(self.over))
         keys: dict[Index, Node] = {}
         used: list[Node] = []
@@ -295,6 +298,15 @@ class _Filtered:
         weight = apply("exp", apply("gap", body, load(peaks, cell)))
         weights = table("sum", dims, over, cell, weight)
         return apply("add", load(peaks, free), apply("log", load(weights, free)))
+
+    def _in_integers(self, test: Node) -> list[Node]:
+        """A float that equals a free index, as `floor(x)` may, is a whole number."""
+        sides = test.args if isinstance(test, Apply) and test.op == "eq" else ()
+        for cell, key in itertools.permutations(sides, 2):
+            if isinstance(cell, Apply) and cell.op == "float" and cell.free.isdisjoint(self.over):
+                whole = apply("int", key)
+                return [apply("eq", whole, *cell.args), apply("eq", whole, key)]
+        return [test]
 
     def _is_read_densely(self, index: Index) -> bool:
         """True if an input is as large as the plain fold, which then costs nothing extra."""

@@ -7,7 +7,7 @@ index that it is tied to, so that visiting all of it for each of those would be 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, total
@@ -59,9 +59,15 @@ def _margins(tests: Iterable[Apply]) -> Iterator[Linear]:
         margin = difference(test.args[1], test.args[0], -1 if test.op == "lt" else 0)
         yield margin
         for atom, factor in margin.items():
-            if isinstance(atom, Apply) and atom.op == "abs" and factor < 0:
-                for sign in (factor, -factor):
-                    yield combine((1, margin), (-factor, {atom: 1}), (sign, linear(atom.args[0])))
+            for bound in _bounds(atom, factor) if isinstance(atom, Apply) else ():
+                yield combine((1, margin), (-factor, {atom: 1}), (factor, linear(bound)))
+
+
+def _bounds(atom: Apply, factor: int) -> Sequence[Node]:
+    """What it can be replaced by, without making a sum that has it this many times smaller."""
+    if atom.op == "abs" and factor < 0:
+        return atom.args[0], apply("neg", atom.args[0])
+    return atom.args if atom.op == ("max" if factor < 0 else "min") else ()
 
 
 def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | None:

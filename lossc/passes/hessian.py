@@ -14,6 +14,7 @@ from lossc.passes.differentiate import Backward
 from lossc.passes.scans import is_quadratic, with_outer_scans
 
 _MAX_TERMS, _MAX_DEPTH = 24, 12
+_DEEPEST_SEPARATED = 100  # it visits each node once, so only Python's stack limits it
 _ONE = const(1.0)
 # Stands for 1. It marks the sums that this differentiation makes, which alone may be multiplied out:
 # a spec's own differences, such as those of large times, would lose their digits.
@@ -72,6 +73,7 @@ class _OneElement(Backward):
 
     def __init__(self, kept: frozenset[Index]) -> None:
         self.kept = kept
+        self._separated: dict[tuple[Node, frozenset[Index], frozenset[Index]], Terms] = {}
 
     def sum(self, over: Iterable[Index], term: Node) -> Node:
         indices = frozenset(over)
@@ -116,11 +118,13 @@ class _OneElement(Backward):
         """The node as a sum of products, each with one factor that is free of `over`."""
         if node.free.isdisjoint(over):
             return [(node, _ONE)]
-        if not (isinstance(node, Apply) and element <= node.free and depth < _MAX_DEPTH):
+        if not (isinstance(node, Apply) and element <= node.free and depth < _DEEPEST_SEPARATED):
             return [(_ONE, node)]
 
         def parts(arg: Node) -> Terms:
-            return self._separate(arg, over, element, depth + 1)
+            if (key := (arg, over, element)) not in self._separated:
+                self._separated[key] = self._separate(*key, depth + 1)
+            return list(self._separated[key])
 
         terms: Terms = [(_ONE, node)]
         conditions, value = unmask(node, const(0.0))
