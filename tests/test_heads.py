@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lossc
+from lossc.runtime import sized
 from lossc.runtime.formula import extent
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -17,7 +18,8 @@ loss f(
     share: float[B, T, K], at: int[B, K], some: int[K],
 ):
     z[b, t, v] = sum(h[b, t, d] * w[v, d] for d)
-    l[b, t, v] = z[b, t, v] - logsumexp(z[b, t, u] for u)
+    lse[b, t] = logsumexp(z[b, t, u] for u)
+    l[b, t, v] = z[b, t, v] - lse[b, t]
     c[b, t] = -l[b, t, y[b, t]]
 """
 ALL = B * T * V
@@ -34,14 +36,35 @@ CASES = {
     "two branches": ("c[b, t] if c[b, t] < 4 else sqrt(c[b, t])", ALL, 3),
     "mistakes": ("c[b, t] if argmax(z[b, t, v] for v) != y[b, t] else 0", ALL, 3),
     "hardest": ("c[b, t] * (sum(c[b, s] > c[b, t] for s if m[b, s]) < 3)", ALL, 5),
-    "sampled": ("logsumexp(z[b, t, some[k]] for k) - z[b, t, y[b, t]]", B * T * K, 3),
-    "own rank": ("c[b, t] * sum(z[b, t, some[k]] >= z[b, t, y[b, t]] for k)", ALL, 3),
+    "candidates": ("logsumexp(z[b, t, some[k]] for k)", B * T * K, 3),
+    "a label among candidates": (
+        "sum(sign(z[b, t, some[k]] - z[b, t, y[b, t]]) for k) * c[b, t]",
+        ALL,
+        3,
+    ),
+    "an expected embedding": (
+        "sum(sum(exp(l[b, t, v]) * w[v, d] for v) ** 2 for d)",
+        ALL,
+        7,
+    ),
 }
 PICKS = {
     "masked tokens": ("-l[b, at[b, k], top[b, 0, k]] where at[b, k] >= 0", B * K * V),
     "the last token": ("c[b, T - 1]", B * V),
     "both sides": ("sum(z[b, abs(at[b, 0]), some[k]] ** 2 for k)", B * K),
 }
+
+
+@pytest.fixture(autouse=True)
+def _of_any_size(monkeypatch):
+    for limit in (
+        "SHORTEST_SIDE",
+        "SHORTEST_SIDE_ON_GPU",
+        "FEWEST_TERMS",
+        "LEAST_WORK",
+        "LEAST_WORK_ON_GPU",
+    ):
+        monkeypatch.setattr(sized, f"_{limit}", 0)
 
 
 def arguments():
@@ -90,6 +113,20 @@ def test_only_picked_rows_are_multiplied(name, backend):
     f = lossc.compile(f"{HEADER}    return {result}").f
     backend.agrees(f, **arguments())
     check_stages(f, entries, 3)
+
+
+def test_a_row_that_the_head_itself_leaves_out_leaves_no_trace(backend):
+    f, given = lossc.compile(f"{HEADER}    return c[b, t] where z[b, t, 0] > -1").f, arguments()
+    given["h"][1, 2] = np.nan
+    _, gradients = backend.agrees(f, **given, reduction="sum", memory_budget=12000)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    check_stages(f, ALL, 3)
+
+
+def test_more_picks_than_rows_multiply_each_row_once(cpu):
+    f = lossc.compile(f"{HEADER}    return lse[b, top[b, t, k] % T] ** 2").f
+    cpu.agrees(f, **arguments())
+    check_stages(f, ALL, 4)
 
 
 def test_gathers_from_shifted_rows(cpu):

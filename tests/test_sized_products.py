@@ -85,6 +85,18 @@ def test_a_large_gram_matrix_goes_to_xla(as_on_the_cpu):
     assert_close(step(x, goal), Reference.of(style).value_and_grad(x, goal))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a device cannot look at its results")
+@pytest.mark.parametrize("transform", [jax.jit, lambda step: step])
+def test_padded_keys_leave_no_trace_under_jax(transform):
+    query, key = np.random.default_rng(0).standard_normal((2, 9, 72, 48), "f") / 4
+    known, target = np.arange(9 * 72).reshape(9, 72) % 72 < 60, np.zeros((9, 72), "int32")
+    key[~known] = np.nan
+    found = transform(jax.value_and_grad(OWN.pointer))(
+        *map(jax.numpy.array, (query, key, known, target))
+    )
+    assert_close(found, Reference.of(OWN.pointer).value_and_grad(query, key, known, target))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_a_device_zeroes_the_rows_that_a_batch_leaves_out(dtype, cuda, as_on_the_cpu):
     random, pointer = np.random.default_rng(0), lossc.compile(TEXT).pointer
@@ -116,7 +128,7 @@ def test_a_batch_of_products_joins_autograd_without_waiting(dtype, gpu, as_on_th
     assert (found.cpu() - wanted).norm() < 4 * torch.finfo(dtype).eps * wanted.norm()
 
 
-@pytest.mark.parametrize("budget", [100, 100_000, 10**7])
+@pytest.mark.parametrize("budget", [800_000, 10**7])
 @pytest.mark.parametrize("padded", ["query", "key"])
 def test_padding_leaves_no_trace_in_a_batch_of_products(cpu, budget, padded):
     random = np.random.default_rng(0)

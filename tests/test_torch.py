@@ -209,6 +209,15 @@ def test_a_trace_holds_the_call_and_not_its_result(trace, device):
     close(*(torch.autograd.grad(value, x) for value in values))
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacrev])
+def test_a_trace_reaches_through_a_transform(transform, device):
+    ours, theirs = (
+        transform(lambda x, y, f=f: f(x, y)) for f in (losses.cross_entropy, F.cross_entropy)
+    )
+    traced, (x, y) = make_fx(lambda x, y: ours(x, y))(*batch()), batch()
+    close(traced(x, y), theirs(x, y))
+
+
 def test_a_tensor_that_outlived_its_transform(device):
     (x, y), kept = batch(), []
     torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(x)

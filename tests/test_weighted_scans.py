@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from backends import assert_close
 from literal import Literal
 
@@ -179,3 +180,26 @@ def test_discounted_exponentials_under_a_logarithm_do_not_overflow():
     f, given = lossc.compile(SPEC.format(formula).replace("sin(", "(")).f, arguments(2, 9)
     given |= {"x": np.float32(given["x"] + 200), "g": np.float32(given["g"])}
     assert_close(f(**given), Reference.of(f)(**given))
+
+
+@pytest.mark.parametrize(
+    ("fold", "running"),
+    [
+        ("sum({} if k < t)", lambda x: x.cumsum(1) - x),
+        ("sum({} if k >= t)", lambda x: x.flip(1).cumsum(1).flip(1)),
+        ("max({} if k <= t)", lambda x: x.cummax(1).values),
+    ],
+)
+def test_a_scan_that_is_read_at_a_label_takes_no_table(fold, running, backend, unoptimised):
+    f = lossc.compile(f"""
+        loss f(x: float[B, T], y: int[B]):
+            s[b, t in T] = {fold.format("sin(x[b, k]) for k")}
+            return s[b, y[b]] ** 2 where y[b] >= 0
+    """).f
+    x, y = np.random.default_rng(0).normal(size=(5, 6)), np.array([0, 5, -1, 2, 3])
+    leaf = torch.tensor(x, requires_grad=True)
+    value = running(leaf.sin())[range(5), y][y >= 0].square().mean()
+    wanted = value.item(), torch.autograd.grad(value, leaf)[0].numpy()
+    assert_close(backend(f.value_and_grad, x, y), wanted)
+    (call,) = f._calls.values()
+    assert all(len(table.dims) < 2 for table in call.built.kernels[0].plan.temporaries)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 
 from lossc.ir.build import FALSE, conjuncts, const, equals
+from lossc.ir.indexing import substitute
 from lossc.ir.nodes import Apply, Index, Input, Node, Product, Scan, Tensor, postorder
 from lossc.ir.program import rewrite
 
 _CONDITIONS_TRIED = 8
 
 
-def row_conditions(body: Node, indices: Iterable[Index]) -> list[Node]:
-    """Conditions on these indices that depend on the call's inputs alone."""
+def row_conditions(body: Node, indices: Iterable[Index], are_early: bool = True) -> list[Node]:
+    """Conditions on these indices: those that depend on the call's inputs alone, or else the others."""
     nodes = postorder([body], lambda node: not isinstance(node, Tensor))
     masks = [n.args[0] for n in nodes if isinstance(n, Apply) and n.op == "select"]
     found = dict.fromkeys(c for mask in reversed(masks) for c in conjuncts(mask))
     rows = set(indices)
-    return [c for c in found if c.free and c.free <= rows and _is_early(c)][:_CONDITIONS_TRIED]
+    own = (c for c in found if c.free and c.free <= rows)
+    return [c for c in own if _is_early(c) == are_early][:_CONDITIONS_TRIED]
 
 
 def _is_early(condition: Node) -> bool:
@@ -35,8 +38,21 @@ def vanishes(term: Node, nothing: Node, condition: Node) -> bool:
         if not condition.free <= node.free
         or (isinstance(node, Scan) and node.index in condition.free)
     }
-    return rewrite([term], _unsigned, {**elsewhere, condition: FALSE})[term] is nothing
+
+    def given_that_it_fails(node: Node) -> Node:
+        if node.kind == "bool" and _implies_on_a_diagonal(conjuncts(node), condition):
+            return FALSE
+        return const(0, node.kind) if equals(node, 0) else node  # -0 is nothing too
+
+    return rewrite([term], given_that_it_fails, {**elsewhere, condition: FALSE})[term] is nothing
 
 
-def _unsigned(node: Node) -> Node:
-    return const(0, node.kind) if equals(node, 0) else node
+def _implies_on_a_diagonal(tests: list[Node], condition: Node) -> bool:
+    """As `i == j and kept[i]` implies `kept[j]`."""
+    return any(
+        isinstance(own, Index) and substitute(condition, {own: other}) in tests
+        for test in tests
+        if isinstance(test, Apply) and test.op == "eq"
+        for own, other in itertools.permutations(test.args)
+        if own in condition.free
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -124,6 +124,17 @@ class Jax(Library):
         if not is_checking():
             return results, None
         return results, bound.launch.witnesses(rest.block_until_ready().unsafe_buffer_pointer())
+
+    def if_finite(
+        self,
+        arrays: Iterable[Any],
+        then: Callable[[], list[Any]],
+        otherwise: Callable[[], list[Any]],
+    ) -> list[Any]:
+        holds = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
+        if isinstance(holds, jax.core.Tracer):
+            return list(jax.lax.cond(holds, then, otherwise))
+        return then() if holds else otherwise()
 
     def algebra(self) -> Algebra:
         return _Algebra(self, jnp)

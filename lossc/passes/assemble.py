@@ -11,6 +11,7 @@ from lossc.ir.indexing import load
 from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, postorder
 from lossc.ir.program import Fault, Program, Result
 from lossc.ir.verify import verify
+from lossc.passes.chains import with_chained_products
 from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.complements import with_exact_complements
 from lossc.passes.differentiate import gradients
@@ -58,12 +59,15 @@ class Assembly:
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
             "checked": lambda program: program,
-            "picked": with_picked_operands,
+            "picked": lambda program: with_picked_operands(
+                program, lambda p: p.name in variant.products
+            ),
             "sorted": lambda program: find_orders(program, sorted_dims),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "complemented": with_exact_complements,
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program), sorted_dims),
+            "chained": with_chained_products,
             "aligned": lambda program: align_with_gradients(program, aligned),
             "differentiated": self._differentiate,
         }

@@ -21,6 +21,7 @@ from lossc.ir.nodes import (
     postorder,
 )
 from lossc.ir.printer import show
+from lossc.ir.program import Program, Result
 from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
 from lossc.passes.expressions import Frame
@@ -29,6 +30,7 @@ from lossc.passes.gathers import find_gathers, find_picked_rows
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.orders import compared_dims
 from lossc.passes.parameters import Knowns, bind_parameters
+from lossc.passes.picks import with_picked_operands
 from lossc.passes.products import ProductFinder
 from lossc.passes.scans import as_scan
 from lossc.passes.scope import Definition, Instance, Meaning, Value
@@ -144,7 +146,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
     nests = [n.over for n in nodes if isinstance(n, Reduce) and n.free]
     folded = [index.size for nest in nests for index in nest]
     narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
-    has_products = _has_products(entry)
+    has_products, picks = _plain_products(entry)
     return Signature(
         block.name.name,
         block.is_loss,
@@ -163,7 +165,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         has_products,
         () if has_products else _alike_dims(checked),
         tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
-        checked.sized_products,
+        checked.sized_products + picks,
         tuple(sorted({pair for scan in scans for pair in _crossings(scan)})),
         () if has_products else tuple(find_gathers(nodes)),
         tuple(sorted(set(find_picked_rows(nodes)))),
@@ -211,9 +213,14 @@ def _options_in(nodes: list[Node], op: str, place: int) -> set[str]:
     return {symbol.name for symbol in symbols if isinstance(symbol, Symbol)}
 
 
-def _has_products(entry: Entry) -> bool:
-    results = check_block(entry, Knowns(has_matmul=True)).results
-    return any(isinstance(node, Product) for node in postorder(r.value.node for r in results))
+def _plain_products(entry: Entry) -> tuple[bool, tuple[SizedProduct, ...]]:
+    """Whether it has any, and the smaller ones that each of its results could take in their place."""
+    nodes = [r.value.node for r in check_block(entry, Knowns(has_matmul=True)).results]
+    picks: dict[str, SizedProduct] = {}
+    for node in nodes:
+        program = Program({"": Result((), node)}, {})
+        with_picked_operands(program, lambda each: bool(picks.setdefault(each.name, each)))
+    return any(isinstance(node, Product) for node in postorder(nodes)), tuple(picks.values())
 
 
 def _baked(parameter: Parameter, is_exponent: bool) -> tuple[float, ...]:

@@ -127,6 +127,8 @@ class Backward:
                 self._add(node.body, self._gather(node, adjoint), frozenset(node.over))
             case Product(role="outer"):
                 self._pull(node, adjoint)
+            case Product(role="left"):
+                self._unchain(node, adjoint)
 
     def _pull(self, node: Product, adjoint: Node) -> None:
         cell = self._cell(node)
@@ -138,6 +140,21 @@ class Backward:
                 places = dict(zip(rows, self._cell(own), strict=False))
                 share = mask(substitute(_live(adjoint, rows), places), share)
             self._add(own, share, frozenset())
+
+    def _unchain(self, node: Product, adjoint: Node) -> None:
+        """For a product that `passes/chains.py` made, of a `wide` table and an operand."""
+        wide, cell, entry = node.left, self._cell(node), self._cell(node.left)
+        gradient = Table("float", node.dims, "set", cell, cell, adjoint)
+        outer = Product(
+            "float", wide.dims, "outer", gradient, node.right, node.batch, node.inner, None, None
+        )
+        rows = cell[: -node.inner]  # the same indices as the entry's first
+        live = _live(adjoint, list(rows))
+        self._add(wide, mask(live, load(outer, entry)), frozenset())
+        kept = Table("float", wide.dims, "set", entry, entry, mask(live, wide.body))
+        self._add(
+            node.right, load(outer.pulled("right", kept), self._cell(node.right)), frozenset()
+        )
 
     def _scatter(self, node: Load, adjoint: Node) -> Node:
         if not (self.kept or self.has_products) and any(map(_slides, node.subscripts)):

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 
-from lossc.ir.build import all_of, apply, in_range, mask
-from lossc.ir.comparisons import exact_tests
-from lossc.ir.indexing import fresh_indices, load, reduce, substitute, table
+from lossc.ir.build import all_of, in_range, mask, product
+from lossc.ir.indexing import fresh_indices, load, substitute, table
 from lossc.ir.nodes import Index, Load, Node, Product, Table, in_order, postorder
+from lossc.ir.printer import show
 from lossc.ir.program import Program
+from lossc.passes.formulas import to_formula
+from lossc.runtime.signature import SizedProduct
 
 Places = tuple[Node, ...]
+Takes = Callable[[SizedProduct], bool]
 
 
-def with_picked_operands(program: Program) -> Program:
+def with_picked_operands(program: Program, takes: Takes) -> Program:
     """Products come outermost first, since one that is picked from may pick from its operand."""
     tried: set[Node] = set()
     while untried := [n for n in postorder(program.roots) if _is_plain(n) and n not in tried]:
         tried.add(whole := untried[-1])
         assert isinstance(whole, Product)
-        program = _picked(program, whole, 0) or _picked(program, whole, 1) or program
+        inlined = program.rewrite(functools.partial(_inlined, whole=whole))
+        program = _picked(inlined, whole, 0, takes) or _picked(inlined, whole, 1, takes) or program
     return program
 
 
 def _is_plain(node: Node) -> bool:
-    return isinstance(node, Product) and not (node.batch or node.term)
+    return isinstance(node, Product) and node.inner == 1 and not (node.batch or node.term)
 
 
 def _reads(roots: Iterable[Node], whole: Product) -> list[Load]:
@@ -32,49 +37,41 @@ def _reads(roots: Iterable[Node], whole: Product) -> list[Load]:
 
 
 def _are_picked(places: Places) -> bool:
-    return _has_labels(places) or not all(place.free for place in places)
+    return any(not p.free or any(isinstance(n, Load) for n in postorder([p])) for p in places)
 
 
-def _has_labels(places: Places) -> bool:
-    return any(isinstance(node, Load) for node in postorder(places))
+def _indices(places: Places) -> tuple[Index, ...]:
+    return in_order(frozenset[Index]().union(*(place.free for place in places)))
 
 
-def _indices(places: Places) -> frozenset[Index]:
-    return frozenset[Index]().union(*(place.free for place in places))
-
-
-def _picked(program: Program, whole: Product, side: int) -> Program | None:
-    """None if the spec also reads that side in full, or only reads single entries."""
-    program = program.rewrite(lambda node: _inlined(node, whole))
-    reads = {read: whole.along(side, read.subscripts) for read in _reads(program.roots, whole)}
-    if not all(map(_are_picked, reads.values())):
+def _picked(program: Program, whole: Product, side: int, takes: Takes) -> Program | None:
+    """Only if all reads pick alike: an entry that two products shared would not equal itself."""
+    reads = [whole.along(side, read.subscripts) for read in _reads(program.roots, whole)]
+    if not all(_are_picked(places) and _indices(places) for places in reads):
         return None
-    owns = {read: _operand(whole, side, places) for read, places in reads.items()}
-    operands = {owns[read] for read in reads if _is_of_a_matrix(read, whole)}
-    if len({*owns.values()}) > 1 and (
-        not all(map(_has_labels, reads.values()))  # fixed places may well cover the side
-        or whole in postorder(exact_tests(program))  # an entry spelled twice would not equal itself
-    ):
+    operands = {_operand(whole, side, places) for places in reads}
+    if len(operands) != 1:
         return None
+    (own,), other = operands, whole.left if side else whole.right
+    if not takes(_sized(own, other, whole.along(side, whole.dims))):
+        return None
+    left, right = (other, own) if side else (own, other)
+    picked = whole.of(left.dims[:-1] + right.dims[:-1], left, right)
 
     def visit(node: Node) -> Node:
         if not (isinstance(node, Load) and node.tensor is whole):
             return node
-        places, across = whole.along(side, node.subscripts), whole.across(side, node.subscripts)
-        if (own := _operand(whole, side, places)) not in operands:
-            return _entry(whole, node.subscripts)
-        rows, other = in_order(_indices(places)), whole.children[1 - side]
-        assert isinstance(other, Table)
-        left, right = (other, own) if side else (own, other)
-        dims = left.dims[: -whole.inner] + right.dims[: -whole.inner]
-        return load(whole.of(dims, left, right), (*across, *rows) if side else (*rows, *across))
+        rows = _indices(whole.along(side, node.subscripts))
+        across = whole.across(side, node.subscripts)
+        return load(picked, (*across, *rows) if side else (*rows, *across))
 
-    return program.rewrite(visit) if operands else None
+    return program.rewrite(visit)
 
 
-def _is_of_a_matrix(read: Load, whole: Product) -> bool:
-    rows, columns = (_indices(whole.along(side, read.subscripts)) for side in (0, 1))
-    return bool(rows and columns) and rows.isdisjoint(columns)
+def _sized(own: Table, other: Table, among: Places) -> SizedProduct:
+    sizes = [product(dims) for dims in (own.dims[:-1], other.dims[:-1], own.dims[-1:], ())]
+    name = f"{' x '.join(map(show, sizes))} among {show(product(among))}"
+    return SizedProduct(name, tuple(map(to_formula, sizes)), among=to_formula(product(among)))
 
 
 def _inlined(read: Node, whole: Product) -> Node:
@@ -89,22 +86,9 @@ def _inlined(read: Node, whole: Product) -> Node:
     return mask(inside, substitute(body, dict(zip(holders, read.subscripts, strict=True))))
 
 
-def _element(operand: Table, places: Places) -> Node:
-    found = substitute(operand.body, dict(zip(operand.over, places, strict=True)))
-    return mask(all_of(map(in_range, places, operand.dims)), found)
-
-
 def _operand(whole: Product, side: int, places: Places) -> Table:
-    old, rows = whole.right if side else whole.left, in_order(_indices(places))
-    terms = fresh_indices(old.dims[-whole.inner :], rows)
-    keys = *rows, *terms
-    return table("set", [key.size for key in keys], keys, keys, _element(old, (*places, *terms)))
-
-
-def _entry(whole: Product, subscripts: Places) -> Node:
-    terms = fresh_indices(whole.left.dims[-whole.inner :], _indices(subscripts))
-    factors = (
-        _element(operand, (*whole.along(side, subscripts), *terms))
-        for side, operand in enumerate([whole.left, whole.right])
-    )
-    return reduce("sum", terms, apply("mul", *factors))
+    old, rows = whole.right if side else whole.left, _indices(places)
+    (term,) = fresh_indices(old.dims[-1:], rows)
+    found = substitute(old.body, dict(zip(old.over, (*places, term), strict=True)))
+    body, keys = mask(all_of(map(in_range, places, old.dims)), found), (*rows, term)
+    return table("set", [key.size for key in keys], keys, keys, body)

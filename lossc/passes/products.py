@@ -16,6 +16,7 @@ from lossc.passes.pairings import paired
 from lossc.runtime.signature import SizedProduct
 
 _MOST_FACTORS = 16
+_ONE = const(1)
 Factor = tuple[str, Node]  # "mul" or "div", and by what
 Indices = frozenset[Index]
 
@@ -27,6 +28,7 @@ class Contraction:
     is_optional: bool  # its operands are worth storing, and no stable rewrite spans them
     sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
     is_pairing: bool
+    copies: Node = _ONE
 
 
 class ProductFinder:
@@ -49,63 +51,75 @@ class ProductFinder:
         term = mask(condition, body)
         # All indices at once, or else one of them, as within a quadratic form.
         choices = dict.fromkeys([tuple(over), *((index,) for index in reversed(over))])
-        for recognise, inner in itertools.product((_contraction, _pairing), choices):
+        for recognise, inner in itertools.product((_contractions, _pairings), choices):
             rest = [index for index in over if index not in inner]
-            found = recognise(inner, term, [*outer, *rest])
-            if found and found.is_plain and function == "sum" and not rest:
-                return found.read if self.takes_plain else None
-            if found and found.is_optional:
-                if not self._takes(found):
+            ways = recognise(inner, term, [*outer, *rest])
+            if ways and ways[0].is_plain and function == "sum" and not rest:
+                return ways[0].read if self.takes_plain else None
+            if ways := [way for way in ways if way.is_optional]:
+                if not (taken := list(filter(self._takes, ways))):
                     return None
-                total = reduce("sum", rest, found.read)
+                total = reduce("sum", rest, taken[0].read)
                 count = fold("sum", over, const(1.0), condition)
                 return total if function == "sum" else apply("per", total, count)
         return None
 
     def _takes(self, found: Contraction) -> bool:
         name = "pairs of " * found.is_pairing + " x ".join(map(show, found.sizes))
+        name += f" in {show(found.copies)} copies" * (found.copies is not _ONE)
         sizes = tuple(map(to_formula, found.sizes))
-        self.sized[name] = SizedProduct(name, sizes, found.is_pairing)
+        self.sized[name] = SizedProduct(name, sizes, found.is_pairing, to_formula(found.copies))
         return name in self.takes_sized
 
 
-def _contraction(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:
-    """The side with the first of `outer` is the product's rows."""
+def _contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
+    """The side with the first of `outer` is the product's rows. Any of three sides may join those."""
     inner = frozenset(over)
     conditions, term = unmask(body, const(0.0))
     factors = _factors(term, inner)
     inside = [factor for factor in factors if factor[1].free & inner]
     scales = [factor for factor in factors if factor not in inside]
     shared, sides = _sides([factor.free - inner for _, factor in inside])
-    if body.kind != "float" or len(factors) > _MOST_FACTORS or len(sides) != 2:
-        return None
-    kept = all_of(conditions)
-    is_divided = any(op == "div" for op, _ in scales)  # an empty sum would then be 0 / 0
-    if conditions and (is_divided or not kept.free <= inner | shared):
-        return None
-    batch = [index for index in outer if index in shared]
-    rows, columns = sorted(
-        ([index for index in outer if index in side] for side in sides),
-        key=lambda side: outer.index(side[0]),
-    )
-    right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
-    left = [factor for factor in inside if factor not in right]
-    first, second = (mask(kept, _multiply(own)) for own in (left, right))
-    found = _between(first, second, None, scales, (rows, columns, over, batch))
-    is_optional = found.is_optional and not any(_has_exponential(factor) for _, factor in inside)
-    return replace(found, is_plain=found.is_plain and not conditions, is_optional=is_optional)
+    if body.kind != "float" or len(factors) > _MOST_FACTORS:
+        return []
+    if conditions and any(op == "div" for op, _ in scales):  # an empty sum would then be 0 / 0
+        return []
+    in_order = [[index for index in outer if index in side] for side in (shared, *sides)]
+    batch, groups = in_order[0], sorted(in_order[1:], key=lambda side: outer.index(side[0]))
+    cases = [index for index in outer if index in all_of(conditions).free - shared]
+
+    def between(rows: list[Index], columns: list[Index], copies: list[Index]) -> Contraction:
+        right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
+        left = [factor for factor in inside if factor not in right]
+        first = mask(all_of(conditions), _multiply(left))
+        second = mask(all_of(c for c in conditions if c.free.isdisjoint(copies)), _multiply(right))
+        found = _between(
+            first, second, None, scales, ([*copies, *rows], columns, over, batch), copies
+        )
+        return replace(
+            found,
+            is_plain=found.is_plain and not (conditions or copies),
+            is_optional=found.is_optional and not any(_has_exponential(x) for _, x in inside),
+        )
+
+    if len(groups) == 2 and all(side.isdisjoint(cases) for side in sides):
+        return [between(groups[0], groups[1], cases)]
+    if len(groups) == 3 and not cases:
+        rest = [[other for other in groups if other is not third] for third in groups]
+        return [between(a, b, third) for (a, b), third in zip(rest, groups, strict=True)]
+    return []
 
 
-def _pairing(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Contraction | None:
+def _pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
     found = paired(over, body, outer)
     if not found or _has_exponential(found.left) or _has_exponential(found.right):
-        return None
+        return []
     rows, columns, batch = (
         [index for index in outer if (index in found.left.free, index in found.right.free) == has]
         for has in ((True, False), (False, True), (True, True))
     )
     indices = rows, columns, over, batch
-    return _between(found.left, found.right, found.term, found.scales, indices)
+    return [_between(found.left, found.right, found.term, found.scales, indices)]
 
 
 def _between(
@@ -114,6 +128,7 @@ def _between(
     term: Node | None,
     scales: list[Factor],
     indices: tuple[Sequence[Index], ...],
+    copies: Sequence[Index] = (),
 ) -> Contraction:
     rows, columns, over, batch = indices
     first, second = (
@@ -124,10 +139,11 @@ def _between(
     dims = tuple(index.size for index in cell)
     whole = Product("float", dims, "outer", first, second, len(batch), len(over), term, None)
     sizes = tuple(product(index.size for index in some) for some in indices)
-    is_lean = all(map(_is_no_larger_than_a_read, (first, second)))
+    copied = first.keys[len(batch) : len(batch) + len(copies)]
+    is_lean = _is_no_larger_than_a_read(first, copied) and _is_no_larger_than_a_read(second)
     read = _multiply(scales, load(whole, cell))
     is_plain = len(over) == 1 and not (batch or term)
-    return Contraction(read, is_plain, is_lean, sizes, bool(term))
+    return Contraction(read, is_plain, is_lean, sizes, bool(term), product(i.size for i in copies))
 
 
 def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
@@ -141,10 +157,10 @@ def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
     return shared, sides
 
 
-def _is_no_larger_than_a_read(operand: Table) -> bool:
+def _is_no_larger_than_a_read(operand: Table, copied: Sequence[Node] = ()) -> bool:
     """False for a convolution's patches and for gathered rows, which loops need not store."""
     reads = (node for node in postorder([operand.body]) if isinstance(node, Load))
-    return any(set(operand.keys) <= set(read.subscripts) for read in reads)
+    return any(set(operand.keys) <= {*read.subscripts, *copied} for read in reads)
 
 
 def _has_exponential(factor: Node) -> bool:

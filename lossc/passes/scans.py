@@ -5,7 +5,7 @@ It runs after `stabilise`, which must see a sum's weights as they are written.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from lossc.ir.build import (
@@ -22,9 +22,9 @@ from lossc.ir.build import (
     unmask,
 )
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import has_product, reduce, scan, substitute
+from lossc.ir.indexing import fresh_indices, has_product, reduce, scan, substitute
 from lossc.ir.linear import difference, is_nonnegative, isolate, linear
-from lossc.ir.nodes import Apply, Index, Node, Reduce, postorder
+from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.program import Program, rewrite
 from lossc.passes.positions import Terms, by_position
 
@@ -32,7 +32,28 @@ _MOST_FACTORS = 32  # a product shares its parts, and so may be vast when it is 
 
 
 def find_scans(program: Program) -> Program:
-    return program.rewrite(as_scan, compared_sums(program))
+    compared = compared_sums(program)
+    return program.rewrite(lambda node: _up_to_a_label(node, compared) or as_scan(node), compared)
+
+
+def _up_to_a_label(read: Node, compared: Container[Node]) -> Node | None:
+    """A scan that is read once in each row is a plain fold, and needs no table."""
+    match read:
+        case Load(tensor=Table(op="set", body=Scan(op="sum" | "max" | "min") as running) as stored):
+            places = dict(zip(stored.over, read.subscripts, strict=True))
+            last, (body,) = places.pop(running.index), running.args
+            is_once = all(isinstance(place, Index) for place in places.values())
+            if running in compared or not (
+                is_once and last.free and last.free <= {*places.values()}
+            ):
+                return None
+            (index,) = fresh_indices([running.index.size], read.free)
+            ends = (last, index) if running.reverse else (index, last)
+            kept = apply("lt" if running.exclusive else "le", *ends)
+            term = substitute(body, places | {running.index: index})
+            found = reduce(running.op, [index], select(kept, term, identity(running.op, body.kind)))
+            return mask(all_of(map(in_range, read.subscripts, stored.dims)), found)
+    return None
 
 
 def with_outer_scans(root: Node) -> Node:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -88,6 +88,16 @@ class Library:
                 arrays[name] = self.empty(view, like)
         addresses = self.addresses([arrays[name] for name in bound.plan.arguments])
         return arrays, bound.launch(addresses, self, like)
+
+    def if_finite(
+        self,
+        arrays: Iterable[Any],
+        then: Callable[[], list[Any]],
+        otherwise: Callable[[], list[Any]],
+    ) -> list[Any]:
+        with np.errstate(all="ignore"):
+            ends = [end for x in arrays if 0 not in x.shape for end in (x.min(), x.max())]
+        return then() if all(map(math.isfinite, ends)) else otherwise()
 
     def algebra(self) -> Algebra:
         from lossc.runtime.algebra import Algebra

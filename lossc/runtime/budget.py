@@ -28,6 +28,15 @@ def flat_shape(array: Placed) -> tuple[int, ...]:
     return tuple(math.prod(array.view.shape[axis] for axis in axes) for axes in array.axes)
 
 
+def table_bytes(plan: Plan, sizes: Mapping[str, Any], of_a_row: bool = False) -> int:
+    """Of what a kernel stores whole, or else for each row of a chunk."""
+    return sum(
+        table.cell_bytes * math.prod(extent(size, sizes) for size in table.dims)
+        for table in plan.temporaries
+        if table.role in ("table", "partial") and (CHUNK in table.dims) == of_a_row
+    )
+
+
 class Budget:
     """Counts every array of a call but its inputs and results."""
 
@@ -51,7 +60,7 @@ class Budget:
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
         self._plans = [kernel.plan for kernel in built.kernels[: len(self.stages.steps)]]
-        tables = max(self._table_bytes(plan, of_a_row=False) for plan in self._plans)
+        tables = max(table_bytes(plan, sizes) for plan in self._plans)
         self.fixed = copied + sum(map(self._bytes, whole)) + self._folding_bytes() + tables
         self.is_asked = asked is not None
         self._is_on_host = is_on_host = built.variant.target == "c"
@@ -72,14 +81,6 @@ class Budget:
 
     def _bytes(self, name: str) -> int:
         return math.prod(self.shapes[name]) * ITEM_BYTES[self.stages.dtypes[name]]
-
-    def _table_bytes(self, plan: Plan, of_a_row: bool) -> int:
-        """Of what a stage's kernel stores: for each row of a chunk, or else whole."""
-        return sum(
-            table.cell_bytes * math.prod(extent(size, self._sizes) for size in table.dims)
-            for table in plan.temporaries
-            if table.role in ("table", "partial") and (CHUNK in table.dims) == of_a_row
-        )
 
     def _folding_bytes(self) -> int:
         """Of the float64 totals that chunks fold into, and their copies for a sweep that follows."""
@@ -103,7 +104,7 @@ class Budget:
         return (
             sum(map(self._bytes, self.buffers(step)))
             + (sum(widths) + slices) * ITEM_BYTES[self.real]
-            + self._table_bytes(self._plans[self.stages.steps.index(step)], of_a_row=True)
+            + table_bytes(self._plans[self.stages.steps.index(step)], self._sizes, of_a_row=True)
             + 8
         )
 

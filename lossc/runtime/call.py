@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -32,11 +31,6 @@ if TYPE_CHECKING:
     from lossc.runtime.cuda import BoundCuda
 
 
-def _is_finite(array: Any) -> bool:
-    with np.errstate(all="ignore"):
-        return 0 in array.shape or all(map(math.isfinite, (array.min(), array.max())))
-
-
 class Call(Binding):
     def __init__(
         self,
@@ -59,9 +53,8 @@ class Call(Binding):
         again = functools.partial(Call, signature, provider, library, request, views, options, out)
         self._in_loops = functools.cache(lambda: again(False, reads_early))
         self._early = None if reads_early else functools.cache(lambda: again(takes_sized, True))
-        # Only then can a result be looked at without waiting for it.
-        self._is_at_hand = library.has_values and self.device is None
-        sized = large_products(self, self._is_at_hand) if takes_sized and library.has_matmul else ()
+        takes_pairings = library.has_values and self.device is None
+        sized = large_products(self, takes_pairings) if takes_sized and library.has_matmul else ()
         self.built = built = choose(self, provider, wanted, library.has_matmul, sized)
         self._adapt_inputs()
         self._place_results(wanted, out)
@@ -159,15 +152,24 @@ class Call(Binding):
         if self.pipeline:
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
             # Zero does not win in the library's products, and a call's size must not change its result.
-            is_checked = self.built.variant.products and self._is_at_hand
-            if is_checked and not all(map(_is_finite, results.values())):
-                return self._in_loops().run(library, given, out, rounds)
-            for name, array in direct.items():  # last of all, since a result may be a view of one
-                results[name] = library.algebra().assign(array, ..., results[name])
+            if self.built.variant.products and self.device is None:
+                return library.if_finite(
+                    results.values(),
+                    lambda: self._finish(library, arrays, results, out),
+                    lambda: self._in_loops().run(library, given, out, rounds),
+                )
         else:
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
             if witnesses:
                 self._raise_fault(library, witnesses, arrays)
+        return self._finish(library, arrays, results, out)
+
+    def _finish(
+        self, library: Library, arrays: dict[str, Any], results: dict[str, Any], out: dict[str, Any]
+    ) -> list[Any]:
+        # Last of all, since a result may be a view of one of these.
+        for name in (name for name in out if self.pipeline and name not in self.finishing):
+            results[name] = library.algebra().assign(out[name], ..., results[name])
         partial = partial_gradients(self, arrays[self.lead])
         for name, view in self.finishing.items():
             total = library.sum_to(results[name], view.shape)

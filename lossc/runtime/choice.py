@@ -7,7 +7,7 @@ from dataclasses import replace
 from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
-from lossc.runtime.budget import Budget
+from lossc.runtime.budget import Budget, table_bytes
 from lossc.runtime.kernel import Built, Provider
 from lossc.runtime.variant import Variant
 
@@ -37,7 +37,15 @@ def choose(
             "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
             "second derivative, or reads the product across its rows)"
         )
+    if names.BUDGET in call.values and call.signature.sized_products and not built.stages:
+        _check_tables(call, built)
     return built
+
+
+def _check_tables(call: Binding, built: Built) -> None:
+    budget, needed = call.values[names.BUDGET], table_bytes(built.kernels[0].plan, call.values)
+    if needed > budget:
+        raise InputError(f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}")
 
 
 def _with_sized(

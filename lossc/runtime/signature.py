@@ -76,6 +76,8 @@ class SizedProduct:
     name: str
     sizes: tuple[Formula, ...]  # of one product's rows, columns and terms, and of the batch
     is_pairing: bool = False
+    copies: Formula = 1  # of an operand, where a third side, such as a few masks, joins its rows
+    among: Formula = None  # for rows that labels pick, how many there are to pick from
 
 
 @dataclass(frozen=True)

@@ -260,5 +260,6 @@ class Sweep:
         """A row that the loss leaves out may hold NaN, which a zero gradient would not cancel."""
         if pull.live is None:
             return rows
-        live = self.get(pull.live).reshape(*self._matrix_shape(pull.operand, pull)[:-1], 1)
+        live = self.totals[pull.live] if pull.live in self.step.sliced else self.get(pull.live)
+        live = live.reshape(*self._matrix_shape(pull.operand, pull)[:-1], 1)
         return self.algebra.xp.where(live[where], rows, 0)

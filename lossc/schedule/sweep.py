@@ -86,6 +86,7 @@ class Sweep:
         self.side = units[0].side
         self.positions = unravel(load(Input("int", (_ROW.size,), ROWS), [_ROW]), self.dims)
         self.tiles: dict[Product, Tile] = {}
+        self.masks: dict[str, Result] = {}  # of the chunk's rows
         # Across the main side, that side's statistics would otherwise differ in every lane.
         is_across = context.variant.target == "cuda" and self.side != self.cut.main
         self.is_turned = is_across and all(map(_is_elementwise_gradient, units))
@@ -126,6 +127,7 @@ class Sweep:
             results[name] = whole_result(part)
             if unit.sums:
                 results |= zip(unit.sums, _sums_under(part, is_sliced), strict=True)
+        results |= self.masks
         size = to_formula(product(map(extent, self.dims)))
         tiles = tuple(self.tiles.values())
         is_batched = any(tile.batch for tile in tiles) or any(pull.batch for pull in pulls)
@@ -135,7 +137,7 @@ class Sweep:
             None if is_batched else self._needed(terms),
             tiles,
             tuple(pulls),
-            tuple(sliced),
+            (*sliced, *self.masks),
             tuple(folded),
             is_turned=self.is_turned,
             rescaled=tuple(rescaled),
@@ -182,8 +184,7 @@ class Sweep:
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = _unpoisoned(unit.table.body)
-            vital = [c for c in row_conditions(body, indices) if vanishes(body, const(0.0), c)]
-            live = self._mask(indices, all_of(vital)) if vital and not pull.term else None
+            live = None if pull.term else self._live(body, indices, is_swept=not is_own)
             results = self.context.program.results
             viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
             if (
@@ -202,25 +203,44 @@ class Sweep:
             pulls.append(Pull(result, name, operand, is_own, live, *form))
         return name
 
+    def _live(self, gradient: Node, rows: tuple[Index, ...], is_swept: bool) -> str | None:
+        """The mask of the rows in which it is not 0. A chunk can find its own from its tiles."""
+        early, late = (
+            [c for c in row_conditions(gradient, rows, way) if vanishes(gradient, const(0.0), c)]
+            for way in (True, False)
+        )
+        if not (late and is_swept):
+            return self._mask(rows, all_of(early)) if early else None
+        name = f"$live{len(self.cut.dims)}"
+        part = self._in_chunk(
+            Table("bool", self.dims, "set", rows, rows, all_of(early + late)), rows
+        )
+        self.cut.dims[name], self.masks[name] = self.dims, Result((_ROW,), part.body)
+        return name
+
     def _in_chunk(self, whole: Table, own: Places) -> Table:
         """The table, with the indices in its `own` rows replaced by the chunk's row."""
         places = self._places(own)
+        rows = tuple(substitute(place, places) for place in own)
 
         def is_in_the_row(node: Node) -> bool:
             is_across = isinstance(node, Scan) and node.index in places
-            return places.keys() <= node.free and not (is_across or isinstance(node, Tensor))
+            return places.keys() <= node.free and not (
+                is_across or isinstance(node, Tensor | Index)
+            )
 
         def read_chunk(node: Node) -> Node:
             match node:
                 case Load(tensor=Product() as product):
                     rest = product.across(self.side, node.subscripts)
                     return load(self._tile(product), self._oriented(_ROW, rest))
-                case Load(tensor=Table() as table) if {*own} <= {*node.subscripts}:
-                    return self._chunk_of(table, node.subscripts, own) or node
+                case Load(tensor=Table() as table) if {*rows} <= {*node.subscripts}:
+                    return self._chunk_of(table, node.subscripts, rows) or node
             return node
 
-        nodes = postorder(whole.children, is_in_the_row)
-        new = rewrite(whole.children, read_chunk, {n: n for n in nodes if not is_in_the_row(n)})
+        # Both at once: a fold that had the chunk's row beside its own might become a histogram.
+        rest = (n for n in postorder(whole.children, is_in_the_row) if not is_in_the_row(n))
+        new = rewrite(whole.children, read_chunk, {n: substitute(n, places) for n in rest})
         inside = all_of(
             in_range(places[index], index.size)
             if (index := solve(place))
@@ -229,8 +249,8 @@ class Sweep:
             if not (isinstance(place, Index) and place.size is dim)
         )
         nothing = identity("sum" if whole.op == "set" else whole.op, whole.kind)
-        body = select(inside, substitute(new[whole.body], places), nothing)
-        keys = tuple(substitute(new[key], places) for key in whole.keys)
+        body = select(inside, new[whole.body], nothing)
+        keys = tuple(new[key] for key in whole.keys)
         over = (_ROW, *(index for index in whole.over if index not in places))
         return Table(whole.kind, whole.dims, whole.op, over, keys, body)
 

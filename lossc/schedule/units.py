@@ -112,7 +112,7 @@ class Units:
         ]
         self.readers = Counter[str]()
         self._names: dict[Tensor, str] = {}
-        self._gradients: dict[tuple[Table, int], Unit] = {}
+        self._gradients: dict[tuple[Table, int, int], Unit] = {}
         self._along = [dict[Node, frozenset[Places]]() for _ in range(2)]
         self._cuts: list[set[Node]] = [set(), set()]
 
@@ -185,15 +185,18 @@ class Units:
 
     def _pull(self, name: str, pull: Product) -> None:
         side = int(pull.role != "left") if self.is_crosswise else self.main
-        if (pull.left, side) not in self._gradients:
+        # In a chain, an operand comes of an earlier pull from the same table.
+        earlier = (n for n in postorder([pull.right]) if isinstance(n, Product))
+        key = pull.left, side, sum(each.left is pull.left for each in earlier)
+        if key not in self._gradients:
             gradient = self._unit(f"$upstream{name}", pull.left, side)
             outer = self.outer_of(pull)
             own = outer.along(side, pull.left.keys)
             if gradient.places not in (None, own):
                 raise UnchunkableError
             gradient.places = own
-            self._gradients[pull.left, side] = self.units[gradient.name] = gradient
-        gradient = self.makers[name] = self._gradients[pull.left, side]
+            self._gradients[key] = self.units[gradient.name] = gradient
+        gradient = self.makers[name] = self._gradients[key]
         gradient.pulls[name] = pull
         gradient.needs += [self.name(operand) for operand in (pull.right, pull.own) if operand]
 

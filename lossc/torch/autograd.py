@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 from lossc.errors import InputError
 from lossc.runtime.arrays import Evaluator, Library
@@ -94,7 +95,18 @@ class Task:
     def prepare(self, request: Request, arrays: dict[str, torch.Tensor]) -> Call:
         return self.loss.prepare(self.library, request, arrays, self.options, {})
 
+    def traced(self, tensors: Tensors) -> Sequence[torch.Tensor] | None:
+        """For a tracer beneath a transform, which the loss's own entry had to pass by."""
+        if not _python_dispatch._is_in_torch_dispatch_mode:
+            return None
+        from lossc.torch.compiling import TRACING, is_traced
+
+        arguments = self.loss, self.request, self.named(tensors), self.options
+        return TRACING.evaluate(*arguments, {}) if is_traced(tensors) else None
+
     def run(self, tensors: Tensors) -> Sequence[torch.Tensor]:
+        if found := self.traced(tensors):
+            return found
         if self._run is None:
             call = self.prepare(self.request, self.named(tensors))
             self._run = call.evaluator(self.library, self.names)
@@ -288,7 +300,8 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def forward(task: Task, *tensors: torch.Tensor) -> Tensors:
         arrays = task.named(tensors)  # unwrapped, so of other shapes
-        return tuple(task.prepare(task.request, arrays).run(task.library, arrays, {}))
+        found = task.traced(tensors)
+        return tuple(found or task.prepare(task.request, arrays).run(task.library, arrays, {}))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
@@ -300,8 +313,9 @@ class _Transformable(torch.autograd.Function):
     def vmap(info: Any, dims: tuple[Any, ...], task: Task, *tensors: torch.Tensor) -> Any:
         def one(i: int) -> Sequence[torch.Tensor]:
             pairs = zip(tensors, dims[1:], strict=True)
-            own = (tensor if dim is None else tensor.select(dim, i) for tensor, dim in pairs)
-            return task.library.evaluate(task.loss, task.request, task.named(own), task.options, {})
+            own = tuple(tensor if dim is None else tensor.select(dim, i) for tensor, dim in pairs)
+            arguments = task.loss, task.request, task.named(own), task.options
+            return task.traced(own) or task.library.evaluate(*arguments, {})
 
         if not info.batch_size:
             return _of_no_elements(task, tensors, dims[1:]), (0,) * len(task.request.results)

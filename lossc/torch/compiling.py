@@ -94,7 +94,7 @@ class _Tracing(Library):
         return result
 
 
-_TRACING = _Tracing()
+TRACING = _Tracing()
 _in_eager_mode = torch.compiler.disable(LIBRARIES["torch"].evaluate)  # type: ignore[no-untyped-call]
 
 
@@ -107,7 +107,7 @@ def gather(arrays: dict[str, Any]) -> Library:
             arrays[name] = torch.ones((), dtype=real, device=tensors[0].device) * value
         elif not isinstance(value, torch.Tensor):
             arrays[name] = torch.as_tensor(value, device=tensors[0].device if tensors else "cpu")
-    return _TRACING
+    return TRACING
 
 
 def _unpack(
