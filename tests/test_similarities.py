@@ -64,6 +64,22 @@ def test_nothing_is_as_large_as_the_matrix(name, backend, monkeypatch):
         assert cells < N * N or (dims[0] == "$chunk" and dims not in tables)
 
 
+@pytest.mark.parametrize(("keys", "views", "last"), [(512, 2, "M"), (2, 512, "A"), (32, 32, "A")])
+def test_the_lanes_avoid_a_short_last_dimension(keys, views, last):
+    f = lossc.compile("""
+        loss f(q: float[N, D], k: float[M, A, D]):
+            s[i, j, a] = sum(q[i, d] * k[j, a, d] for d)
+            return logsumexp(max(s[i, j, a] for a) for j) - s[i, 0, 1]
+    """).f
+    torch.manual_seed(0)
+    q, k = (torch.randn(*shape, 16).double().requires_grad_() for shape in [[128], [keys, views]])
+    s = torch.einsum("id,jad->ija", q, k)
+    values = f(q, k), (s.amax(2).logsumexp(1) - s[:, 0, 1]).mean()
+    torch.testing.assert_close(*((v, torch.autograd.grad(v, (q, k))) for v in values))
+    stages = next(iter(f._calls.values())).built.stages
+    assert {stages.dims[tile.name][-1] for step in stages.steps for tile in step.tiles} == {last}
+
+
 def test_loops_refuse_a_budget_that_their_tables_exceed():
     f = lossc.compile(HEADER + "".join(f"    {line}\n" for line in CASES["filtered"][0])).f
     arguments = *np.ones((2, N, D)), np.ones((M, D)), [1, 3, 6], np.arange(N)

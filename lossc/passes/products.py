@@ -29,6 +29,7 @@ class Contraction:
     sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
     is_pairing: bool
     copies: Node = _ONE
+    trailing: Node | None = None
 
 
 class ProductFinder:
@@ -55,8 +56,9 @@ class ProductFinder:
             rest = [index for index in over if index not in inner]
             ways = recognise(inner, term, [*outer, *rest])
             if ways and ways[0].is_plain and function == "sum" and not rest:
-                return ways[0].read if self.takes_plain else None
-            if ways := [way for way in ways if way.is_optional]:
+                chosen = next(filter(self._takes, ways[1:]), ways[0])
+                return chosen.read if self.takes_plain else None
+            if ways := [way for way in ways if way.is_optional and not way.trailing]:
                 if not (taken := list(filter(self._takes, ways))):
                     return None
                 total = reduce("sum", rest, taken[0].read)
@@ -67,8 +69,10 @@ class ProductFinder:
     def _takes(self, found: Contraction) -> bool:
         name = "pairs of " * found.is_pairing + " x ".join(map(show, found.sizes))
         name += f" in {show(found.copies)} copies" * (found.copies is not _ONE)
+        name += f" with {show(found.trailing)} first" if found.trailing else ""
         sizes = tuple(map(to_formula, found.sizes))
-        self.sized[name] = SizedProduct(name, sizes, found.is_pairing, to_formula(found.copies))
+        limits = to_formula(found.copies), found.trailing and to_formula(found.trailing)
+        self.sized[name] = SizedProduct(name, sizes, found.is_pairing, *limits)
         return name in self.takes_sized
 
 
@@ -103,7 +107,11 @@ def _contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> 
         )
 
     if len(groups) == 2 and all(side.isdisjoint(cases) for side in sides):
-        return [between(groups[0], groups[1], cases)]
+        rows, (*others, last) = groups
+        ways = [between(rows, [*others, last], cases)]
+        if others:
+            ways.append(replace(between(rows, [last, *others], cases), trailing=last.size))
+        return ways
     if len(groups) == 3 and not cases:
         rest = [[other for other in groups if other is not third] for third in groups]
         return [between(a, b, third) for (a, b), third in zip(rest, groups, strict=True)]

@@ -77,6 +77,7 @@ class SizedProduct:
     sizes: tuple[Formula, ...]  # of one product's rows, columns and terms, and of the batch
     is_pairing: bool = False
     copies: Formula = 1  # of an operand, where a third side, such as a few masks, joins its rows
+    trailing: Formula = None  # the last of several columns' dimensions, which it moves to the front
     among: Formula = None  # for rows that labels pick, how many there are to pick from
 
 

@@ -18,6 +18,7 @@ _SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
 # Loops have lanes across one side's rows while those are short, and are then hard to beat, unless
 # both sides are one dimension.
 _FEWEST_PAIRED_TERMS, _FEWEST_SELF_PAIRED_TERMS = 112, 32
+_FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
 
@@ -45,5 +46,9 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
         shortest_side = _SHORTEST_PAIRED_SIDE
         least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
-    is_fewer = product.among is None or rows <= extent(product.among, call.values)
-    return is_thick and is_fewer and rows * columns * terms * batch >= least_work
+    if product.among is not None and rows > extent(product.among, call.values):
+        return False
+    if product.trailing is not None:
+        last = extent(product.trailing, call.values)
+        is_thick &= last < _FEWEST_LANES and last * last < columns
+    return is_thick and rows * columns * terms * batch >= least_work
