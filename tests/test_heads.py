@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import lossc
-from lossc.runtime import sized
 from lossc.runtime.formula import extent
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -53,18 +52,6 @@ PICKS = {
     "the last token": ("c[b, T - 1]", B * V),
     "both sides": ("sum(z[b, abs(at[b, 0]), some[k]] ** 2 for k)", B * K),
 }
-
-
-@pytest.fixture(autouse=True)
-def _of_any_size(monkeypatch):
-    for limit in (
-        "SHORTEST_SIDE",
-        "SHORTEST_SIDE_ON_GPU",
-        "FEWEST_TERMS",
-        "LEAST_WORK",
-        "LEAST_WORK_ON_GPU",
-    ):
-        monkeypatch.setattr(sized, f"_{limit}", 0)
 
 
 def arguments():

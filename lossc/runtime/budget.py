@@ -170,7 +170,9 @@ class Budget:
             if not (step.can_follow and self.heirs_among([steps[-1], step])):
                 break
             steps.append(step)
-        return steps
+        # Turns cut their chunks by samples, and so unlike a sweep that is alone.
+        is_unlike = self.stages.chunks_alike and len(steps) < len(self._sweeps())
+        return steps[:1] if is_unlike else steps
 
     def rows_in_turns(self, steps: Sequence[Stage]) -> int:
         """Their chunks exist together. The last one has the least room, as its results do too."""

@@ -54,8 +54,13 @@ class Call(Binding):
         self._in_loops = functools.cache(lambda: again(False, reads_early))
         self._early = None if reads_early else functools.cache(lambda: again(takes_sized, True))
         takes_pairings = library.has_values and self.device is None
-        sized = large_products(self, takes_pairings) if takes_sized and library.has_matmul else ()
+        large = large_products(self, takes_pairings) if library.has_matmul else []
+        sized = tuple(each.name for each in large if takes_sized or not each.replaces_loops)
         self.built = built = choose(self, provider, wanted, library.has_matmul, sized)
+        # Zero does not win in the library's products, and a call's size must not change its result.
+        self._checks_results = self.device is None and any(
+            each.replaces_loops and each.name in built.variant.products for each in large
+        )
         self._adapt_inputs()
         self._place_results(wanted, out)
         self.pipeline = None
@@ -151,8 +156,7 @@ class Call(Binding):
             arrays = self._operands(library, arrays)
         if self.pipeline:
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
-            # Zero does not win in the library's products, and a call's size must not change its result.
-            if self.built.variant.products and self.device is None:
+            if self._checks_results:
                 return library.if_finite(
                     results.values(),
                     lambda: self._finish(library, arrays, results, out),

@@ -19,47 +19,50 @@ def choose(
     is_first_order = len(request.pullbacks) < 2 and not request.has_hessian
     if call.signature.has_products and has_matmul and is_first_order:
         wanted = replace(wanted, chunks="rows")
-    if sized and is_first_order and (staged := _with_sized(call, provider, wanted, sized)):
-        return staged
-    built = provider.built(wanted, call.device)
-    if built.stages and request.pullbacks:
-        return _within_budget(call, provider, wanted, built)
-    if (
-        call.has_out
-        and call.device is None
-        and not built.stages
-        and not built.kernels[0].plan.checks_first
-    ):
+    large = _with_sized(call, provider, wanted, sized) if sized and is_first_order else None
+    budget = large and Budget(call, large, call.values)
+    if large and budget and not (budget.is_asked and budget.is_cramped):
+        return large
+    built = _built(call, provider, wanted)
+    if built.stages:
+        is_roomier = budget and budget.fewest_rows > Budget(call, built, call.values).fewest_rows
+        return large if large and is_roomier else built
+    if refusal := _refusal_of_the_budget(call, built):
+        if not large:
+            raise InputError(refusal)
+        return large
+    if call.has_out and call.device is None and not built.kernels[0].plan.checks_first:
         return provider.built(replace(wanted, checks_first=True), call.device)
-    is_chunked = built.stages or built.kernels[0].plan.needs_no_product
-    if names.BUDGET in call.values and call.signature.has_products and not is_chunked:
-        raise InputError(
-            "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
-            "second derivative, or reads the product across its rows)"
-        )
-    if names.BUDGET in call.values and call.signature.sized_products and not built.stages:
-        _check_tables(call, built)
     return built
 
 
-def _check_tables(call: Binding, built: Built) -> None:
-    budget, needed = call.values[names.BUDGET], table_bytes(built.kernels[0].plan, call.values)
-    if needed > budget:
-        raise InputError(f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}")
+def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
+    built = provider.built(wanted, call.device)
+    is_swept = built.stages and call.request.pullbacks
+    return _within_budget(call, provider, wanted, built) if is_swept else built
 
 
 def _with_sized(
     call: Binding, provider: Provider, wanted: Variant, sized: tuple[str, ...]
 ) -> Built | None:
-    """None where no sweep fits them, or the budget has no room for their operands."""
+    """None where no sweep fits them."""
     wanted = replace(wanted, products=sized, layout=replace(wanted.layout, sizes=()))
-    built = provider.built(wanted, call.device)
-    if built.stages and call.request.pullbacks:
-        built = _within_budget(call, provider, wanted, built)
-    if not (built.stages and built.variant.products):
+    built = _built(call, provider, wanted)
+    return built if built.stages and built.variant.products else None
+
+
+def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
+    budget, plan = call.values.get(names.BUDGET), loops.kernels[0].plan
+    if budget is None:
         return None
-    budget = Budget(call, built, call.values)
-    return None if budget.is_asked and budget.is_cramped else built
+    if call.signature.has_products and not plan.needs_no_product:
+        return (
+            "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
+            "second derivative, or reads the product across its rows)"
+        )
+    if call.signature.sized_products and (needed := table_bytes(plan, call.values)) > budget:
+        return f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}"
+    return None
 
 
 def _within_budget(call: Binding, provider: Provider, wanted: Variant, by_rows: Built) -> Built:

@@ -80,6 +80,11 @@ class SizedProduct:
     trailing: Formula = None  # the last of several columns' dimensions, which it moves to the front
     among: Formula = None  # for rows that labels pick, how many there are to pick from
 
+    @property
+    def replaces_loops(self) -> bool:
+        """False for another form of a product that the library takes in any case."""
+        return self.trailing is None and self.among is None
+
 
 @dataclass(frozen=True)
 class Gather:

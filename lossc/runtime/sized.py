@@ -1,4 +1,4 @@
-"""Says which of a call's sized products are computed sooner in tiles than in loops.
+"""Says which of a call's sized products are computed sooner in tiles than in loops, or in another form.
 
 The CPU's limits come from timings on two cores. A GPU's are estimates: loops take about as long
 over its least work as the host does to launch the stages.
@@ -23,15 +23,24 @@ _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, whic
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
 
 
-def large_products(call: Binding, takes_pairings: bool) -> tuple[str, ...]:
+def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
     known = (
         each
         for each in (() if call.shard else call.signature.sized_products)
         if takes_pairings or not each.is_pairing
         if None not in each.sizes and names_in(["mul", *each.sizes]) <= call.values.keys()
-        if extent(each.copies, call.values) <= _MOST_COPIES
     )
-    return tuple(each.name for each in known if _is_large(each, call))
+    return [each for each in known if _pays(each, call)]
+
+
+def _pays(product: SizedProduct, call: Binding) -> bool:
+    rows, columns = (extent(formula, call.values) for formula in product.sizes[:2])
+    if product.among is not None:
+        return rows <= extent(product.among, call.values)
+    if product.trailing is not None:
+        last = extent(product.trailing, call.values)
+        return last < _FEWEST_LANES and last * last < columns and _is_large(product, call)
+    return extent(product.copies, call.values) <= _MOST_COPIES and _is_large(product, call)
 
 
 def _is_large(product: SizedProduct, call: Binding) -> bool:
@@ -46,9 +55,4 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
         shortest_side = _SHORTEST_PAIRED_SIDE
         least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
-    if product.among is not None and rows > extent(product.among, call.values):
-        return False
-    if product.trailing is not None:
-        last = extent(product.trailing, call.values)
-        is_thick &= last < _FEWEST_LANES and last * last < columns
     return is_thick and rows * columns * terms * batch >= least_work
