@@ -64,7 +64,7 @@ class Assembly:
             ),
             "sorted": lambda program: find_orders(program, sorted_dims),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
-            "complemented": with_exact_complements,
+            "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program), sorted_dims),
             "chained": with_chained_products,

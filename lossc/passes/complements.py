@@ -5,17 +5,20 @@ That class's gradient would otherwise be a difference of two huge and nearly equ
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from lossc.ir.build import all_of, apply, const, in_range, select, unmask
 from lossc.ir.indexing import reduce, substitute
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Node, Reduce
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING
+from lossc.passes.stabilise import Rewrite
 
 _LEADS = -0.5  # a log-probability above it is its row's only peak
 
 
-def with_exact_complements(program: Program) -> Program:
+def with_exact_complements(program: Program, note: Callable[[Rewrite], None]) -> Program:
     exact: dict[Node, Node] = {}  # the other spelling of each node that has one
 
     def visit(node: Node) -> Node:
@@ -24,7 +27,9 @@ def with_exact_complements(program: Program) -> Program:
         if found := _from_the_others(node):
             exact[node] = found
         elif (steep := _steep_argument(node)) in exact:
-            return apply(node.op, *(exact[arg] if arg is steep else arg for arg in node.args))
+            found = apply(node.op, *(exact[arg] if arg is steep else arg for arg in node.args))
+            note(Rewrite("1 - softmax is the others' sum where a class leads", node, found))
+            return found
         elif not exact.keys().isdisjoint(node.args):
             exact[node] = apply(node.op, *(exact.get(arg, arg) for arg in node.args))
         return node

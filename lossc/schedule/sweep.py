@@ -7,40 +7,32 @@ from dataclasses import dataclass, field, replace
 
 from lossc.ir.build import (
     all_of,
-    apply,
     const,
     extent,
     identity,
-    in_range,
     product,
-    select,
-    unravel,
 )
 from lossc.ir.conditions import row_conditions, vanishes
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
-from lossc.ir.linear import solve
 from lossc.ir.nodes import (
     Apply,
     Index,
     Input,
-    Load,
     Node,
     Product,
     Reduce,
     Scan,
-    Symbol,
     Table,
-    Tensor,
     postorder,
 )
 from lossc.ir.peaks import peak_and_sums, terms_under
-from lossc.ir.program import PairKernel, Program, Result, rewrite
+from lossc.ir.program import PairKernel, Program, Result
 from lossc.passes.formulas import to_formula
-from lossc.runtime.stages import CHUNK, ROWS, Pull, Stage, Tile
+from lossc.runtime.stages import Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
+from lossc.schedule.chunk import ROW, Chunk, with_cells
 from lossc.schedule.units import Places, UnchunkableError, Unit, Units
 
-_ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
 _NAN = const(float("nan"))
 
 
@@ -84,7 +76,7 @@ class Sweep:
     def __init__(self, context: Context, units: list[Unit], dims: tuple[Node, ...]) -> None:
         self.context, self.cut, self.units, self.dims = context, context.cut, units, dims
         self.side = units[0].side
-        self.positions = unravel(load(Input("int", (_ROW.size,), ROWS), [_ROW]), self.dims)
+        self.chunk = Chunk(dims, self._read_tile)
         self.tiles: dict[Product, Tile] = {}
         self.masks: dict[str, Result] = {}  # of the chunk's rows
         # Across the main side, that side's statistics would otherwise differ in every lane.
@@ -101,15 +93,15 @@ class Sweep:
         sliced, folded, rescaled = [], [], []
         for unit in self.units:
             name, whole, own = unit.name, unit.table, unit.places or ()
-            part = self._in_chunk(whole, own)
+            part = self.chunk.part_of(whole, own)
             op = "sum" if whole.op == "set" else whole.op
             terms.append((part.body, identity(op, whole.kind)))
             is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
             if unit.pulls or is_sliced:
                 kept = [i for i, key in enumerate(whole.keys) if key not in own]
-                keys = self._oriented(_ROW, (part.keys[i] for i in kept))
-                dims = self._oriented(_ROW.size, (whole.dims[i] for i in kept))
-                part = _with_cells(part, dims, keys)
+                keys = self._oriented(ROW, (part.keys[i] for i in kept))
+                dims = self._oriented(ROW.size, (whole.dims[i] for i in kept))
+                part = with_cells(part, dims, keys)
             if unit.pulls:
                 name = self._gradient(unit, pulls)
             elif is_sliced:
@@ -158,6 +150,9 @@ class Sweep:
             layout = Layout((pulls[0].gradient, len(results[pulls[0].gradient].dims) - 1))
         return step, Program(results, {}, self.context.program.names), layout
 
+    def _read_tile(self, product: Product, subscripts: Places) -> Node:
+        return load(self._tile(product), self._oriented(ROW, product.across(self.side, subscripts)))
+
     def _tile(self, product: Product) -> Input:
         context, other = self.context, product.across(self.side, product.dims)
         if product not in self.tiles:
@@ -169,8 +164,8 @@ class Sweep:
             form = product.batch, product.inner, context.pair_kernel(product, self.side, own)
             tile = Tile(f"$tile{len(self.cut.dims)}", own, opposite, dtype, *form)
             self.tiles[product], context.dtypes[tile.name] = tile, dtype
-            self.cut.dims[tile.name] = (_ROW.size, *other)
-        return Input("float", self._oriented(_ROW.size, other), self.tiles[product].name)
+            self.cut.dims[tile.name] = (ROW.size, *other)
+        return Input("float", self._oriented(ROW.size, other), self.tiles[product].name)
 
     def _gradient(self, unit: Unit, pulls: list[Pull]) -> str:
         """Names a product's gradient after the tile, whose memory it may take over."""
@@ -178,7 +173,7 @@ class Sweep:
         tile = self._tile(outer) if outer in unit.products else None
         name = gradient_name(len(pulls), tile.name) if tile else unit.name
         self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")
-        self.cut.dims[name] = (_ROW.size, *outer.across(self.side, outer.dims))
+        self.cut.dims[name] = (ROW.size, *outer.across(self.side, outer.dims))
         for result, pull in unit.pulls.items():
             is_own = (pull.role == "left") == (self.side == 0)
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
@@ -212,74 +207,15 @@ class Sweep:
         if not (late and is_swept):
             return self._mask(rows, all_of(early)) if early else None
         name = f"$live{len(self.cut.dims)}"
-        part = self._in_chunk(
-            Table("bool", self.dims, "set", rows, rows, all_of(early + late)), rows
-        )
-        self.cut.dims[name], self.masks[name] = self.dims, Result((_ROW,), part.body)
+        whole = Table("bool", self.dims, "set", rows, rows, all_of(early + late))
+        part = self.chunk.part_of(whole, rows)
+        self.cut.dims[name], self.masks[name] = self.dims, Result((ROW,), part.body)
         return name
-
-    def _in_chunk(self, whole: Table, own: Places) -> Table:
-        """The table, with the indices in its `own` rows replaced by the chunk's row."""
-        places = self._places(own)
-        rows = tuple(substitute(place, places) for place in own)
-
-        def is_in_the_row(node: Node) -> bool:
-            is_across = isinstance(node, Scan) and node.index in places
-            return places.keys() <= node.free and not (
-                is_across or isinstance(node, Tensor | Index)
-            )
-
-        def read_chunk(node: Node) -> Node:
-            match node:
-                case Load(tensor=Product() as product):
-                    rest = product.across(self.side, node.subscripts)
-                    return load(self._tile(product), self._oriented(_ROW, rest))
-                case Load(tensor=Table() as table) if {*rows} <= {*node.subscripts}:
-                    return self._chunk_of(table, node.subscripts, rows) or node
-            return node
-
-        # Both at once: a fold that had the chunk's row beside its own might become a histogram.
-        rest = (n for n in postorder(whole.children, is_in_the_row) if not is_in_the_row(n))
-        new = rewrite(whole.children, read_chunk, {n: substitute(n, places) for n in rest})
-        inside = all_of(
-            in_range(places[index], index.size)
-            if (index := solve(place))
-            else apply("eq", place, at)
-            for place, at, dim in zip(own, self.positions, self.dims, strict=True)
-            if not (isinstance(place, Index) and place.size is dim)
-        )
-        nothing = identity("sum" if whole.op == "set" else whole.op, whole.kind)
-        body = select(inside, new[whole.body], nothing)
-        keys = tuple(new[key] for key in whole.keys)
-        over = (_ROW, *(index for index in whole.over if index not in places))
-        return Table(whole.kind, whole.dims, whole.op, over, keys, body)
-
-    def _chunk_of(self, table: Table, subscripts: Places, own: Places) -> Node | None:
-        """A read of just the chunk's rows of a table, if each of its terms belongs to one row."""
-        axes = [subscripts.index(place) for place in own]
-        keys, dims = (tuple(items[i] for i in axes) for items in (table.keys, table.dims))
-        if dims != self.dims or len(self._places(keys)) < len(axes):
-            return None
-        part, others = self._in_chunk(table, keys), set(range(len(subscripts))).difference(axes)
-        dims, keys, cell = (
-            (first, *(items[i] for i in sorted(others)))
-            for first, items in ((_ROW.size, table.dims), (_ROW, part.keys), (_ROW, subscripts))
-        )
-        return load(_with_cells(part, dims, keys), cell)
-
-    def _places(self, own: Places) -> dict[Index, Node]:
-        """Each swept index in terms of the chunk's row."""
-        places = {}
-        for place, position in zip(own, self.positions, strict=True):
-            index = solve(place)
-            if index:
-                places[index] = apply("sub", position, apply("sub", place, index))
-        return places
 
     def _needed(self, terms: list[tuple[Node, Node]]) -> str | None:
         """The mask of the rows without which every unit stays as it is."""
         for unit in self.units:
-            places = self._places(unit.places or ())
+            places = self.chunk.places(unit.places or ())
             if tuple(places) != unit.places or tuple(i.size for i in places) != self.dims:
                 continue
             vital = [
@@ -320,7 +256,3 @@ def _sums_under(peaks: Table, is_sliced: bool) -> list[Result]:
     return [
         whole_result(Table("float", peaks.dims, "sum", peaks.over, peaks.keys, t)) for t in terms
     ]
-
-
-def _with_cells(part: Table, dims: tuple[Node, ...], keys: tuple[Node, ...]) -> Table:
-    return Table(part.kind, dims, part.op, part.over, keys, part.body)
