@@ -1,5 +1,8 @@
 """Matrices of similarities in other forms than the plain one, against PyTorch."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 import torch
@@ -86,6 +89,32 @@ def test_loops_refuse_a_budget_that_their_tables_exceed():
     with pytest.raises(lossc.InputError, match="'memory_budget' is 9,000 bytes, but this call"):
         f.value_and_grad(*arguments, memory_budget=9000)
     assert f.value_and_grad(*arguments, memory_budget=10**6)[0] == pytest.approx(np.log(N))
+
+
+def test_a_second_try_never_breaks_a_budget_that_the_chunks_keep(monkeypatch):
+    monkeypatch.setattr(sized, "_is_large", lambda *_: True)
+    f = lossc.compile(HEADER + "".join(f"    {line}\n" for line in CASES["filtered"][0])).f
+    q, k = np.ones((2, N, D), "f")
+    rest = k, np.ones((M, D), "f"), np.int32([1, 3, 6]), np.arange(N, dtype="int32")
+    step = functools.partial(f.value_and_grad, memory_budget=30000)
+    assert jax.jit(step)(q, *rest)[0] == pytest.approx(np.log(N))
+    q[3] = np.nan
+    assert np.isnan(step(q, *rest)[0])
+
+
+def test_a_chained_product_can_be_the_result(backend):
+    f = lossc.compile(f"""
+        op f(q: float[N, D], k: float[M, D]):
+            {SCORE}
+            o[i, d] = sum(tanh(s[i, j]) * k[j, d] for j)
+            output o
+            return o[i, d]
+    """).f
+    q, k = np.split(np.random.default_rng(0).normal(size=(N, D)), [9])
+    wanted = np.tanh(q @ k.T) @ k
+    assert_close(backend(f, np.asfortranarray(q), k, outputs="o"), (wanted, {"o": wanted}))
+    slope = (k.sum(1) / np.cosh(q @ k.T) ** 2) @ k
+    assert_close(backend(f.value_and_grad, q, k), (wanted, slope))
 
 
 def test_a_padded_pair_leaves_no_trace(backend):

@@ -203,3 +203,12 @@ def test_a_scan_that_is_read_at_a_label_takes_no_table(fold, running, backend, u
     assert_close(backend(f.value_and_grad, x, y), wanted)
     (call,) = f._calls.values()
     assert all(len(table.dims) < 2 for table in call.built.kernels[0].plan.temporaries)
+
+
+def test_a_scan_at_a_label_equals_the_same_entry_read_otherwise():
+    f = lossc.compile("""
+        op f(x: float[B, T], y: int[B]):
+            s[b, t in T] = sum(x[b, k] for k if k <= t)
+            return s[b, T - 1] - s[b, y[b]]
+    """).f
+    assert not f(np.random.default_rng(0).random((200, 100), "f"), np.full(200, 99)).any()

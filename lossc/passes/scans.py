@@ -5,7 +5,7 @@ It runs after `stabilise`, which must see a sum's weights as they are written.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lossc.ir.build import (
@@ -32,20 +32,25 @@ _MOST_FACTORS = 32  # a product shares its parts, and so may be vast when it is 
 
 
 def find_scans(program: Program) -> Program:
-    compared = compared_sums(program)
-    return program.rewrite(lambda node: _up_to_a_label(node, compared) or as_scan(node), compared)
+    program = program.rewrite(as_scan, compared_sums(program))
+    nodes = list(postorder(program.roots))
+    scans = [node for node in nodes if isinstance(node, Scan)]
+    readers = [node for node in nodes if any(running in node.children for running in scans)]
+    reads = [node for node in nodes if any(reader in node.children for reader in readers)]
+    # A fold rounds differently from a scan, so nothing else may read this one or its like.
+    if len(scans) == len(readers) == len(reads) == 1 and (found := _up_to_a_label(reads[0])):
+        return program.rewrite(lambda node: found if node is reads[0] else node)
+    return program
 
 
-def _up_to_a_label(read: Node, compared: Container[Node]) -> Node | None:
+def _up_to_a_label(read: Node) -> Node | None:
     """A scan that is read once in each row is a plain fold, and needs no table."""
     match read:
         case Load(tensor=Table(op="set", body=Scan(op="sum" | "max" | "min") as running) as stored):
             places = dict(zip(stored.over, read.subscripts, strict=True))
             last, (body,) = places.pop(running.index), running.args
             is_once = all(isinstance(place, Index) for place in places.values())
-            if running in compared or not (
-                is_once and last.free and last.free <= {*places.values()}
-            ):
+            if not (is_once and last.free and last.free <= {*places.values()}):
                 return None
             (index,) = fresh_indices([running.index.size], read.free)
             ends = (last, index) if running.reverse else (index, last)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -17,6 +17,7 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
+from lossc.runtime.budget import table_bytes
 from lossc.runtime.choice import choose
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Provider, picker
@@ -29,6 +30,19 @@ from lossc.runtime.variant import Request, Variant
 
 if TYPE_CHECKING:
     from lossc.runtime.cuda import BoundCuda
+
+
+_MOST_BYTES_TO_TRY_AGAIN = 2**30
+
+
+def _if_affordable(in_loops: Callable[[], Call]) -> Call | None:
+    """A step that has diverged should give its NaN, and not run out of memory."""
+    try:
+        call = in_loops()
+    except InputError:  # loops cannot keep the budget
+        return None
+    size = 0 if call.pipeline else table_bytes(call.bound.plan, call.values)
+    return call if size <= _MOST_BYTES_TO_TRY_AGAIN else None
 
 
 class Call(Binding):
@@ -51,7 +65,7 @@ class Call(Binding):
             layout = replace(wanted.layout, patched=(), sorted_dims=())
             wanted = replace(wanted, layout=layout, reads_early=True)
         again = functools.partial(Call, signature, provider, library, request, views, options, out)
-        self._in_loops = functools.cache(lambda: again(False, reads_early))
+        self._in_loops = functools.cache(lambda: _if_affordable(lambda: again(False, reads_early)))
         self._early = None if reads_early else functools.cache(lambda: again(takes_sized, True))
         takes_pairings = library.has_values and self.device is None
         large = large_products(self, takes_pairings) if library.has_matmul else []
@@ -157,11 +171,13 @@ class Call(Binding):
         if self.pipeline:
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
             if self._checks_results:
-                return library.if_finite(
-                    results.values(),
-                    lambda: self._finish(library, arrays, results, out),
-                    lambda: self._in_loops().run(library, given, out, rounds),
-                )
+                keep = functools.partial(self._finish, library, arrays, results, out)
+
+                def try_again() -> list[Any]:
+                    loops = self._in_loops()
+                    return loops.run(library, given, out, rounds) if loops else keep()
+
+                return library.if_finite(results.values(), keep, try_again)
         else:
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
             if witnesses:
@@ -171,6 +187,7 @@ class Call(Binding):
     def _finish(
         self, library: Library, arrays: dict[str, Any], results: dict[str, Any], out: dict[str, Any]
     ) -> list[Any]:
+        results = dict(results)  # JAX traces both ways from the same ones
         # Last of all, since a result may be a view of one of these.
         for name in (name for name in out if self.pipeline and name not in self.finishing):
             results[name] = library.algebra().assign(out[name], ..., results[name])

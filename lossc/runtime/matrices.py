@@ -65,11 +65,12 @@ def transposed_gradients(binding: Binding, stages: Stages) -> set[str]:
 
 
 def _gradients(binding: Binding, stages: Stages) -> Iterator[tuple[Pull, Placed, list[int]]]:
-    """The results that a product writes, each with its dimensions in the product's order."""
+    """The gradients that a product writes, each with its dimensions in the product's order."""
     pulls = {pull.name: pull for step in stages.steps for pull in step.pulls}
     for name in binding.request.results:
         source, order = _traced(stages, name)
-        if source in pulls and stages.dtypes[source] == stages.dtypes[name]:
+        is_pulled = name.startswith("$grad") and source in pulls
+        if is_pulled and stages.dtypes[source] == stages.dtypes[name]:
             gradient_of = binding.placed[name.partition(":")[2]]
             yield pulls[source], gradient_of, sorted(range(len(order)), key=order.__getitem__)
 
