@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import lossc
+from lossc import compiler
+from lossc.tools import explain, variants
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -56,3 +58,11 @@ def test_a_term_that_its_sum_lacks_does_not_lead_it(whole):
     """).f
     found = f([[1, -99, -99], [1, 0.9, -99]], [1, 1])
     assert found[1] == pytest.approx(np.log(-np.expm1(-0.1)))
+
+
+@pytest.mark.parametrize("target", ["c", "cuda"])
+def test_it_takes_no_more_passes_than_a_cross_entropy(target):
+    f = lossc.compile(SPEC.format(FORMULAS[0])).f
+    variant = variants.variant(f.signature, variants.Wish(target))
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert max(explain.summarise(kernel).row_passes for kernel in schedule.kernels) == 3

@@ -53,6 +53,8 @@ class _Expander:
                     Table("float", whole.dims, "set", whole.over, whole.keys, p) for p in parts
                 )
                 return self._log_sum(*(load(each, node.subscripts) for each in tables))
+        if isinstance(node, Reduce) and (found := _scaled_rest(node)):
+            return found
         if isinstance(node, Scan) and node.op == "peak" and not node.exclusive:
             return _running_peak(node)
         if not isinstance(node, Apply):
@@ -191,6 +193,22 @@ def _regrouped(scale: Node, other: Node) -> Node | None:
         case Apply(op="times", args=(Apply(op="exp_nonpositive") as term, share)):
             if scale.free <= share.free < term.free:
                 return apply("mul", term, apply("mul", scale, share))
+    return None
+
+
+def _scaled_rest(fold: Reduce) -> Node | None:
+    """A sum of a softmax without its peak is a multiple of the sum that its logsumexp takes anyway."""
+    match fold.op, fold.body:
+        case "sum", Apply(
+            op="select",
+            args=(Apply(op="eq") as test, Const(value=0), Apply(op="mul" | "times") as term)
+            | (Apply(op="ne") as test, Apply(op="mul" | "times") as term, Const(value=0)),
+        ):
+            (below, scale), (own, peak) = term.args, test.args
+            whole, others, _ = peak_and_sums(fold.over, own)
+            is_own = peak is whole and below is _exp(apply("sub", own, peak))
+            if is_own and scale.free.isdisjoint(fold.over):
+                return apply(term.op, others, scale)
     return None
 
 
