@@ -14,27 +14,25 @@ def with_chained_products(program: Program) -> Program:
     return program.rewrite(_as_pull)
 
 
-def _is_outer(node: Node) -> bool:
-    return isinstance(node, Product) and node.role == "outer" and not node.term
-
-
-def _as_pull(second: Node) -> Node:
-    if not (isinstance(second, Product) and _is_outer(second)):
-        return second
-    for read in postorder([second.left.body], lambda node: isinstance(node, Apply)):
-        first = (
-            read.tensor if isinstance(read, Load) and read.subscripts == second.left.keys else None
-        )
-        if not (isinstance(first, Product) and _is_outer(first)):
-            continue
-        shapes = second.left.dims, second.dims, second.batch
-        if shapes == (first.dims, first.left.dims, first.batch) and (
-            len(first.across(0, first.dims)) == second.inner
-        ):
-            old, batch, inner = second.right, second.batch, second.inner
+def _as_pull(node: Node) -> Node:
+    match node:
+        case Product(role="outer", term=None) if first := _summed_back(node):
+            old, batch, inner = node.right, node.batch, node.inner
             keys = *old.over[:batch], *old.over[-inner:], *old.over[batch:-inner]
             turned = table("set", [key.size for key in keys], keys, keys, old.body)
             return Product(
-                "float", second.dims, "left", second.left, turned, batch, first.inner, None, None
+                "float", node.dims, "left", node.left, turned, batch, first.inner, None, None
             )
-    return second
+    return node
+
+
+def _summed_back(second: Product) -> Product | None:
+    """The product whose columns this one sums over, to the shape of that one's left operand."""
+    shapes = second.left.dims, second.dims, second.batch, second.inner
+    for read in postorder([second.left.body], lambda node: isinstance(node, Apply)):
+        match read:
+            case Load(tensor=Product(role="outer", term=None) as first):
+                own = first.dims, first.left.dims, first.batch, len(first.across(0, first.dims))
+                if own == shapes and read.subscripts == second.left.keys:
+                    return first
+    return None

@@ -59,8 +59,9 @@ class Budget:
         self.uneven = uneven_operands(binding, self.stages)
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
-        self._plans = [kernel.plan for kernel in built.kernels[: len(self.stages.steps)]]
-        tables = max(table_bytes(plan, sizes) for plan in self._plans)
+        plans = [kernel.plan for kernel in built.kernels[: len(self.stages.steps)]]
+        self._row_tables = [table_bytes(plan, sizes, of_a_row=True) for plan in plans]
+        tables = max(table_bytes(plan, sizes) for plan in plans)
         self.fixed = copied + sum(map(self._bytes, whole)) + self._folding_bytes() + tables
         self.is_asked = asked is not None
         self._is_on_host = is_on_host = built.variant.target == "c"
@@ -104,7 +105,7 @@ class Budget:
         return (
             sum(map(self._bytes, self.buffers(step)))
             + (sum(widths) + slices) * ITEM_BYTES[self.real]
-            + table_bytes(self._plans[self.stages.steps.index(step)], self._sizes, of_a_row=True)
+            + self._row_tables[self.stages.steps.index(step)]
             + 8
         )
 

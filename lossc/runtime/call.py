@@ -187,10 +187,11 @@ class Call(Binding):
     def _finish(
         self, library: Library, arrays: dict[str, Any], results: dict[str, Any], out: dict[str, Any]
     ) -> list[Any]:
-        results = dict(results)  # JAX traces both ways from the same ones
-        # Last of all, since a result may be a view of one of these.
-        for name in (name for name in out if self.pipeline and name not in self.finishing):
-            results[name] = library.algebra().assign(out[name], ..., results[name])
+        if self.pipeline:
+            results = dict(results)  # JAX traces both ways from the same ones
+            for name, array in out.items():  # last of all, since a result may be a view of one
+                if name not in self.finishing:
+                    results[name] = library.algebra().assign(array, ..., results[name])
         partial = partial_gradients(self, arrays[self.lead])
         for name, view in self.finishing.items():
             total = library.sum_to(results[name], view.shape)

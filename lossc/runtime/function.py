@@ -108,7 +108,8 @@ class Loss:
         return call
 
     def _invoke(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        torch, values = sys.modules.get("torch"), args + tuple(kwargs.values()) if kwargs else args
+        values = args + tuple(kwargs.values()) if kwargs else args
+        torch = sys.modules.get("torch")
         if torch is not None and (
             torch.compiler.is_compiling()
             or torch._C._is_tracing()

@@ -172,7 +172,7 @@ def _recompute(
     tensors = (*saved, *(g for g in upstream if g is not None))
     if len(tensors) == len(saved):
         return (None,) * (len(needs) + 1)
-    if any(map(_is_vectorised, tensors)):
+    if any(map(_is_vectorised, tensors[len(saved) :])):
         raise InputError(
             "a backward pass cannot take `is_grads_batched=True` or `vectorize=True`: "
             "use torch.func.jacrev or torch.func.vmap"
