@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from lossc.errors import InputError
@@ -27,6 +27,7 @@ from lossc.schedule.loops import Schedule
 from lossc.schedule.plan import schedule
 from lossc.schedule.staging import stage
 from lossc.schedule.units import UnchunkableError
+from lossc.schedule.untangle import with_stored_products
 
 # Nodes are interned and the parser has state, so one thread compiles at a time.
 _LOCK = threading.RLock()
@@ -62,16 +63,28 @@ def _parsed(text: str, file: str, imports: tuple[tuple[str, str], ...]) -> Modul
     return _load(text, file, dict(imports).__getitem__)[0]
 
 
-def assemble(spec: Spec, signature: Signature, variant: Variant) -> Assembly:
+def assemble(
+    spec: Spec, signature: Signature, variant: Variant, parts_reads: bool = False
+) -> Assembly:
     with _LOCK:
         try:
-            return Assembly(module_of(spec).names[signature.name], signature, variant)
+            return Assembly(module_of(spec).names[signature.name], signature, variant, parts_reads)
         except NotImplementedError as error:
             raise InputError(f"{signature.name} has no derivative of this order: {error}") from None
 
 
 def _has_products(program: Program) -> bool:
     return any(map(has_product, program.roots))
+
+
+def _spellings(spec: Spec, signature: Signature, assembly: Assembly) -> Iterator[Program]:
+    """The program itself, and then those that cost more products or more memory."""
+    yield assembly.program
+    if not assembly.variant.shard:
+        parted = assemble(spec, signature, assembly.variant, parts_reads=True).program
+        if parted.roots != assembly.program.roots:
+            yield parted
+        yield from with_stored_products(assembly.program)
 
 
 def lower(
@@ -85,15 +98,19 @@ def lower(
             return lower(spec, signature, replace(variant, products=()))
         if not (variant.shard or _has_products(program)):
             return [schedule(program, variant)], None
-        try:
-            stages, programs, pairings = stage(program, variant)
-        except UnchunkableError:
-            fewer = (
-                replace(variant, products=()) if variant.products else replace(variant, chunks="")
+        for spelling in _spellings(spec, signature, assembly):
+            try:
+                stages, programs, pairings = stage(spelling, variant)
+            except UnchunkableError:
+                continue
+            programs += [pair_program(kernel, variant) for kernel in pairings]
+            is_unusual = spelling is not program or len(variant.request.pullbacks) > 1
+            replaces_loops = is_unusual and not variant.shard
+            return [schedule(*each) for each in programs], replace(
+                stages, replaces_loops=replaces_loops
             )
-            return lower(spec, signature, fewer)
-        programs += [pair_program(kernel, variant) for kernel in pairings]
-        return [schedule(*each) for each in programs], stages
+        fewer = replace(variant, products=()) if variant.products else replace(variant, chunks="")
+        return lower(spec, signature, fewer)
 
 
 def generate(

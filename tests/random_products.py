@@ -7,7 +7,7 @@ loss f(x: float[N, D], y: float[N, D], t: int[N]):
     z[n, m] = sum(x[n, k] * y[m, k] for k)
     s[n] = mean(cos(x[n, k]) for k)
 """
-ENTRIES = ["z[n, m]", "z[m, n]"]
+ENTRIES = 3 * ["z[n, m]", "z[m, n]"] + ["z[t[n], m]", "z[m, (n + 1) % N]", "z[t[m], n]"]
 OTHERS = [
     "z[n, n]", "z[n, t[n]]", "z[t[n], n]", "z[m, m]", "s[n]", "s[m]", "0.1", "z[0, m]", "z[n, 0]",
 ]  # fmt: skip

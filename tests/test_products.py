@@ -347,14 +347,13 @@ def test_a_budget_too_small_for_one_row():
     )
 
 
-def test_bad_labels_no_rows_and_a_product_that_cannot_be_chunked(backend):
+def test_bad_labels_no_rows_and_a_hessian_that_cannot_be_chunked(backend):
     hidden, weight, target = head(np.float64, 9)
     backend.agrees(
         losses.linear_cross_entropy, hidden[:0], weight, target[:0], wrt=("hidden", "weight")
     )
-    backend.agrees(OWN.crossed, hidden, hidden[::-1].copy())
     with pytest.raises(lossc.InputError, match="'memory_budget' cannot be kept"):
-        backend(OWN.crossed, hidden, hidden, memory_budget=10**6)
+        backend(OWN.crossed.grad_and_hessian, hidden, hidden, memory_budget=10**6)
     target[4] = 500
     with pytest.raises(lossc.InputError, match=r"target\[4\] is 500"):
         backend(losses.linear_cross_entropy, hidden, weight, target)

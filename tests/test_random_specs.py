@@ -87,7 +87,7 @@ def test_random_spec_over_a_product(seed, unoptimised):
     f, wrt = lossc.compile(text).f, ("x", "y")
     try:
         value, gradients = f.value_and_grad(*arrays, wrt=wrt, memory_budget=budget)
-    except lossc.InputError:  # it takes plain loops, which refuse a budget
+    except lossc.InputError:  # it holds a table of the product's size
         value, gradients = f.value_and_grad(*arrays, wrt=wrt)
     wanted = Reference.of(f).value_and_grad(*arrays, wrt=wrt)
     for ours, theirs in zip((value, *gradients), (wanted[0], *wanted[1]), strict=True):

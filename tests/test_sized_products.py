@@ -162,9 +162,9 @@ def test_a_quadratic_form_holds_a_product(cpu, multiplied):
     assert set(multiplied) == {x.shape, form.shape}
 
 
-def test_a_batch_that_no_sweep_fits_takes_loops(cpu, multiplied):
+def test_a_batch_that_is_read_with_its_transpose_takes_two_products(cpu, multiplied):
     cpu.agrees(OWN.crossed, *np.random.default_rng(0).normal(size=(2, 8, 64, 64)))
-    assert not multiplied
+    assert multiplied == 4 * [(8, 64, 64)]
 
 
 def test_a_package_has_both_ways_without_a_compiler(tmp_path, monkeypatch, multiplied):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from lossc.ir.indexing import rebuild
 from lossc.ir.nodes import Index, Node, postorder
@@ -47,6 +48,9 @@ class Program:
         results = [*self.results.values(), *self.checks.values()]
         patches = (patch for some in self.patches.values() for patch in some)
         return [*(result.node for result in results), *self.corrections.values(), *patches]
+
+    def replaced(self, new: Mapping[Any, Node]) -> Program:
+        return self.rewrite(lambda node: new.get(node, node))
 
     def rewrite(self, rule: Callable[[Node], Node], frozen: Iterable[Node] = ()) -> Program:
         new = rewrite(self.roots, rule, {node: node for node in frozen})

@@ -11,6 +11,7 @@ from lossc.ir.indexing import load
 from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, postorder
 from lossc.ir.program import Fault, Program, Result
 from lossc.ir.verify import verify
+from lossc.passes.apart import with_reads_apart
 from lossc.passes.chains import with_chained_products
 from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.complements import with_exact_complements
@@ -41,7 +42,9 @@ _GUESS = "$guess"
 class Assembly:
     """One variant's program after each stage."""
 
-    def __init__(self, entry: Entry, signature: Signature, variant: Variant) -> None:
+    def __init__(
+        self, entry: Entry, signature: Signature, variant: Variant, parts_reads: bool = False
+    ) -> None:
         self.variant, self.request = variant, variant.request
         self.dtypes = dict(variant.dtypes)
         self.wanted = {*self.request.results, *(n for p in self.request.pullbacks for n in p.of)}
@@ -62,6 +65,7 @@ class Assembly:
             "picked": lambda program: with_picked_operands(
                 program, lambda p: p.name in variant.products
             ),
+            "parted": with_reads_apart if parts_reads else lambda program: program,
             "sorted": lambda program: find_orders(program, sorted_dims),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),

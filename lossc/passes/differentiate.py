@@ -127,7 +127,7 @@ class Backward:
                 self._add(node.body, self._gather(node, adjoint), frozenset(node.over))
             case Product(role="outer"):
                 self._pull(node, adjoint)
-            case Product(role="left"):
+            case Product():
                 self._unchain(node, adjoint)
 
     def _pull(self, node: Product, adjoint: Node) -> None:
@@ -142,19 +142,20 @@ class Backward:
             self._add(own, share, frozenset())
 
     def _unchain(self, node: Product, adjoint: Node) -> None:
-        """For a product that `passes/chains.py` made, of a `wide` table and an operand."""
+        """For a `wide` table times an operand: an earlier gradient, or from `passes/chains.py`."""
+        assert node.term is None  # a pairing is in loops for a second derivative
         wide, cell, entry = node.left, self._cell(node), self._cell(node.left)
+        side = int(node.role == "right")
         gradient = Table("float", node.dims, "set", cell, cell, adjoint)
-        outer = Product(
-            "float", wide.dims, "outer", gradient, node.right, node.batch, node.inner, None, None
-        )
-        rows = cell[: -node.inner]  # the same indices as the entry's first
-        live = _live(adjoint, list(rows))
+        operands = (node.right, gradient) if side else (gradient, node.right)
+        outer = Product("float", wide.dims, "outer", *operands, node.batch, node.inner, None, None)
+        rows = cell[: -node.inner]
+        places = dict(zip(rows, outer.along(side, entry), strict=True))
+        live = substitute(_live(adjoint, list(rows)), places)
         self._add(wide, mask(live, load(outer, entry)), frozenset())
         kept = Table("float", wide.dims, "set", entry, entry, mask(live, wide.body))
-        self._add(
-            node.right, load(outer.pulled("right", kept), self._cell(node.right)), frozenset()
-        )
+        opposite = outer.pulled("left" if side else "right", kept)
+        self._add(node.right, load(opposite, self._cell(node.right)), frozenset())
 
     def _scatter(self, node: Load, adjoint: Node) -> Node:
         if not (self.kept or self.has_products) and any(map(_slides, node.subscripts)):

@@ -23,8 +23,8 @@ def with_picked_operands(program: Program, takes: Takes) -> Program:
     while untried := [n for n in postorder(program.roots) if _is_plain(n) and n not in tried]:
         tried.add(whole := untried[-1])
         assert isinstance(whole, Product)
-        inlined = program.rewrite(functools.partial(_inlined, whole=whole))
-        program = _picked(inlined, whole, 0, takes) or _picked(inlined, whole, 1, takes) or program
+        direct = program.rewrite(functools.partial(inlined, whole=whole))
+        program = _picked(direct, whole, 0, takes) or _picked(direct, whole, 1, takes) or program
     return program
 
 
@@ -32,7 +32,7 @@ def _is_plain(node: Node) -> bool:
     return isinstance(node, Product) and node.inner == 1 and not (node.batch or node.term)
 
 
-def _reads(roots: Iterable[Node], whole: Product) -> list[Load]:
+def reads_of(roots: Iterable[Node], whole: Product) -> list[Load]:
     return [node for node in postorder(roots) if isinstance(node, Load) and node.tensor is whole]
 
 
@@ -46,26 +46,17 @@ def _indices(places: Places) -> tuple[Index, ...]:
 
 def _picked(program: Program, whole: Product, side: int, takes: Takes) -> Program | None:
     """Only if all reads pick alike: an entry that two products shared would not equal itself."""
-    reads = [whole.along(side, read.subscripts) for read in _reads(program.roots, whole)]
+    reads = [whole.along(side, read.subscripts) for read in reads_of(program.roots, whole)]
     if not all(_are_picked(places) and _indices(places) for places in reads):
         return None
-    operands = {_operand(whole, side, places) for places in reads}
+    operands = {picked_operand(whole, side, places) for places in reads}
     if len(operands) != 1:
         return None
     (own,), other = operands, whole.left if side else whole.right
     if not takes(_sized(own, other, whole.along(side, whole.dims))):
         return None
-    left, right = (other, own) if side else (own, other)
-    picked = whole.of(left.dims[:-1] + right.dims[:-1], left, right)
-
-    def visit(node: Node) -> Node:
-        if not (isinstance(node, Load) and node.tensor is whole):
-            return node
-        rows = _indices(whole.along(side, node.subscripts))
-        across = whole.across(side, node.subscripts)
-        return load(picked, (*across, *rows) if side else (*rows, *across))
-
-    return program.rewrite(visit)
+    new = {read: read_of_picked(read, side, own) for read in reads_of(program.roots, whole)}
+    return program.replaced(new)
 
 
 def _sized(own: Table, other: Table, among: Places) -> SizedProduct:
@@ -74,11 +65,11 @@ def _sized(own: Table, other: Table, among: Places) -> SizedProduct:
     return SizedProduct(name, tuple(map(to_formula, sizes)), among=to_formula(product(among)))
 
 
-def _inlined(read: Node, whole: Product) -> Node:
+def inlined(read: Node, whole: Product) -> Node:
     """Undoes the table that a fold became when it was read at picked places."""
     if not (isinstance(read, Load) and isinstance(stored := read.tensor, Table)):
         return read
-    if stored.op != "set" or not (_are_picked(read.subscripts) and _reads([stored], whole)):
+    if stored.op != "set" or not (_are_picked(read.subscripts) and reads_of([stored], whole)):
         return read
     holders = [Index("int", index.size, -1 - index.number) for index in stored.over]
     body = substitute(stored.body, dict(zip(stored.over, holders, strict=True)))
@@ -86,9 +77,26 @@ def _inlined(read: Node, whole: Product) -> Node:
     return mask(inside, substitute(body, dict(zip(holders, read.subscripts, strict=True))))
 
 
-def _operand(whole: Product, side: int, places: Places) -> Table:
-    old, rows = whole.right if side else whole.left, _indices(places)
-    (term,) = fresh_indices(old.dims[-1:], rows)
-    found = substitute(old.body, dict(zip(old.over, (*places, term), strict=True)))
-    body, keys = mask(all_of(map(in_range, places, old.dims)), found), (*rows, term)
+def picked_operand(whole: Product, side: int, places: Places) -> Table:
+    old, rows = whole.right if side else whole.left, _keys(whole, places)
+    terms = fresh_indices(old.dims[-whole.inner :], rows)
+    found = substitute(old.body, dict(zip(old.over, (*places, *terms), strict=True)))
+    body, keys = mask(all_of(map(in_range, places, old.dims)), found), (*rows, *terms)
     return table("set", [key.size for key in keys], keys, keys, body)
+
+
+def read_of_picked(read: Load, side: int, own: Table) -> Node:
+    """The same entry, of the product that has `own` for that side's operand."""
+    whole = read.tensor
+    assert isinstance(whole, Product)
+    left, right = (whole.left, own) if side else (own, whole.right)
+    dims = left.dims[: -whole.inner] + right.dims[whole.batch : -whole.inner]
+    batch, across = read.subscripts[: whole.batch], whole.across(side, read.subscripts)
+    rows = _keys(whole, whole.along(side, read.subscripts))[whole.batch :]
+    places = (*across, *rows) if side else (*rows, *across)
+    return load(whole.of(dims, left, right), (*batch, *places))
+
+
+def _keys(whole: Product, places: Places) -> tuple[Index, ...]:
+    batch = (place for place in places[: whole.batch] if isinstance(place, Index))
+    return tuple(dict.fromkeys([*batch, *_indices(places)]))

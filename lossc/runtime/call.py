@@ -18,7 +18,7 @@ from lossc.runtime import variant as names
 from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.budget import table_bytes
-from lossc.runtime.choice import choose
+from lossc.runtime.choice import MOST_BYTES_UNASKED, choose
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Provider, picker
 from lossc.runtime.overlap import StillNeededError, check_out
@@ -32,9 +32,6 @@ if TYPE_CHECKING:
     from lossc.runtime.cuda import BoundCuda
 
 
-_MOST_BYTES_TO_TRY_AGAIN = 2**30
-
-
 def _if_affordable(in_loops: Callable[[], Call]) -> Call | None:
     """A step that has diverged should give its NaN, and not run out of memory."""
     try:
@@ -42,7 +39,7 @@ def _if_affordable(in_loops: Callable[[], Call]) -> Call | None:
     except InputError:  # loops cannot keep the budget
         return None
     size = 0 if call.pipeline else table_bytes(call.bound.plan, call.values)
-    return call if size <= _MOST_BYTES_TO_TRY_AGAIN else None
+    return call if size <= MOST_BYTES_UNASKED else None
 
 
 class Call(Binding):
@@ -55,7 +52,7 @@ class Call(Binding):
         views: Mapping[str, View],
         options: Mapping[str, Any],
         out: Mapping[str, View],
-        takes_sized: bool = True,
+        is_second_try: bool = False,
         reads_early: bool = False,
     ) -> None:
         super().__init__(signature, request, views, options)
@@ -65,16 +62,17 @@ class Call(Binding):
             layout = replace(wanted.layout, patched=(), sorted_dims=())
             wanted = replace(wanted, layout=layout, reads_early=True)
         again = functools.partial(Call, signature, provider, library, request, views, options, out)
-        self._in_loops = functools.cache(lambda: _if_affordable(lambda: again(False, reads_early)))
-        self._early = None if reads_early else functools.cache(lambda: again(takes_sized, True))
-        takes_pairings = library.has_values and self.device is None
+        self._in_loops = functools.cache(lambda: _if_affordable(lambda: again(True, reads_early)))
+        self._early = None if reads_early else functools.cache(lambda: again(is_second_try, True))
+        takes_pairings = library.has_values and self.device is None and len(request.pullbacks) < 2
         large = large_products(self, takes_pairings) if library.has_matmul else []
-        sized = tuple(each.name for each in large if takes_sized or not each.replaces_loops)
-        self.built = built = choose(self, provider, wanted, library.has_matmul, sized)
-        # Zero does not win in the library's products, and a call's size must not change its result.
-        self._checks_results = self.device is None and any(
-            each.replaces_loops and each.name in built.variant.products for each in large
+        sized = tuple(each.name for each in large if not (is_second_try and each.replaces_loops))
+        self.built = built = choose(
+            self, provider, wanted, library.has_matmul, sized, is_second_try
         )
+        # Zero does not win in the library's products, and a call's size must not change its result.
+        ways = [built.stages, *(each for each in large if each.name in built.variant.products)]
+        self._checks_results = self.device is None and any(x and x.replaces_loops for x in ways)
         self._adapt_inputs()
         self._place_results(wanted, out)
         self.pipeline = None

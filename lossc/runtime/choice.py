@@ -11,19 +11,31 @@ from lossc.runtime.budget import Budget, table_bytes
 from lossc.runtime.kernel import Built, Provider
 from lossc.runtime.variant import Variant
 
+MOST_BYTES_UNASKED = 2**30  # of whole arrays, in a way that was chosen only as the faster one
+
 
 def choose(
-    call: Binding, provider: Provider, wanted: Variant, has_matmul: bool, sized: tuple[str, ...]
+    call: Binding,
+    provider: Provider,
+    wanted: Variant,
+    has_matmul: bool,
+    sized: tuple[str, ...],
+    is_second_try: bool,
 ) -> Built:
     request = call.request
-    is_first_order = len(request.pullbacks) < 2 and not request.has_hessian
-    if call.signature.has_products and has_matmul and is_first_order:
+    may_chunk = not (request.has_hessian or (call.shard and len(request.pullbacks) > 1))
+    if call.signature.has_products and has_matmul and may_chunk:
         wanted = replace(wanted, chunks="rows")
-    large = _with_sized(call, provider, wanted, sized) if sized and is_first_order else None
+    large = _with_sized(call, provider, wanted, sized) if sized and may_chunk else None
+    if large and _leaves_it_to_loops(call, large, is_second_try):
+        large = None
     budget = large and Budget(call, large, call.values)
     if large and budget and not (budget.is_asked and budget.is_cramped):
         return large
     built = _built(call, provider, wanted)
+    if _leaves_it_to_loops(call, built, is_second_try):
+        wanted = replace(wanted, chunks="")
+        built = provider.built(wanted, call.device)
     if built.stages:
         is_roomier = budget and budget.fewest_rows > Budget(call, built, call.values).fewest_rows
         return large if large and is_roomier else built
@@ -34,6 +46,14 @@ def choose(
     if call.has_out and call.device is None and not built.kernels[0].plan.checks_first:
         return provider.built(replace(wanted, checks_first=True), call.device)
     return built
+
+
+def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> bool:
+    if not (built.stages and built.stages.replaces_loops):
+        return False
+    budget = Budget(call, built, call.values)
+    is_too_large = not budget.is_asked and budget.fixed > max(budget.total, MOST_BYTES_UNASKED)
+    return is_second_try or is_too_large
 
 
 def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
@@ -57,8 +77,8 @@ def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
         return None
     if call.signature.has_products and not plan.needs_no_product:
         return (
-            "'memory_budget' cannot be kept: this call needs a matrix product whole (it takes a "
-            "second derivative, or reads the product across its rows)"
+            "'memory_budget' cannot be kept: this call computes its matrix product in plain loops "
+            "(as for a Hessian, or for scattered entries of the product), and not in chunks"
         )
     if call.signature.sized_products and (needed := table_bytes(plan, call.values)) > budget:
         return f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}"

@@ -80,6 +80,8 @@ class Stages:
     aliases: dict[str, tuple[str, tuple[int, ...]]]  # a transposition of another array
     # A product is compared with itself across sweeps, and its last bits depend on a chunk's size.
     chunks_alike: bool = False
+    # Loops are the other way to this call: they let zero win, and hold no product whole.
+    replaces_loops: bool = False
 
     @functools.cached_property
     def has_matmul(self) -> bool:

@@ -6,7 +6,6 @@ different orders would differ in its last bits, and the maximum would then equal
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping
 from typing import TypeVar
@@ -83,12 +82,8 @@ def until_steady(
         if not reads:
             return outcome
         # A sum around a replaced one is a new node, and waits for the next round.
-        program = program.rewrite(functools.partial(_replaced, reads))
+        program = program.replaced(reads)
         tables |= {read.tensor for read in unsteady.values()} & {*postorder(program.roots)}
-
-
-def _replaced(reads: Mapping[Node, Node], node: Node) -> Node:
-    return reads.get(node, node)
 
 
 def _homes(root: Node, cuts: Container[Node]) -> dict[Node, set[Node | None]]:

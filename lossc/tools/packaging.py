@@ -22,7 +22,9 @@ from lossc.jit import compile_source
 from lossc.runtime import cache
 from lossc.runtime.artifact import Artifact
 from lossc.runtime.package import FORMAT, MANIFEST, Entry, Manifest, this_platform
+from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
+from lossc.runtime.stages import Stages
 from lossc.runtime.variant import Variant
 from lossc.tools import variants
 from lossc.tools.variants import Wish
@@ -103,19 +105,26 @@ def _wishes(signature: Signature, order: Order) -> Iterator[Wish]:
             yield Wish(order.target, dtype, wrt, names, integers)
 
 
+def _generated(
+    spec: Spec, order: Order
+) -> Iterator[tuple[str, Variant, list[tuple[str, Plan]], Stages | None]]:
+    for signature in spec.signatures:
+        wishes = _wishes(signature, order)
+        wanted = (each for wish in wishes for each in variants.for_a_package(signature, wish))
+        for variant in dict.fromkeys(wanted):
+            generated, stages = compiler.generate(spec, signature, variant)
+            yield signature.name, variant, generated, stages
+            if stages and stages.replaces_loops and not variant.products:
+                loops = replace(variant, chunks="")
+                yield signature.name, loops, *compiler.generate(spec, signature, loops)
+
+
 def _files(spec: Spec, order: Order, stem: str) -> dict[str, bytes]:
-    wanted: dict[tuple[str, Variant], Signature] = {
-        (signature.name, variant): signature
-        for signature in spec.signatures
-        for wish in _wishes(signature, order)
-        for variant in variants.for_a_package(signature, wish)
-    }
     files: dict[str, bytes] = {}
     entries, jobs, pending = [], {}, []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
-            for (name, variant), signature in wanted.items():
-                generated, stages = compiler.generate(spec, signature, variant)
+            for name, variant, generated, stages in _generated(spec, order):
                 for machine, (source, _) in itertools.product(order.machines, generated):
                     if (source, machine) not in jobs:
                         jobs[source, machine] = pool.submit(
