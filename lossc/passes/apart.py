@@ -21,19 +21,19 @@ def with_reads_apart(program: Program) -> Program:
         # Outermost first, since a change within an operand makes its product a new node.
         for whole in reversed([n for n in postorder(program.roots) if isinstance(n, Product)]):
             direct = program.rewrite(functools.partial(inlined, whole=whole))
-            if not _is_compared_with_itself(direct, whole):
+            if not is_compared_with_itself(direct, whole):
                 program = respell(direct, whole)
     return program
 
 
-def _is_compared_with_itself(program: Program, whole: Product) -> bool:
+def is_compared_with_itself(program: Program, whole: Product) -> bool:
     """Then it stays one product: an entry that two shared might differ in its last bits."""
     nodes = (node for node in postorder(program.roots) if isinstance(node, Apply))
     tests = (node for node in nodes if node.kind != "float" or node.op in _JUMPS)
     return any(len(reads_of([test], whole)) > 1 for test in tests)
 
 
-def _sides(read: Load) -> tuple[tuple[Index, ...], tuple[Index, ...]] | None:
+def sides_of(read: Load) -> tuple[tuple[Index, ...], tuple[Index, ...]] | None:
     """The indices of its rows and of its columns, if it reads every pair of them."""
     if not isinstance(whole := read.tensor, Product):
         return None
@@ -64,15 +64,15 @@ def _by_rows(program: Program, whole: Product) -> Program:
         places = {read: whole.along(side, read.subscripts) for read in reads}
         operands = {read: picked_operand(whole, side, places[read]) for read in reads}
         dims = whole.along(side, whole.dims)
-        moved = {operands[r] for r in reads if _sides(r) and not _are_plain(places[r], dims)}
+        moved = {operands[r] for r in reads if sides_of(r) and not _are_plain(places[r], dims)}
         new |= {r: read_of_picked(r, side, own) for r, own in operands.items() if own in moved}
     return program.replaced(new)
 
 
 def _by_orientation(program: Program, whole: Product) -> Program:
-    every = {_sides(node) for node in postorder(program.roots) if isinstance(node, Load)}
+    every = {sides_of(node) for node in postorder(program.roots) if isinstance(node, Load)}
     reads = reads_of(program.roots, whole)
-    dense = {read: sides for read in reads if (sides := _sides(read))}
+    dense = {read: sides for read in reads if (sides := sides_of(read))}
     turned = [
         read
         for read, (rows, columns) in dense.items()

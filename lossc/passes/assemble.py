@@ -16,6 +16,7 @@ from lossc.passes.chains import with_chained_products
 from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.complements import with_exact_complements
 from lossc.passes.differentiate import gradients
+from lossc.passes.entries import with_single_entries
 from lossc.passes.expand import expand
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
@@ -62,6 +63,9 @@ class Assembly:
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
             "checked": lambda program: program,
+            "single": lambda program: with_single_entries(
+                program, lambda each: each.name in variant.layout.entries
+            ),
             "picked": lambda program: with_picked_operands(
                 program, lambda p: p.name in variant.products
             ),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from lossc.ir.build import all_of, in_range, mask, product
 from lossc.ir.indexing import fresh_indices, load, substitute, table
-from lossc.ir.nodes import Index, Load, Node, Product, Table, in_order, postorder
+from lossc.ir.nodes import Index, Load, Node, Product, Table, Tensor, in_order, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.passes.formulas import to_formula
@@ -32,11 +32,11 @@ def _is_plain(node: Node) -> bool:
     return isinstance(node, Product) and node.inner == 1 and not (node.batch or node.term)
 
 
-def reads_of(roots: Iterable[Node], whole: Product) -> list[Load]:
+def reads_of(roots: Iterable[Node], whole: Tensor) -> list[Load]:
     return [node for node in postorder(roots) if isinstance(node, Load) and node.tensor is whole]
 
 
-def _are_picked(places: Places) -> bool:
+def are_picked(places: Places) -> bool:
     return any(not p.free or any(isinstance(n, Load) for n in postorder([p])) for p in places)
 
 
@@ -47,7 +47,7 @@ def _indices(places: Places) -> tuple[Index, ...]:
 def _picked(program: Program, whole: Product, side: int, takes: Takes) -> Program | None:
     """Only if all reads pick alike: an entry that two products shared would not equal itself."""
     reads = [whole.along(side, read.subscripts) for read in reads_of(program.roots, whole)]
-    if not all(_are_picked(places) and _indices(places) for places in reads):
+    if not all(are_picked(places) and _indices(places) for places in reads):
         return None
     operands = {picked_operand(whole, side, places) for places in reads}
     if len(operands) != 1:
@@ -69,8 +69,15 @@ def inlined(read: Node, whole: Product) -> Node:
     """Undoes the table that a fold became when it was read at picked places."""
     if not (isinstance(read, Load) and isinstance(stored := read.tensor, Table)):
         return read
-    if stored.op != "set" or not (_are_picked(read.subscripts) and reads_of([stored], whole)):
+    if stored.op != "set" or not (are_picked(read.subscripts) and reads_of([stored], whole)):
         return read
+    return entry_of(read)
+
+
+def entry_of(read: Load) -> Node:
+    """What a table sets there. Placeholders keep its folds from becoming tables again."""
+    stored = read.tensor
+    assert isinstance(stored, Table)
     holders = [Index("int", index.size, -1 - index.number) for index in stored.over]
     body = substitute(stored.body, dict(zip(stored.over, holders, strict=True)))
     inside = all_of(map(in_range, read.subscripts, stored.dims))

@@ -78,7 +78,7 @@ def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
     if call.signature.has_products and not plan.needs_no_product:
         return (
             "'memory_budget' cannot be kept: this call computes its matrix product in plain loops "
-            "(as for a Hessian, or for scattered entries of the product), and not in chunks"
+            "(as for a Hessian), and not in chunks"
         )
     if call.signature.sized_products and (needed := table_bytes(plan, call.values)) > budget:
         return f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}"

@@ -110,6 +110,7 @@ class Prebuilt:
     def _distance(self, built: Variant, wanted: Variant) -> tuple[int, ...]:
         ours, theirs = self._named(built.layout), self._named(wanted.layout)
         return (
+            -len(built.layout.entries),
             -len(built.products),
             -len(built.layout.sorted_dims),
             ours[0] != theirs[0],
@@ -152,6 +153,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and built.layout.has_long_lanes <= wanted.layout.has_long_lanes
         and set(built.layout.patched) <= set(wanted.layout.patched)
         and set(built.layout.slotted) <= set(wanted.layout.slotted)
+        and set(built.layout.entries) <= set(wanted.layout.entries)
         and set(built.layout.sorted_dims) <= set(wanted.layout.sorted_dims)
         and ours.pullbacks == theirs.pullbacks
         and set(theirs.results) <= set(ours.results)

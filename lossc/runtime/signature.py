@@ -98,6 +98,15 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Entries:
+    """Data makes some `picks` among the `cells` of a table of all pairs, and needs no others."""
+
+    name: str
+    picks: Formula
+    cells: Formula
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     is_loss: bool
@@ -117,6 +126,7 @@ class Signature:
     picked_rows: tuple[str, ...] = ()  # the dimensions along rows that data picks
     sortable: tuple[Dim, ...] = ()  # those along which a filter compares each two keys
     nests: tuple[tuple[str, ...], ...] = ()  # the dimensions of each fold that runs in a row
+    entries: tuple[Entries, ...] = ()
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

@@ -103,6 +103,7 @@ class Layout:
     slotted: tuple[str, ...] = ()
     patched: tuple[str, ...] = ()
     sorted_dims: tuple[str, ...] = ()  # those that are too long to compare each two keys along
+    entries: tuple[str, ...] = ()  # those of the signature's that are computed one by one
 
 
 @dataclass(frozen=True)

@@ -23,14 +23,14 @@ from lossc.schedule.compared import compared_across, until_steady
 from lossc.schedule.samples import can_follow
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units
-from lossc.schedule.untangle import untangled, with_stored_folds
+from lossc.schedule.untangle import untangled, with_stored_folds, with_stored_weights
 
 Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 
 def stage(program: Program, variant: Variant) -> Staged:
     """Sweeps along whichever side of the products takes fewer matrix products."""
-    for respelling in (lambda node: node, untangled, with_stored_folds):
+    for respelling in (with_stored_weights, untangled, with_stored_folds):
         program = program.rewrite(respelling)
         if stagers := _stagers(program, variant):
             return min(stagers, key=lambda stager: stager.sweeps).built

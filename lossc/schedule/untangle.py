@@ -6,9 +6,9 @@ import functools
 from collections.abc import Iterator
 
 from lossc.ir.build import all_of, apply, const, mask, unmask
-from lossc.ir.indexing import fresh_indices, load, reduce, table, tabulate
-from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, postorder
-from lossc.ir.program import Program
+from lossc.ir.indexing import fresh_indices, has_product, load, reduce, table, tabulate
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Table, Tensor, postorder
+from lossc.ir.program import Program, rewrite
 from lossc.schedule.jobs import surface
 from lossc.schedule.units import is_outer
 
@@ -26,6 +26,27 @@ def untangled(node: Node) -> Node:
     return node
 
 
+def with_stored_weights(node: Node) -> Node:
+    """Stores what a scatter of whole rows takes from a product, or each chunk would fill its table."""
+    if not (isinstance(node, Table) and node.op == "sum") or any(map(has_product, node.keys)):
+        return node
+    body = node.body
+
+    def is_open(part: Node) -> bool:
+        return isinstance(part, Apply) and part.free == body.free
+
+    parts = [part for part in postorder([body], is_open) if not is_open(part) and _is_swept(part)]
+    along = {key for key in node.keys if isinstance(key, Index)} & body.free
+    if not along.difference(*(part.free for part in parts)):
+        return node
+    body = rewrite([body], lambda part: part, {part: tabulate(part) for part in parts})[body]
+    return Table(node.kind, node.dims, node.op, node.over, node.keys, body)
+
+
+def _is_swept(node: Node) -> bool:
+    return any(map(is_outer, postorder([node], lambda part: not isinstance(part, Tensor))))
+
+
 def with_stored_folds(node: Node) -> Node:
     """Stores each row's own folds, so that one row can be compared with others."""
     is_fold = isinstance(node, Reduce)
@@ -34,23 +55,13 @@ def with_stored_folds(node: Node) -> Node:
 
 
 def with_stored_products(program: Program) -> Iterator[Program]:
-    """With one product kept whole, and then with all. Loops do better where few entries are read."""
+    """With one product kept whole, and then with all."""
     nodes = list(postorder(program.roots))
-    dense = {node.tensor for node in nodes if isinstance(node, Load) and _reads_many(node)}
     # Outermost first, since a change within an operand makes its product a new node.
-    products = [node for node in reversed(nodes) if isinstance(node, Product) and node in dense]
+    products = [node for node in reversed(nodes) if isinstance(node, Product) and is_outer(node)]
     yield from (_stored(program, product) for product in products)
     if len(products) > 1:
         yield functools.reduce(_stored, products, program)
-
-
-def _reads_many(read: Load) -> bool:
-    if not (isinstance(whole := read.tensor, Product) and is_outer(whole)):
-        return False
-    rows, columns = (
-        {i for place in whole.along(side, read.subscripts) for i in place.free} for side in (0, 1)
-    )
-    return bool(rows - columns and columns - rows)
 
 
 def _stored(program: Program, whole: Product) -> Program:

@@ -117,10 +117,12 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     if wish.target == "cuda" and every[0].lanes:
         every.append(replace(every[0], has_long_lanes=True))
     wrt = {name for each in variant(signature, wish).request.pullbacks for name in each.wrt}
+    sparse = replace(every[0], entries=tuple(each.name for each in signature.entries))
+    every += [sparse] if sparse.entries else []
     if rows := {g.name: g.row for g in signature.gathers if g.name in wrt}:
         patched = tuple(x for x, n in rows.items() if isinstance(n, int) and n < SHORTEST_SLOT)
         slotted = tuple(x for x in rows if x not in patched)
-        every.append(replace(every[0], slotted=slotted, patched=patched))
+        every.append(replace(sparse, slotted=slotted, patched=patched))
     if sortable := tuple(dim.text for dim in signature.sortable):
         every.append(replace(every[0], sorted_dims=sortable))
     for layout in every:
@@ -129,7 +131,8 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         if unswitched and not layout.split:
             yield from general(signature, wish, layout, unswitched)
         yield from general(signature, wish, layout)
-    usual = general(signature, wish, layouts(signature)[0])
+    plain = dict.fromkeys(replace(layouts(signature)[0], entries=e) for e in ((), sparse.entries))
+    usual = (each for layout in plain for each in general(signature, wish, layout))
     yield from (large for each in usual if (large := with_sized_products(signature, each)).products)
 
 

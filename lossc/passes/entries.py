@@ -1,0 +1,92 @@
+"""Computes just the entries that labels pick from a table of all pairs, such as users times items."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+
+from lossc.ir.build import all_of, apply, extent, in_range, mask, product
+from lossc.ir.indexing import fresh_indices, load, reduce, substitute
+from lossc.ir.matching import as_read_of
+from lossc.ir.nodes import OPERANDS, Input, Load, Node, Product, Reduce, Table, postorder
+from lossc.ir.printer import show
+from lossc.ir.program import Program, rewrite
+from lossc.passes.apart import is_compared_with_itself, sides_of
+from lossc.passes.formulas import to_formula
+from lossc.passes.picks import are_picked, entry_of, reads_of
+from lossc.runtime.signature import Entries
+
+
+def with_single_entries(program: Program, takes: Callable[[Entries], bool]) -> Program:
+    """Outermost first, since the entries of one table may pick from another."""
+    tried: set[Node] = set()
+    while untried := [n for n in postorder(program.roots) if _has_all_pairs(n) and n not in tried]:
+        tried.add(whole := untried[-1])
+        assert isinstance(whole, Product | Table)
+        reads = reads_of(program.roots, whole)
+        if isinstance(whole, Product):
+            single = _outside_picked_rows(whole, reads)
+            if 0 < len(single) < len(reads) and is_compared_with_itself(program, whole):
+                continue
+        else:
+            single = [] if _is_needed_whole(program, whole, reads) else reads
+        if all([takes(_entries(read)) for read in single]):  # noqa: C419 - it must meet each
+            program = program.replaced({read: _computed(read) for read in single})
+    return program
+
+
+def _has_all_pairs(node: Node) -> bool:
+    """True for a product, and for a table of folds that has more dimensions than what it reads."""
+    if not (isinstance(node, Table) and node.op == "set" and isinstance(node.body, Reduce)):
+        return isinstance(node, Product)
+    nodes = postorder([node.body], lambda n: not isinstance(n, Input | Table | Product))
+    return not any(isinstance(n, Load) and n.free >= node.body.free for n in nodes)
+
+
+def _is_needed_whole(program: Program, whole: Table, reads: list[Load]) -> bool:
+    """Its fold may also stand elsewhere, as it does under a plain subscript."""
+    nodes = postorder(program.roots, lambda node: node is not whole)
+    twins = filter(None, (as_read_of(whole.body, n) for n in nodes if isinstance(n, Reduce)))
+    return not all(are_picked(read.subscripts) for read in itertools.chain(reads, twins))
+
+
+def _outside_picked_rows(whole: Product, reads: list[Load]) -> list[Load]:
+    """The others lie in the product of some rows or columns, which `passes/picks.py` makes."""
+
+    def lines(read: Load) -> set[tuple[int, Node]]:
+        sides = ((side, whole.across(side, read.subscripts)) for side in (0, 1))
+        return {(side, _shape(p)) for side, places in sides for p in places if are_picked((p,))}
+
+    dense = [lines(read) for read in reads if sides_of(read)]
+    covered = set[tuple[int, Node]]().union(*dense)
+    return [read for read in reads if covered.isdisjoint(lines(read))] if all(dense) else []
+
+
+def _shape(place: Node) -> Node:
+    """The same for two subscripts that differ only in the names of their indices."""
+    indices = sorted(place.free, key=lambda index: index.number)
+    return substitute(
+        place, dict(zip(indices, fresh_indices(i.size for i in indices), strict=True))
+    )
+
+
+def _entries(read: Load) -> Entries:
+    def count(sizes: Iterable[Node]) -> Node:
+        return product(map(extent, sorted(sizes, key=lambda size: size.digest)))
+
+    picks, cells = count(index.size for index in read.free), count(read.tensor.dims)
+    return Entries(f"{show(picks)} among {show(cells)}", to_formula(picks), to_formula(cells))
+
+
+def _computed(read: Load) -> Node:
+    if not isinstance(whole := read.tensor, Product):
+        return entry_of(read)
+    terms = fresh_indices(whole.left.dims[-whole.inner :], read.free)
+    factors = [
+        entry_of(Load("float", operand, (*whole.along(side, read.subscripts), *terms)))
+        for side, operand in enumerate([whole.left, whole.right])
+    ]
+    given = dict(zip((load(operand, ()) for operand in OPERANDS), factors, strict=True))
+    term = whole.term and rewrite([whole.term], lambda node: node, given)[whole.term]
+    inside = all_of(map(in_range, read.subscripts, whole.dims))
+    return mask(inside, reduce("sum", terms, term or apply("mul", *factors)))
