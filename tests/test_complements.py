@@ -23,6 +23,9 @@ FORMULAS = [
     "-sum(log(1 - p[n, c]) for c in C)",
     "-log(max(1 - p[n, y[n]], 1e-12))",
     "-log(1 - p[n, y[n]] + 1e-5)",
+    "-log(1 - sum(p[n, c] for c in C if c <= y[n]))",
+    "p[n, 3] / (1 - sum(p[n, c] * (c != 1 and c <= y[n]) for c in C))",
+    "-sum(log(1 - sum(p[n, c] for c in C if c < j)) for j in C)",
     "1e4 * sqrt(1 - p[n, y[n]]) + 1e4 * (1 - p[n, 0]) ** 0.25",
 ]
 
@@ -58,6 +61,17 @@ def test_a_term_that_its_sum_lacks_does_not_lead_it(whole):
     """).f
     found = f([[1, -99, -99], [1, 0.9, -99]], [1, 1])
     assert found[1] == pytest.approx(np.log(-np.expm1(-0.1)))
+
+
+def test_a_named_distribution_function_keeps_both_its_ends():
+    spec = SPEC.format("-log(1 - below[n, y[n]])")
+    f = lossc.compile(
+        spec.replace(
+            "    return", "    below[n, t in C] = sum(p[n, c] for c if c <= t)\n    return"
+        )
+    ).f
+    found = f(np.float32([[60, 0, 0], [0, 0, 60], [0, 0, 0]]), [1, 1, 2])
+    np.testing.assert_allclose(found, [30, 2 * np.exp(-30), np.inf], 1e-6)
 
 
 @pytest.mark.parametrize("target", ["c", "cuda"])

@@ -1,21 +1,24 @@
-"""Spells 1 - softmax as the other classes' sum for a class that leads, where a slope divides by it.
+"""Spells 1 - softmax as the other classes' sum for classes that lead, where a slope divides by it.
 
-That class's gradient would otherwise be a difference of two huge and nearly equal numbers.
+Their gradient would otherwise be a difference of two huge and nearly equal numbers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeGuard
 
-from lossc.ir.build import all_of, apply, const, in_range, select, unmask
-from lossc.ir.indexing import reduce, substitute
+from lossc.ir.build import all_of, apply, const, in_range, mask, select, unmask
+from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Const, Node, Reduce
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
 from lossc.ir.program import Program
-from lossc.passes.logarithms import NOTHING
+from lossc.passes.logarithms import NOTHING, table_like
 from lossc.passes.stabilise import Rewrite
 
+_RULE = "1 - softmax is the others' sum where a class leads"
 _LEADS = -0.5  # a log-probability above it is its row's only peak
+_ZERO = const(0.0)
 
 
 def with_exact_complements(program: Program, note: Callable[[Rewrite], None]) -> Program:
@@ -26,9 +29,12 @@ def with_exact_complements(program: Program, note: Callable[[Rewrite], None]) ->
             return node
         if found := _from_the_others(node):
             exact[node] = found
+        elif found := _log_of_the_rest(node):
+            note(Rewrite(_RULE, node, found))
+            return found
         elif (steep := _steep_argument(node)) in exact:
             found = apply(node.op, *(exact[arg] if arg is steep else arg for arg in node.args))
-            note(Rewrite("1 - softmax is the others' sum where a class leads", node, found))
+            note(Rewrite(_RULE, node, found))
             return found
         elif not exact.keys().isdisjoint(node.args):
             exact[node] = apply(node.op, *(exact.get(arg, arg) for arg in node.args))
@@ -61,4 +67,52 @@ def _from_the_others(node: Apply) -> Node | None:
                 is_peak = apply("eq", whole.body, reduce("peak", whole.over, whole.body))
                 other = select(is_peak, const(0.0), apply("exp", apply("sub", whole.body, whole)))
                 return select(leads, apply("neg", reduce("sum", whole.over, other)), node)
+        case Apply(op="sub", args=(Const(value=1), part)) if rest := _rest(part):
+            return select(apply("lt", 0.5, part), rest, node)
+    return None
+
+
+def _log_of_the_rest(node: Apply) -> Node | None:
+    match node:
+        case Apply(op="log1p", args=(Apply(op="neg", args=(part,)),)) if rest := _rest(part):
+            return select(apply("lt", 0.5, part), apply("log", rest), node)
+    return None
+
+
+def _rest(part: Node) -> Node | None:
+    """What a filtered, weighted or running sum of a softmax lacks of 1, wherever it is not 0."""
+    match part:
+        case Reduce(op="sum"):
+            conditions, term = unmask(part.body, _ZERO)
+            pairs = [term.args, term.args[::-1]] if _is_product(term) else [(term, const(1.0))]
+            for chance, weight in pairs:
+                if kept := _support(chance, part.over, conditions):
+                    others = apply("sub", 1.0, mask(all_of(conditions), weight))
+                    return reduce("sum", part.over, mask(kept, apply("mul", others, chance)))
+        case Scan(op="sum", args=(body,)):
+            conditions, term = unmask(body, _ZERO)
+            if _support(term, (part.index,), conditions) is all_of(conditions):
+                way = {"reverse": not part.reverse, "exclusive": not part.exclusive}
+                return scan("sum", part.index, body, **way)
+        case Load(tensor=Table(op="set") as stored) if rest := _rest(stored.body):
+            return load(table_like(stored, "set", rest), part.subscripts)
+        case Apply(op="select", args=(_, taken, Const(value=0))):
+            return _rest(taken)
+    return None
+
+
+def _is_product(node: Node) -> TypeGuard[Apply]:
+    return isinstance(node, Apply) and node.op == "mul"
+
+
+def _support(chance: Node, over: tuple[Index, ...], conditions: list[Node]) -> Node | None:
+    """The filter of a softmax along these indices, if the conditions keep within it."""
+    match chance:
+        case Apply(op="exp", args=(Apply(op="sub", args=(own, Reduce(op="logsumexp") as whole)),)):
+            if [i.size for i in whole.over] == [i.size for i in over] and whole.free.isdisjoint(
+                over
+            ):
+                body = substitute(whole.body, dict(zip(whole.over, over, strict=True)))
+                needed, term = unmask(body, NOTHING)
+                return all_of(needed) if term is own and {*needed} <= {*conditions} else None
     return None

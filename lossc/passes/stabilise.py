@@ -11,6 +11,7 @@ from lossc.ir.nodes import Apply, Const, Node, Reduce
 from lossc.ir.program import Program
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
+from lossc.passes.tails import with_exact_tails
 from lossc.passes.weighted import Splitter, Weighted, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
@@ -46,6 +47,8 @@ class _Stabiliser:
             return None
         if plain := without_own_shift(node):
             return "a logsumexp needs no shift by hand", plain
+        if exact := with_exact_tails(node):
+            return exact
         match node.op, node.args:
             case "log", (x,):
                 return self._rewrite_log(x)
@@ -70,19 +73,6 @@ class _Stabiliser:
                 halves = (apply("sigmoid", apply("mul", sign, angle)) for sign in (2.0, -2.0))
                 product = apply("mul", 4.0, apply("mul", *halves))
                 return "1 - tanh(x) ** 2 is 4 * sigmoid(2 * x) * sigmoid(-2 * x)", product
-            case "sub", (
-                Const(value=1),
-                Apply(op="mul", args=(Const(value=0.5), Apply(op="erfc", args=(x,)))),
-            ):
-                other_tail = apply("mul", 0.5, apply("erfc", apply("neg", x)))
-                return "1 - erfc(x) / 2 is erfc(-x) / 2", other_tail
-            case "sub", (Const(value=1), Apply(op="erf", args=(x,))):
-                return "1 - erf(x) is erfc(x)", apply("erfc", x)
-            case "add", (
-                (Const(value=1), Apply(op="erf", args=(x,)))
-                | (Apply(op="erf", args=(x,)), Const(value=1))
-            ):
-                return "1 + erf(x) is erfc(-x)", apply("erfc", apply("neg", x))
             case "sub", (Const(value=1), Apply(op="exp", args=(x,))):
                 return "1 - exp(x) is -expm1(x)", apply("neg", apply("expm1", x))
             case ("sub", (Apply(op="exp" | "sigmoid") as x, Const(value=1))) | (
@@ -96,6 +86,10 @@ class _Stabiliser:
                 return "sigmoid(x) - 1 is -sigmoid(-x)", apply("neg", flipped)
             case "div", _ if found := quotient(self.splitter, *node.args):
                 return _QUOTIENT, found
+            case "div", (x, Apply(op="exp", args=(y,))):
+                return "x / exp(y) is x * exp(-y)", apply("mul", x, apply("exp", apply("neg", y)))
+            case "div", (x, Apply(op="mul", args=(Const() as factor, Apply(op="exp") as below))):
+                return self._rewrite(apply("div", apply("div", x, factor), below))
             case "mul", (a, b) if found := self._over_sum(a, b) or self._over_sum(b, a):
                 return _QUOTIENT, found
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):

@@ -94,6 +94,8 @@ class Splitter:
                 return Weighted(*(select(kept, *pair) for pair in zip(*parts, strict=True)))
             case "sub", (Apply(op="sigmoid", args=(high,)), Apply(op="sigmoid", args=(low,))):
                 return _chance_between(low, high)
+            case "sub", (Apply(op="erfc", args=(low,)), Apply(op="erfc", args=(high,))):
+                return _sum_of_two("sub", *(_normal_tail(x, *self._tail) for x in (low, high)))
             case "erfc", (x,):
                 return _normal_tail(x, *self._tail)
             case "expm1", (x,) if self.logs.may_overflow(node):
