@@ -4,6 +4,7 @@ import ast
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lossc
@@ -91,6 +92,28 @@ def test_no_row_is_computed_again_for_a_fold_around_it(body, passes, costly):
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
     heavy = [s for s in map(explain.summarise, schedule.kernels) if "x" in s.reads]
     assert (len(heavy), sum(s.costly.total() for s in heavy)) == (passes, costly)
+
+
+def test_the_halves_of_a_batch_share_their_scores():
+    f = lossc.compile("""
+        loss f(x: float[B, T, V], y: int[B, T]):
+            score[b] = sum(x[b, t, y[b, t]] - logsumexp(x[b, t, v] for v) for t)
+            pair[b in range(B // 2)] = softplus(score[b + B // 2] - score[b])
+            return pair[b]
+    """).f
+    (schedule,), _ = compiler.lower(
+        f.provider.spec, f.signature, variants.variant(f.signature, Wish())
+    )
+    heavy = [s for s in map(explain.summarise, schedule.kernels) if "x" in s.reads]
+    assert [s.costly.total() for s in heavy] == [1, 1]
+    x = np.float32([[[0, 0]], [[0, 9]], [[9, 0]], [[0, 0]], [[np.nan, 0]]])
+    value, gradient = f.value_and_grad(x, np.zeros((5, 1), int), reduction="none")
+    sure = np.log1p(np.exp(-9))
+    np.testing.assert_allclose(
+        value, np.logaddexp(0, [np.log(2) - sure, 9 + sure - np.log(2)]), 1e-6
+    )
+    assert gradient[:4].all()
+    assert not gradient[4].any()
 
 
 NEXT_TOKEN = """

@@ -50,10 +50,16 @@ class Program:
         return [*(result.node for result in results), *self.corrections.values(), *patches]
 
     def replaced(self, new: Mapping[Any, Node]) -> Program:
+        """A node around a replaced one is a new node, and so stays."""
         return self.rewrite(lambda node: new.get(node, node))
 
+    def replaced_outermost(self, new: Mapping[Node, Node]) -> Program:
+        return self._with(rewrite(self.roots, lambda node: node, new))
+
     def rewrite(self, rule: Callable[[Node], Node], frozen: Iterable[Node] = ()) -> Program:
-        new = rewrite(self.roots, rule, {node: node for node in frozen})
+        return self._with(rewrite(self.roots, rule, {node: node for node in frozen}))
+
+    def _with(self, new: Mapping[Node, Node]) -> Program:
         return Program(
             {name: replace(r, node=new[r.node]) for name, r in self.results.items()},
             {fault: replace(r, node=new[r.node]) for fault, r in self.checks.items()},
