@@ -41,6 +41,12 @@ SPEC = lossc.compile("""
         p[b, c, h, w] = sigmoid(x[b, c, h, w])
         return sum(p[b, c, h, w] * y[b, c, h, w] for b, h, w) / sum(p[b, c, h, w] for b, h, w)
 
+    loss spread_out(x: float[N, C]):
+        return logsumexp(x[n, c] for c)
+
+    loss biased(x: float[N, C], bias: float[C]):
+        return sin(x[n, c] + bias[c])
+
     loss top(x: float[B, K], y: float[B, K]):
         return x[b, i] ** 2 where sum(y[b, j] > y[b, i] for j) < K // 3
 """)
@@ -96,6 +102,34 @@ def test_every_long_kernel_fills_the_device_with_threads_that_have_work(name, si
         assert step.blocks * step.teams * step.team >= 256 * PROCESSORS
         assert step.team < 2 * max(each(lanes)) / kernel.vector
     assert name != "top" or max(works) == math.prod(sizes.values())
+
+
+def longest_launch(f, sizes):
+    call = large_call(f, sizes)
+    launches = Launches(generated(f, call)[1], call.values, SHARED_BYTES, PROCESSORS)
+    return max(launches.steps, key=lambda step: step.blocks * step.teams * step.team)
+
+
+@pytest.mark.parametrize("width", [40, 64, 100])
+def test_many_narrow_rows_have_enough_threads(width):
+    step = longest_launch(SPEC.spread_out, {"N": 2**22, "C": width})
+    assert step.blocks * step.teams * step.team >= 512 * PROCESSORS
+
+
+@pytest.mark.parametrize("rows", [800, 1024, 2048, 8192])
+def test_the_last_wave_of_long_rows_is_nearly_full(rows):
+    blocks = longest_launch(SPEC.spread_out, {"N": rows, "C": 50_000}).blocks  # one a processor
+    in_turn = math.ceil(blocks / PROCESSORS) * math.ceil(rows / blocks)
+    assert in_turn <= 1.05 * math.ceil(rows / PROCESSORS)
+
+
+@pytest.mark.parametrize(("width", "room"), [(40, 44), (40, 41), (38, 40)])
+def test_column_sums_of_rows_that_are_aligned_or_not(width, room, cuda, monkeypatch):
+    f, random = SPEC.biased, np.random.default_rng(0)
+    chosen = dataclasses.replace(large_call(f, {"N": 2**16, "C": 4096}).variant().layout, sizes=())
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: chosen)
+    x = random.normal(size=(50, room)).astype("f")[:, :width]
+    cuda.agrees(f, x, x[0].copy(), wrt=("x", "bias"))
 
 
 @pytest.mark.parametrize(("name", "sizes"), LARGE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.cuda_threads import lanes_loops
+from lossc.codegen.cuda_threads import lanes_loops, pack_of
 from lossc.codegen.cuda_tiles import TilePrinter
 from lossc.codegen.cuda_vectors import is_streamed, streams_of
 from lossc.codegen.printer import folds_of, neutral
@@ -69,8 +69,30 @@ class ColumnPrinter(TilePrinter):
         stem, rows = self.stem(read), self.kernel.outer[-2]
         self.line(f"auto {stem}_pack = {stem}_next;")
         if _has(read.access, rows):
-            some = self.some(read, counter, {rows: f"({rows.name} + 1)"})
-            self.line(f"if ({rows.name} + 1 < {rows.name}_high) {stem}_next = lc_read_some{some});")
+            below = {rows: f"({rows.name} + 1)"}
+            at, some = (
+                self.at(read.access, {counter: "first", **below}),
+                self.some(read, counter, below),
+            )
+            with self.braces(f"if ({rows.name} + 1 < {rows.name}_high)"):
+                self.line(f"if (!all_packed) {stem}_next = lc_read_some{some});")
+                self.line(f"else if (alive > 0) {stem}_next.load({at});")
+
+    def _all_packed(self, rows: ir.Counter, low: str, end: str) -> str:
+        """That each vector of the tile is whole and aligned in every row. A team agrees on it."""
+        counter, tests = self.columns.counter, [f"({end} - tile) % {self.vector} == 0"]
+        for read in streams_of(self.columns.body):
+            if isinstance(read, ir.Read) and _has(access := read.access, rows):
+                pack = f"lc_pack{pack_of(access.buffer, self.vector)}"
+                start = self.at(access, {counter: "tile", rows: low})
+                tests += [*self.evenly_spaced(access, counter), *self.evenly_spaced(access, rows)]
+                tests.append(f"{pack}::lies_at({start}, {self.stride(access, counter)})")
+                tests += [
+                    f"({self.block.stride(access.buffer, dim)}) % {pack}::alignment == 0"
+                    for dim, place in enumerate(access.places)
+                    if place.counter is rows
+                ]
+        return " && ".join(dict.fromkeys(tests))
 
     def write(self, write: ir.Write) -> None:
         if write not in self.totals:
@@ -108,8 +130,12 @@ class ColumnPrinter(TilePrinter):
             if isinstance(read, ir.Read):
                 some = self.some(read, counter, {rows.counter: low})
                 self.line(f"auto {self.stem(read)}_next = lc_read_some{some});")
-        self.line("LC_STEPS")
-        super().serial(rows, low, high)
+        # Compiled twice: a load that may be a gather is waited for where the two ways join.
+        with self.braces("const auto walk = [&](const bool all_packed) LC_LAMBDA", ";"):
+            self.line("LC_STEPS")
+            super().serial(rows, low, high)
+        self.line(f"if ({self._all_packed(rows.counter, low, end)}) walk(true);")
+        self.line("else walk(false);")
         for write, total in self.totals.items():
             buffer, at = write.access.buffer, self.at(write.access, {counter: "(first + l)"})
             self.line("#pragma unroll")

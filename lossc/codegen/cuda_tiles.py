@@ -27,11 +27,15 @@ class TilePrinter(VectorPrinter):
     def load(self, read: ir.Read, counter: ir.Counter) -> None:
         self.line(f"auto {self.stem(read)}_pack = lc_read_some{self.some(read, counter)});")
 
+    def evenly_spaced(self, access: ir.Access, counter: ir.Counter) -> list[str]:
+        """The conditions for that, of which only a group has any."""
+        is_pieced = is_group(counter.size) and access.buffer.role == "argument"
+        return [f"{self.block.pieces(counter.size)}.count == 1"] if is_pieced else []
+
     def some(self, move: Move, counter: ir.Counter, row: Given = NOTHING_GIVEN) -> str:
         """The template arguments and leading arguments of a vector access."""
         access = move.access
         is_dense = f"{self.stride(access, counter)} == {item_bytes(access.buffer)}"
-        if is_group(counter.size) and access.buffer.role == "argument":
-            is_dense += f" && {self.block.pieces(counter.size)}.count == 1"
+        is_dense = " && ".join([is_dense, *self.evenly_spaced(access, counter)])
         at = self.at(access, {counter: "(first + l)", **row})
         return f"{pack_of(access.buffer, self.vector)}([&](int l) {{ return {at}; }}, {is_dense}, alive"

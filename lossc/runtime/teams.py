@@ -18,9 +18,11 @@ _TEAM_ALONG_A_ROW = 1024
 _SMALLEST_BLOCK = 128
 _STEPS_A_THREAD = 4
 _STEPS_ALONG_A_ROW = 16
+_STEPS_A_SETUP = 8
 _TASKS_A_PROCESSOR = 48
 _FEWEST_RESIDENT = 512  # threads on a multiprocessor
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
+_MOST_IDLE = 1.05
 _BLOCK_BYTES = 1664  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one thread
@@ -49,6 +51,17 @@ def _power_of_two(at_least: float, most: int) -> int:
 def _block(team: int, is_alone: bool = False) -> tuple[int, int]:
     """The size of a team that should have this many threads, and how many share a block."""
     return (max(team, _WARP), 1) if is_alone or team > _WARP else (team, _SMALLEST_BLOCK // team)
+
+
+def _waves(rows: int, resident: int) -> int:
+    """The nearest to the usual number that leaves few teams idle in the last wave."""
+
+    def rows_in_turn(waves: int) -> int:
+        each = max(-(-rows // (waves * resident)), 1)
+        return -(-rows // (each * resident)) * each
+
+    choices = sorted(range(1, 2 * _WAVES + 1), key=lambda waves: abs(waves - _WAVES))
+    return next(waves for waves in choices if rows_in_turn(waves) <= _MOST_IDLE * rows_in_turn(1))
 
 
 class Launches:
@@ -91,7 +104,10 @@ class Launches:
         if self.is_tiny:
             return _WARP
         if shape.is_across_rows:
-            return _power_of_two(sizes[-1] / shape.vector, min(most, _TEAM_ACROSS_ROWS))
+            vectors = sizes[-1] / shape.vector
+            if self._has_rows_to_spare(shape, sizes):
+                vectors /= _STEPS_A_SETUP
+            return _power_of_two(vectors, min(most, _TEAM_ACROSS_ROWS))
         vectors, threads = row / shape.vector, self.processors * _LARGEST_TEAM
         if shape.has_scan or math.prod(sizes) * vectors < threads * _STEPS_ALONG_A_ROW:
             # The loops around the lanes give a thread steps too, where the device has threads to spare.
@@ -101,21 +117,33 @@ class Launches:
         wanted = max(vectors / _STEPS_ALONG_A_ROW, min(2 * vectors / _STEPS_ALONG_A_ROW, _WARP))
         # But rows that fill the shared memory must leave enough threads to hide its delays.
         wanted = max(wanted, _FEWEST_RESIDENT * row * shape.staged_bytes / self.shared_bytes)
+        # And so must the most tasks that there may be.
+        wanted = max(wanted, min(_FEWEST_RESIDENT * self.processors / _MOST_TASKS, vectors))
         return _power_of_two(wanted, min(most, _TEAM_ALONG_A_ROW))
 
-    def _tasks(self, shape: KernelShape, team: int, shared_bytes: int) -> int:
+    def _has_rows_to_spare(self, shape: KernelShape, sizes: list[int]) -> bool:
+        """True for a map whose threads would otherwise set up each row for a vector or two."""
+        is_map = shape.is_across_rows and not (shape.inner or shape.folds_columns)
+        is_wide = is_map and sizes[-1] / shape.vector >= _WARP * _STEPS_A_SETUP
+        return is_wide and math.prod(sizes[:-1]) >= self.processors * _TASKS_A_PROCESSOR
+
+    def _tasks(self, shape: KernelShape, sizes: list[int], team: int, shared_bytes: int) -> int:
         """A few whole waves of the teams that the device holds at once."""
         if self.is_tiny:
             return _LARGEST_TEAM // _WARP
         if shape.folds_columns:
             return min(self.processors * _LARGEST_TEAM // team * _WAVES, _MOST_TASKS)
         if shape.is_across_rows:
-            return self.processors * _TASKS_A_PROCESSOR
+            tasks = self.processors * _TASKS_A_PROCESSOR
+            if self._has_rows_to_spare(shape, sizes):
+                return min(tasks * _TEAM_ACROSS_ROWS // team, math.prod(sizes[:-1]), _MOST_TASKS)
+            return tasks
         if not shape.staged_bytes or team <= _WARP:
             return _MOST_TASKS
         threads = shape.largest_team // team
         fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), threads)
-        return self.processors * fitting * _WAVES
+        resident = self.processors * fitting
+        return resident * (_waves(sizes[0], resident) if len(sizes) == 1 else _WAVES)
 
     def _staged(self, shape: KernelShape, row: int, teams: int) -> int:
         """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
@@ -138,7 +166,7 @@ class Launches:
         shared = teams * (
             staged * (shape.staged_bytes + shape.kept_bytes) + team * shape.thread_bytes
         )
-        cuts = self._cut(shape, own, sizes, team, self._tasks(shape, team, shared))
+        cuts = self._cut(shape, own, sizes, team, self._tasks(shape, sizes, team, shared))
         tasks = math.prod(parts for parts, _ in cuts)
         self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
         merged = []
