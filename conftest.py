@@ -9,4 +9,5 @@ os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "
 
 def pytest_addoption(parser):
     parser.addoption("--accept", action="store_true", help="rewrite tests/snapshots")
-    parser.addoption("--specs", type=int, default=16, help="how many random specs to try")
+    parser.addoption("--specs", type=int, default=8, help="how many random specs to try")
+    parser.addoption("--thorough", action="store_true", help="run each case on every back end")

@@ -6,6 +6,8 @@ import numpy as np
 
 from lossc.tools.reference import Reference
 
+QUICK_FLAGS = ["-O0", "-pipe", "-fno-asynchronous-unwind-tables"]
+
 
 @functools.cache
 def has_gpu():

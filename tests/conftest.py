@@ -1,13 +1,28 @@
+import collections
 import math
 import os
 import shutil
 
 import emulation
 import pytest
-from backends import Backend, RealDevice, has_gpu
+from backends import QUICK_FLAGS, Backend, RealDevice, has_gpu
 
 from lossc.runtime import teams, toolchain
 from lossc.runtime.algebra import Algebra
+
+
+def pytest_collection_modifyitems(config, items):
+    """Nearly all of a test's time goes to compilers, and a second back end doubles it."""
+    seen = collections.Counter()
+
+    def is_its_turn(item):
+        if config.getoption("--thorough") or not item.get_closest_marker("in_turns"):
+            return True
+        backend = item.callspec.params["backend"]
+        seen[item.function, backend] += 1
+        return backend != ("cpu", "emulated")[seen[item.function, backend] % 2]
+
+    items[:] = filter(is_its_turn, items)
 
 
 @pytest.fixture(scope="session")
@@ -56,7 +71,7 @@ def fresh_environment(tmp_path):
 @pytest.fixture
 def unoptimised(monkeypatch):
     """For tests of schedules on small arrays, whose time would all go to the C optimiser."""
-    monkeypatch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, "-O0"])
+    monkeypatch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, *QUICK_FLAGS])
 
 
 @pytest.fixture

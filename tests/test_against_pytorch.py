@@ -43,6 +43,7 @@ def seeded():
 
 @pytest.mark.parametrize("reduction", [*REDUCTIONS, "batchmean"])
 @pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
+@pytest.mark.in_turns
 def test_every_rank_and_axis(name, reduction, backend):
     smoothing = {"label_smoothing": 0.1} if name == "cross_entropy" else {}
     for rank in range(1, 6):

@@ -252,7 +252,8 @@ HESSIANS = {
 
 
 @pytest.mark.parametrize("name", HESSIANS)
-def test_the_hessians_diagonal(name, backend):
+@pytest.mark.in_turns
+def test_the_hessians_diagonal(name, backend, unoptimised):
     f, (x, *rest) = getattr(losses, name), HESSIANS[name]
     x = x.astype(float)
     gradient, hessian = backend(f.grad_and_hessian, x, *rest)

@@ -42,6 +42,7 @@ def arrays():
 
 @pytest.mark.parametrize("layout", [Layout(("x", 0)), Layout(("x", 1), (0,))], ids=str)
 @pytest.mark.parametrize("name", BODIES)
+@pytest.mark.in_turns
 def test_gradients_and_counts(name, layout, backend, monkeypatch):
     monkeypatch.setattr(binding, "choose_layout", lambda *_: layout)
     backend.agrees(loss(name), *arrays(), wrt=("x", "y"))

@@ -42,6 +42,7 @@ def exact_gradient(formula, row, label):
 
 
 @pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.in_turns
 def test_the_leading_class_keeps_its_gradient(formula, backend):
     leads = [0, 1, 2.5, 3, 4, 16, 28, 40]
     x, y = np.float32([[lead, 0.5, -1, 0] for lead in leads] * 2), np.repeat([0, 2], len(leads))

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from backends import QUICK_FLAGS
 
 import lossc
 from lossc import losses
@@ -43,7 +44,7 @@ def worker(rank, store, device):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     lossc.set_num_threads(1)
-    toolchain.C_FLAGS.append("-O0")  # as the fixture `unoptimised` does
+    toolchain.C_FLAGS += QUICK_FLAGS
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     torch.set_default_device(device)

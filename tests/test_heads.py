@@ -85,6 +85,7 @@ def check_stages(f, entries, products):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_turns
 def test_a_head_stays_in_chunks_and_its_padding_leaves_no_trace(name, backend):
     result, entries, products = CASES[name]
     f, given = lossc.compile(f"{HEADER}    return {result} where m[b, t]").f, arguments()

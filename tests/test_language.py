@@ -40,6 +40,7 @@ X = np.arange(6.0).reshape(2, 3)
         ),
     ],
 )
+@pytest.mark.in_turns
 def test_constructs(body, wanted, backend):
     found = backend(lossc.compile(f"op f(x: float[N, C]):\n {body}").f, X)
     assert np.shape(found) == np.shape(wanted)

@@ -58,6 +58,7 @@ def arguments(rows, length, dtype):
 
 
 @pytest.mark.parametrize("name", LINEAR | QUADRATIC)
+@pytest.mark.in_turns
 def test_sorting_changes_no_result(name, backend, monkeypatch, unoptimised):
     number = [*LINEAR, *QUADRATIC].index(name)
     text, dtype = SPEC.format((LINEAR | QUADRATIC)[name]), ["float64", "float32"][number % 2]

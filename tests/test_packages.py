@@ -57,7 +57,7 @@ def compiled(folder, text, *flags):
 SMALL = "loss f(x: float[N]):\n    return x[n] ** 2\n"
 
 
-def test_a_package_serves_any_call_without_a_compiler(tmp_path):
+def test_a_package_serves_any_call_without_a_compiler(tmp_path, unoptimised):
     assert main(["compile", "cross_entropy", "-o", str(tmp_path), "--dtype", "float32"]) == 0
     code = f"""if True:
         import pickle, sys, numpy as np, pytest, torch, lossc

@@ -152,6 +152,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_turns
 def test_values_and_all_gradients(name, backend, products):
     torch.manual_seed(0)
     make, options, unfused = CASES[name]

@@ -61,6 +61,7 @@ def exact(formula, row):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.in_turns
 def test_formula_far_from_zero(name, backend):
     formula = FORMULAS[name]
     f = lossc.compile(f"op f(x: float[C], w: float[C]):\n e[c in C] = {formula}\n return e[c]").f

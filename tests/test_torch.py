@@ -253,7 +253,10 @@ def test_one_compiled_step_takes_several_losses(device):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
-def test_inductor_with_outputs_and_a_loss_that_is_loaded_on_first_use(device):
+def test_inductor_with_outputs_and_a_loss_that_is_loaded_on_first_use(device, monkeypatch):
+    # Its probes and its header take longer to build than the graph.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     vars(losses).pop("soft_cross_entropy", None)
 
     def step(x, t):

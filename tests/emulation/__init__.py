@@ -22,7 +22,7 @@ _ASYNCHRONOUS = {
     "*(uint4 *)stage = *(const uint4 *)from;": "machine->start_copy(stage, from);",
     "void lc_await_stage() {": "void lc_await_stage() { machine->await_copies();",
 }
-_COMPILER = ["c++", "-std=c++17", "-w", "-fPIC", "-ffp-contract=off"]
+_COMPILER = ["c++", "-std=c++17", "-w", "-fPIC", "-pipe", "-ffp-contract=off"]
 _protect = ctypes.CDLL(None).mprotect
 
 
