@@ -5,7 +5,7 @@ import pytest
 from backends import assert_close
 
 import lossc
-from lossc.runtime import gathers, sized
+from lossc.runtime import choice, gathers, sized
 from lossc.tools.reference import Reference
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -49,15 +49,30 @@ def test_single_entries_are_those_of_the_table(table, read, monkeypatch):
 @pytest.mark.parametrize(("read", "columns"), [("candidates", 0), ("sampled", 3)])
 def test_the_work_does_not_grow_with_the_table(read, columns, products):
     f = lossc.compile(text_of("product", READS[read])).f
-    f.value_and_grad(**arguments(40, 5000, 16), wrt=("x", "w"), memory_budget=10**5)
+    f.value_and_grad(**arguments(40, 5000, 16), wrt=("x", "w"))
     assert sum(products) == 3 * 40 * columns * 16
 
 
-def test_many_picks_take_the_whole_product(products):
+def test_many_picks_take_the_whole_product(products, monkeypatch):
+    monkeypatch.setattr(choice, "are_slight", lambda *_: False)
     lossc.compile(text_of("product", READS["pairs"] + " * max(z[n, c[n, s]] for s)")).f(
         **arguments(40, 20, 16)
     )
     assert products == [40 * 20 * 16]
+
+
+def test_so_do_rows_that_lie_across_memory(products):
+    given = arguments(40, 400, 16)
+    lossc.compile(text_of("product", READS["candidates"])).f(
+        **given | {"w": np.asfortranarray(given["w"])}
+    )
+    assert products
+
+
+def test_so_does_a_budget_without_room_for_the_gradients_tables(cpu, products):
+    f, given = lossc.compile(text_of("product", READS["candidates"])).f, arguments(400, 400, 64)
+    cpu.agrees(f, **given, wrt=("x", "w"), memory_budget=150_000)
+    assert products
 
 
 def test_a_label_beyond_the_table_is_reported(backend):

@@ -116,6 +116,16 @@ def test_the_halves_of_a_batch_share_their_scores():
     assert not gradient[4].any()
 
 
+def test_a_score_beyond_the_rows_is_not_taken_for_zero():
+    f = lossc.compile("""
+        op f(x: float[B, T]):
+            score[b in B] = sum(exp(x[b + 1, t] if b + 1 < B else 0) for t in T)
+            step[b in range(B - 1)] = score[b + 1] - score[b]
+            return step[b]
+    """).f
+    np.testing.assert_array_equal(f(np.zeros((3, 2))), [0, 0])
+
+
 NEXT_TOKEN = """
 loss f(x: float[B, T, V], y: int[B, T], m: bool[B, T], w: float[B]):
     p[b, t, v] = x[b, t, v] - logsumexp(x[b, t, u] for u)

@@ -34,6 +34,11 @@ WHOLE = {
 }
 
 
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    monkeypatch.setattr(choice, "are_slight", lambda *_: False)
+
+
 def loss_of(result):
     return lossc.compile(f"{HEADER}    return {result}\n").f
 
@@ -63,6 +68,16 @@ def test_a_product_that_is_compared_with_itself_is_kept_whole(cpu, name):
     assert sum(len(step.tiles) for step in stages_of(f).steps) == 1
     with pytest.raises(lossc.InputError, match="even one row at a time needs"):
         f.value_and_grad(*arrays(), wrt=("x", "y"), memory_budget=90_000)
+
+
+@pytest.mark.parametrize(
+    ("n", "terms", "is_staged"), [(900, 4, False), (9, 64, False), (200, 64, True)]
+)
+def test_a_thin_or_small_one_takes_loops(n, terms, is_staged, monkeypatch):
+    monkeypatch.setattr(choice, "are_slight", sized.are_slight)
+    f, x = loss_of("z[i, j] * z[j, i]"), np.ones((n, terms))
+    assert f(x, x, *arrays(n)[2:]) == terms**2
+    assert bool(stages_of(f)) == is_staged
 
 
 def test_one_that_is_too_large_to_keep_takes_loops(cpu, monkeypatch):

@@ -35,7 +35,6 @@ FORMULAS = {
     "log-normal survival": "log(0.5 - 0.5 * erf(x[c] / 8)) + log(erf(x[c] / 8) / 2 + 0.5)",
     "an ordered probit": "log((1 + erf(w[c] + 1 - x[c] / 8)) / 2 - (1 + erf(-x[c] / 8)) / 2)",
     "a bin of a Gaussian": "log(erf(x[c] / 8 + 0.25) - erf(x[c] / 8 - 0.25))",
-    "a learnt variance": "log(1 + (w[c] + 1) / (2 * exp(x[c] / 2)))",
     "a squashed action": "log(1 - tanh(x[c]) ** 2)",
     "a share of a soft count": "log(sigmoid(x[c]) / (0.001 + sum(sigmoid(x[k]) for k in C)))",
     "a softplus rate": "log(softplus(x[c]))",

@@ -14,6 +14,7 @@ from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING, table_like
+from lossc.passes.scans import up_to_a_label
 from lossc.passes.stabilise import Rewrite
 
 _RULE = "1 - softmax is the others' sum where a class leads"
@@ -95,7 +96,8 @@ def _rest(part: Node) -> Node | None:
                 way = {"reverse": not part.reverse, "exclusive": not part.exclusive}
                 return scan("sum", part.index, body, **way)
         case Load(tensor=Table(op="set") as stored) if rest := _rest(stored.body):
-            return load(table_like(stored, "set", rest), part.subscripts)
+            read = load(table_like(stored, "set", rest), part.subscripts)
+            return up_to_a_label(read) or read
         case Apply(op="select", args=(_, taken, Const(value=0))):
             return _rest(taken)
     return None

@@ -7,12 +7,13 @@ score for the value and again for each term of the gradient.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from lossc.ir.build import apply
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, has_product, substitute, table
 from lossc.ir.linear import solve
-from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Tensor, postorder
+from lossc.ir.nodes import Apply, Input, Load, Node, Reduce, Symbol, Tensor, postorder
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program
 
@@ -26,7 +27,7 @@ def with_shared_rows(program: Program) -> Program:
     shared: dict[Node, Node] = {}
     compared = set(compared_sums(program))
     for reads in by_table.values():
-        shifts = {tuple(map(_shift, read.subscripts)) for read in reads.values()}
+        shifts = {_shift(*read.subscripts) for read in reads.values()}
         if len(shifts) > 1 and compared.isdisjoint(reads):
             shared |= reads
     return program.replaced_outermost(shared)
@@ -37,23 +38,35 @@ def _shift(place: Node) -> Node:
 
 
 def _as_read(fold: Reduce) -> Load | None:
-    """Of a table over whole dimensions, if each of its indices is at one shift in one of them."""
-    parts = list(postorder([fold], lambda node: not isinstance(node, Tensor)))
-    reads = (part for part in parts if isinstance(part, Load))
-    pairs = {pair for read in reads for pair in zip(read.subscripts, read.tensor.dims, strict=True)}
-    rows = [(i, place, dim) for place, dim in pairs if (i := solve(place)) and i in fold.free]
-    if not 0 < len(rows) == len(fold.free) == len({index for index, _, _ in rows}):
+    """Of a table over a whole dimension, much of which its one index covers."""
+    parts = postorder([fold], lambda node: not isinstance(node, Tensor))
+    if len(fold.free) != 1 or not any(map(_is_costly, parts)) or has_product(fold):
         return None
-    rows.sort(key=lambda row: (row[2].digest, row[0].number, row[0].digest))
-    if not any(map(_is_costly, parts)) or has_product(fold):
-        return None
-    _, places, dims = zip(*rows, strict=True)
-    cell = fresh_indices(dims)
-    back: dict[Index, Node] = {
-        index: apply("sub", own, _shift(place))
-        for (index, place, _), own in zip(rows, cell, strict=True)
-    }
-    return Load(fold.kind, table("set", dims, cell, cell, substitute(fold, back)), places)
+    (index,) = fold.free
+    for read in _sure_reads(fold.body):
+        for place, dim in zip(read.subscripts, read.tensor.dims, strict=True):
+            if solve(place) is index and _sizes_in(dim) & _sizes_in(index.size):
+                cell = fresh_indices([dim])
+                body = substitute(fold, {index: apply("sub", *cell, _shift(place))})
+                return Load(fold.kind, table("set", [dim], cell, cell, body), (place,))
+    return None
+
+
+def _sure_reads(term: Node) -> Iterator[Load]:
+    """Those under no condition. They report a place beyond the table, which would read as 0."""
+    pending, seen = [term], set[Node]()
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Load) and isinstance(node.tensor, Input):
+            yield node
+        elif isinstance(node, Apply) and node.op not in ("and", "or"):
+            pending += node.args[:1] if node.op == "select" else node.args
+
+
+def _sizes_in(size: Node) -> set[Node]:
+    return {node for node in postorder([size]) if isinstance(node, Symbol)}
 
 
 def _is_costly(node: Node) -> bool:

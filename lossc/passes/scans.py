@@ -38,12 +38,12 @@ def find_scans(program: Program) -> Program:
     readers = [node for node in nodes if any(running in node.children for running in scans)]
     reads = [node for node in nodes if any(reader in node.children for reader in readers)]
     # A fold rounds differently from a scan, so nothing else may read this one or its like.
-    if len(scans) == len(readers) == len(reads) == 1 and (found := _up_to_a_label(reads[0])):
+    if len(scans) == len(readers) == len(reads) == 1 and (found := up_to_a_label(reads[0])):
         return program.rewrite(lambda node: found if node is reads[0] else node)
     return program
 
 
-def _up_to_a_label(read: Node) -> Node | None:
+def up_to_a_label(read: Node) -> Node | None:
     """A scan that is read once in each row is a plain fold, and needs no table."""
     match read:
         case Load(tensor=Table(op="set", body=Scan(op="sum" | "max" | "min") as running) as stored):

@@ -86,10 +86,6 @@ class _Stabiliser:
                 return "sigmoid(x) - 1 is -sigmoid(-x)", apply("neg", flipped)
             case "div", _ if found := quotient(self.splitter, *node.args):
                 return _QUOTIENT, found
-            case "div", (x, Apply(op="exp", args=(y,))):
-                return "x / exp(y) is x * exp(-y)", apply("mul", x, apply("exp", apply("neg", y)))
-            case "div", (x, Apply(op="mul", args=(Const() as factor, Apply(op="exp") as below))):
-                return self._rewrite(apply("div", apply("div", x, factor), below))
             case "mul", (a, b) if found := self._over_sum(a, b) or self._over_sum(b, a):
                 return _QUOTIENT, found
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):

@@ -99,7 +99,7 @@ class Binding:
         merged = {} if self.shard else merge_alike(self.signature, self.placed.values())
         layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged, wrt)
         if not self.shard:
-            layout = with_sparse_reads(layout, self.signature, wrt, self.values)
+            layout = with_sparse_reads(layout, self.signature, wrt, self.values, self.placed)
         # A Hessian would gather by one order from a table of all pairs.
         if not (self.shard or request.has_hessian):
             dims = sorted_dims(self.signature, self.values, self.placed[self.lead].view)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from dataclasses import replace
 
 from lossc.errors import InputError
@@ -9,6 +11,7 @@ from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, table_bytes
 from lossc.runtime.kernel import Built, Provider
+from lossc.runtime.sized import are_slight
 from lossc.runtime.variant import Variant
 
 MOST_BYTES_UNASKED = 2**30  # of whole arrays, in a way that was chosen only as the faster one
@@ -21,6 +24,27 @@ def choose(
     has_matmul: bool,
     sized: tuple[str, ...],
     is_second_try: bool,
+) -> Built:
+    choose_for = functools.partial(_choose, call, provider, has_matmul, sized, is_second_try)
+    if not (wanted.layout.entries and names.BUDGET in call.values):
+        return choose_for(wanted)
+    # Single entries' gradients need tables, which the whole product in chunks does not.
+    whole = replace(wanted, layout=replace(wanted.layout, entries=(), slotted=(), patched=()))
+    for each in (wanted, whole):
+        with contextlib.suppress(InputError):
+            built = choose_for(each)
+            if not built.stages or Budget(call, built, call.values).fewest_rows >= 1:
+                return built
+    return choose_for(wanted)
+
+
+def _choose(
+    call: Binding,
+    provider: Provider,
+    has_matmul: bool,
+    sized: tuple[str, ...],
+    is_second_try: bool,
+    wanted: Variant,
 ) -> Built:
     request = call.request
     may_chunk = not (request.has_hessian or (call.shard and len(request.pullbacks) > 1))
@@ -52,8 +76,8 @@ def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> boo
     if not (built.stages and built.stages.replaces_loops):
         return False
     budget = Budget(call, built, call.values)
-    is_too_large = not budget.is_asked and budget.fixed > max(budget.total, MOST_BYTES_UNASKED)
-    return is_second_try or is_too_large
+    is_too_large = budget.fixed > max(budget.total, MOST_BYTES_UNASKED)
+    return is_second_try or (not budget.is_asked and (is_too_large or are_slight(call, budget)))
 
 
 def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
@@ -80,7 +104,8 @@ def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
             "'memory_budget' cannot be kept: this call computes its matrix product in plain loops "
             "(as for a Hessian), and not in chunks"
         )
-    if call.signature.sized_products and (needed := table_bytes(plan, call.values)) > budget:
+    has_ways = call.signature.sized_products or loops.variant.layout.entries
+    if has_ways and (needed := table_bytes(plan, call.values)) > budget:
         return f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}"
     return None
 

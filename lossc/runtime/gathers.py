@@ -8,22 +8,43 @@ from typing import Any
 
 from lossc.runtime.formula import extent, names_in
 from lossc.runtime.signature import Signature
+from lossc.runtime.strides import Placed
 from lossc.runtime.variant import Layout
 
 _LARGE_INPUT = 2**16
 SHORTEST_SLOT = 16  # a shorter row does not repay looking it up
 _COMPARISONS_A_CELL = 3  # a patch compares each two picks, and these take as long as a table's cell
-_CELLS_AN_ENTRY = 16  # so many of a whole table cost as much as one that is gathered alone
+# So many of a whole table cost as much as one that is gathered alone.
+_CELLS_AN_ENTRY, _CELLS_A_STRIDED_ENTRY = 32, 256
+
+
+def _nearest_dim(array: Placed) -> str:
+    """The one along which neighbours lie closest in memory."""
+    view = array.view
+    steps = (
+        (abs(view.strides[axis]), dim.text)
+        for dim, axes in zip(array.dims, array.axes, strict=True)
+        for axis in axes
+        if view.shape[axis] > 1 and view.strides[axis]
+    )
+    return min(steps, default=(0, ""))[1]
 
 
 def with_sparse_reads(
-    layout: Layout, signature: Signature, wrt: Iterable[str], values: Mapping[str, Any]
+    layout: Layout,
+    signature: Signature,
+    wrt: Iterable[str],
+    values: Mapping[str, Any],
+    placed: Mapping[str, Placed],
 ) -> Layout:
+    rows = (placed[g.name] for g in signature.gathers if g.row != 1 and g.name in placed)
+    are_dense = all(_nearest_dim(array) in signature.picked_rows for array in rows)
+    cost = _CELLS_AN_ENTRY if are_dense else _CELLS_A_STRIDED_ENTRY
     entries = tuple(
         each.name
         for each in signature.entries
         if names_in(["mul", each.picks, each.cells]) <= values.keys()
-        if _CELLS_AN_ENTRY * extent(each.picks, values) <= extent(each.cells, values)
+        if cost * extent(each.picks, values) <= extent(each.cells, values)
     )
     if signature.has_products and not entries:
         return layout

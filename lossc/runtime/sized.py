@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from lossc.runtime.binding import Binding
+from lossc.runtime.budget import Budget
 from lossc.runtime.formula import extent, names_in
 from lossc.runtime.signature import SizedProduct
 
@@ -18,6 +19,7 @@ _SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
 # Loops have lanes across one side's rows while those are short, and are then hard to beat, unless
 # both sides are one dimension.
 _FEWEST_PAIRED_TERMS, _FEWEST_SELF_PAIRED_TERMS = 112, 32
+_FEWEST_TANGLED_TERMS = 32
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
@@ -31,6 +33,15 @@ def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
         if None not in each.sizes and names_in(["mul", *each.sizes]) <= call.values.keys()
     )
     return [each for each in known if _pays(each, call)]
+
+
+def are_slight(call: Binding, budget: Budget) -> bool:
+    """True if loops are quicker than stages that take more products than usual, or store one."""
+    tiles = [tile for step in budget.stages.steps for tile in step.tiles]
+    terms = [math.prod(budget.shapes[tile.own][-tile.inner :]) for tile in tiles]
+    works = [math.prod(budget.shapes[t.own] + budget.shapes[t.name][1:]) for t in tiles]
+    least_work = _LEAST_WORK if call.device is None else _LEAST_WORK_ON_GPU
+    return bool(tiles) and (max(terms) < _FEWEST_TANGLED_TERMS or max(works) < least_work)
 
 
 def _pays(product: SizedProduct, call: Binding) -> bool:
