@@ -1,6 +1,10 @@
 import os
 from pathlib import Path
 
+import pytest
+
+from lossc.runtime import toolchain
+
 pytest_plugins = ["lossc.tools.pytest_plugin"]
 # Workers run side by side, so an idle OpenMP thread must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -10,4 +14,12 @@ os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "
 def pytest_addoption(parser):
     parser.addoption("--accept", action="store_true", help="rewrite tests/snapshots")
     parser.addoption("--specs", type=int, default=8, help="how many random specs to try")
-    parser.addoption("--thorough", action="store_true", help="run each case on every back end")
+    parser.addoption("--thorough", action="store_true", help="spare no compiler's time")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.suffix == ".loss" and not item.config.getoption("--thorough"):
+            patch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, "-O0"])
+        return (yield)

@@ -155,7 +155,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_functional_is_a_drop_in(case):
+def test_functional_is_a_drop_in(case, request):
     name, (make, variations) = case.split()[0], CASES[case]
     ours, theirs = getattr(functional, name), getattr(F, name)
     described = (
@@ -163,7 +163,9 @@ def test_functional_is_a_drop_in(case):
         for f in (ours, theirs)
     )
     assert next(described) == next(described)
-    trials = [{"reduction": reduction} for reduction in REDUCTIONS]
+    in_turn = REDUCTIONS[list(CASES).index(case) % len(REDUCTIONS)]
+    reductions = REDUCTIONS if request.config.getoption("--thorough") else [in_turn]
+    trials = [{"reduction": reduction} for reduction in reductions]
     for options in trials + variations + [{"reduction": "none"} | v for v in variations[:1]]:
         inputs = make()
         leaves = [
@@ -216,6 +218,7 @@ def by_hand(name, *inputs, **options):
         ("negative_binomial_loss", lambda: (normal(9), labels(20, 9).double(), 1 + unit(9)), {}),
     ],
 )
+@pytest.mark.in_turns
 def test_losses_that_people_write_by_hand(name, make, options, backend):
     inputs = make()
     wanted = by_hand(name, inputs[0].requires_grad_(), *inputs[1:], **options)

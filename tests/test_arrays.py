@@ -58,6 +58,7 @@ def test_unaligned_and_byte_swapped(make):
 @pytest.mark.parametrize(
     "dtype", ["int8", "int16", "int32", "uint8", "uint16", "uint32", "uint64", "bool"]
 )
+@pytest.mark.in_turns
 def test_label_types(dtype, backend):
     backend.agrees(losses.nll_loss, X, Y.astype(dtype))
 

@@ -52,6 +52,7 @@ def test_a_mask_on_the_columns_leaves_every_row_its_share(backend):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_turns
 def test_in_chunks_of_any_size(name, backend):
     formula, unfused = CASES[name]
     f = lossc.compile(f"{HEADER}    return {formula}\n").f

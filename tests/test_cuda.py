@@ -46,8 +46,9 @@ def nvcc(texts, folder, *flags):
 
 @needs_nvcc
 @pytest.mark.parametrize("share", range(3))
-def test_every_library_kernel_compiles(share, tmp_path):
-    texts = [source for name in library_names()[share::3] for source in sources(name)]
+def test_library_kernels_compile(share, tmp_path, request):
+    step = 3 if request.config.getoption("--thorough") else 9  # the emulation compiles them all
+    texts = [source for name in library_names()[share::step] for source in sources(name)]
     name, dtype = [("cross_entropy", "bfloat16"), ("cumsum", "float64"), ("dice_loss", "float16")][
         share
     ]

@@ -52,6 +52,7 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.in_turns
 def test_formula(formula, backend):
     f = lossc.compile(
         f"def g(x, y):\n  return {formula}\nop f(x: float[N], y: float[N]):\n  return g(x[n], y[n])"

@@ -47,6 +47,7 @@ def batch(samples=7, tokens=5, width=6, classes=40):
 
 
 @pytest.mark.parametrize("name", APART | MIXED)
+@pytest.mark.in_turns
 def test_only_independent_samples_save_a_product(name, backend, products):
     f, arrays = lossc.compile(HEAD.format((APART | MIXED)[name])).f, batch()
     backend.agrees(f, *arrays, wrt=("x", "w"), memory_budget=8000)

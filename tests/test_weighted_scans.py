@@ -96,6 +96,7 @@ def test_value_and_gradient_are_linear(formula):
 
 
 @pytest.mark.parametrize("name", CURVED)
+@pytest.mark.in_turns
 def test_a_hessian_is_linear(name, backend, unoptimised):
     f = lossc.compile(SPEC.format(CURVED[name])).f
     assert is_linear(f, Request("sum", (hessian_name("x"),), (Pullback((VALUE,), ("x",)),)))
@@ -118,6 +119,7 @@ def test_the_hessian_of_a_deep_row_formula_is_linear(unoptimised):
 
 @pytest.mark.parametrize("name", ["later steps", "past lags"])
 @pytest.mark.parametrize(("lanes", "split"), [(0, ()), (1, ()), (1, (1,))])
+@pytest.mark.in_turns
 def test_discounts_in_each_layout(name, lanes, split, backend, monkeypatch, unoptimised):
     monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", lanes), split))
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")

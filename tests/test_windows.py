@@ -69,6 +69,7 @@ def check(backend, name, r):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_turns
 def test_a_window_agrees_with_pytorch(backend, name):
     check(backend, name, 4)
 
