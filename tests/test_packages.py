@@ -127,8 +127,9 @@ def test_a_package_on_another_machine_damaged_or_from_the_future(tmp_path):
         binary.write_bytes(binary.read_bytes()[:5000])
     assert "is damaged" in run(code, tmp_path).stderr
     manifest = json.loads((folder / "lossc.json").read_text())
-    (folder / "lossc.json").write_text(json.dumps(manifest | {"format": manifest["format"] + 1}))
-    assert "upgrade lossc" in run(code, tmp_path).stderr
+    for change in ({"format": manifest["format"] + 1}, {"spec": manifest["spec"] | {"novel": 1}}):
+        (folder / "lossc.json").write_text(json.dumps(manifest | change))
+        assert "upgrade lossc" in run(code, tmp_path).stderr
 
 
 def stored_package(name, folder, build, machine=None):

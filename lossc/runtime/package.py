@@ -14,7 +14,7 @@ from lossc.runtime import cache, toolchain
 from lossc.runtime.artifact import Artifact, best_machine
 from lossc.runtime.function import Loss
 from lossc.runtime.kernel import Built, Provider
-from lossc.runtime.records import restore
+from lossc.runtime.records import UnknownFieldError, restore
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.variant import Layout, Variant
 
@@ -51,6 +51,11 @@ def open_package(folder: Path, on_demand: Callable[[Spec, Signature], Provider])
                 f"format {FORMAT}: upgrade lossc"
             )
         manifest = restore(Manifest, stored)
+    except UnknownFieldError as error:
+        raise BuildError(
+            f"the package {folder} has the field {error}, which this lossc does not know: "
+            "upgrade lossc, or compile it again"
+        ) from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise BuildError(f"the package {folder} is damaged ({error}): compile it again") from None
     return {

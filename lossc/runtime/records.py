@@ -12,6 +12,10 @@ T = TypeVar("T")
 _field_types = functools.cache(typing.get_type_hints)
 
 
+class UnknownFieldError(KeyError):
+    """A later release wrote the record."""
+
+
 def restore(cls: type[T], data: Any) -> T:
     return typing.cast(T, _restore(cls, data))
 
@@ -29,6 +33,8 @@ def _restore(annotation: Any, data: Any) -> Any:
         return {key: _restore(args[1], value) for key, value in data.items()}
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         fields = _field_types(annotation)
+        if unknown := data.keys() - fields.keys():
+            raise UnknownFieldError(min(unknown))
         return annotation(**{key: _restore(fields[key], value) for key, value in data.items()})
     if isinstance(annotation, type) and issubclass(annotation, tuple):  # a named tuple
         return annotation(*map(_restore, _field_types(annotation).values(), data))
