@@ -26,6 +26,9 @@ FORMULAS = [
     "-log(1 - sum(p[n, c] for c in C if c <= y[n]))",
     "p[n, 3] / (1 - sum(p[n, c] * (c != 1 and c <= y[n]) for c in C))",
     "-sum(log(1 - sum(p[n, c] for c in C if c < j)) for j in C)",
+    "-log(1 - sum(p[n, c] * (c == y[n]) for c in C))",
+    "-log(1 - max(p[n, c] for c in C))",
+    "-log(1 - sum(exp(x[n, c] / 2) for c in C if c <= y[n]) / sum(exp(x[n, c] / 2) for c in C))",
     "1e4 * sqrt(1 - p[n, y[n]]) + 1e4 * (1 - p[n, 0]) ** 0.25",
 ]
 
@@ -33,7 +36,8 @@ FORMULAS = [
 def exact_gradient(formula, row, label):
     def value(*x):
         weights = [mpmath.exp(each / 2) for each in x]
-        names = vars(mpmath) | {"p": [w / sum(weights) for w in weights], "C": range(SIZE)}
+        chances = [w / sum(weights) for w in weights]
+        names = vars(mpmath) | {"x": x, "p": chances, "C": range(SIZE)}
         return eval(formula.replace("y[n]", str(label)).replace("n, ", ""), names)
 
     with mpmath.workdps(80):

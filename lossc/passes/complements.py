@@ -54,7 +54,7 @@ def _steep_argument(node: Apply) -> Node | None:
     return None
 
 
-def _from_the_others(node: Apply) -> Node | None:
+def _from_the_others(node: Node) -> Node | None:
     match node:
         case Apply(
             op="expm1",
@@ -65,24 +65,43 @@ def _from_the_others(node: Apply) -> Node | None:
                 is_term = [substitute(condition, place) for condition in conditions]
                 is_term += [in_range(at, index.size) for index, at in place.items()]
                 leads = all_of([*is_term, apply("lt", _LEADS, log_chance)])
-                is_peak = apply("eq", whole.body, reduce("peak", whole.over, whole.body))
-                other = select(is_peak, const(0.0), apply("exp", apply("sub", whole.body, whole)))
-                return select(leads, apply("neg", reduce("sum", whole.over, other)), node)
+                return select(leads, apply("neg", _beside_the_peak(whole)), node)
+            if rest := _outside(own, whole):
+                return select(apply("lt", _LEADS, log_chance), apply("neg", rest), node)
         case Apply(op="sub", args=(Const(value=1), part)) if rest := _rest(part):
             return select(apply("lt", 0.5, part), rest, node)
     return None
 
 
+def _beside_the_peak(whole: Reduce) -> Node:
+    is_peak = apply("eq", whole.body, reduce("peak", whole.over, whole.body))
+    other = select(is_peak, _ZERO, apply("exp", apply("sub", whole.body, whole)))
+    return reduce("sum", whole.over, other)
+
+
+def _outside(part: Node, whole: Reduce) -> Node | None:
+    """The share of the terms that a narrower logsumexp leaves out."""
+    if not (isinstance(part, Reduce) and part.op == "logsumexp"):
+        return None
+    conditions, term = unmask(part.body, NOTHING)
+    chance = apply("exp", apply("sub", term, whole))
+    return _rest(reduce("sum", part.over, mask(all_of(conditions), chance)))
+
+
 def _log_of_the_rest(node: Apply) -> Node | None:
     match node:
-        case Apply(op="log1p", args=(Apply(op="neg", args=(part,)),)) if rest := _rest(part):
+        case Apply(op="log1p", args=(less,)) if rest := _rest(part := apply("neg", less)):
             return select(apply("lt", 0.5, part), apply("log", rest), node)
     return None
 
 
 def _rest(part: Node) -> Node | None:
-    """What a filtered, weighted or running sum of a softmax lacks of 1, wherever it is not 0."""
+    """What a softmax's maximum or partial sum lacks of 1, wherever it is not 0."""
     match part:
+        case Reduce(op="max"):
+            conditions, chance = unmask(part.body, NOTHING)
+            if _support(chance, part.over, conditions) and (softmax := _softmax(chance)):
+                return _beside_the_peak(softmax[1])
         case Reduce(op="sum"):
             conditions, term = unmask(part.body, _ZERO)
             pairs = [term.args, term.args[::-1]] if _is_product(term) else [(term, const(1.0))]
@@ -98,6 +117,9 @@ def _rest(part: Node) -> Node | None:
         case Load(tensor=Table(op="set") as stored) if rest := _rest(stored.body):
             read = load(table_like(stored, "set", rest), part.subscripts)
             return up_to_a_label(read) or read
+        case Apply(op="select", args=(_, Apply(op="exp", args=(power,)), Const(value=0))):
+            found = _from_the_others(apply("expm1", power))  # a one-hot sum has become this
+            return found and apply("neg", found)
         case Apply(op="select", args=(_, taken, Const(value=0))):
             return _rest(taken)
     return None
@@ -107,14 +129,21 @@ def _is_product(node: Node) -> TypeGuard[Apply]:
     return isinstance(node, Apply) and node.op == "mul"
 
 
-def _support(chance: Node, over: tuple[Index, ...], conditions: list[Node]) -> Node | None:
-    """The filter of a softmax along these indices, if the conditions keep within it."""
+def _softmax(chance: Node) -> tuple[Node, Reduce] | None:
+    """Its own term, and the logsumexp."""
     match chance:
         case Apply(op="exp", args=(Apply(op="sub", args=(own, Reduce(op="logsumexp") as whole)),)):
-            if [i.size for i in whole.over] == [i.size for i in over] and whole.free.isdisjoint(
-                over
-            ):
-                body = substitute(whole.body, dict(zip(whole.over, over, strict=True)))
-                needed, term = unmask(body, NOTHING)
-                return all_of(needed) if term is own and {*needed} <= {*conditions} else None
+            return own, whole
     return None
+
+
+def _support(chance: Node, over: tuple[Index, ...], conditions: list[Node]) -> Node | None:
+    """The filter of a softmax along these indices, if the conditions keep within it."""
+    if not (softmax := _softmax(chance)):
+        return None
+    own, whole = softmax
+    if [i.size for i in whole.over] != [i.size for i in over] or whole.free.intersection(over):
+        return None
+    body = substitute(whole.body, dict(zip(whole.over, over, strict=True)))
+    needed, term = unmask(body, NOTHING)
+    return all_of(needed) if term is own and {*needed} <= {*conditions} else None
