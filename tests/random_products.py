@@ -27,7 +27,24 @@ PAIRINGS = [
 ]
 
 
-def product_case(seed, is_pairing=False):
+LEFT = 3 * ["x[n, k]"] + ["y[n, k]", "y[t[n], k]", "x[n, (k + 1) % D]", "log(sigmoid(x[n, k]))"]
+RIGHT = 3 * ["y[m, k]"] + ["x[m, k]", "x[t[m], k]", "y[m, D - 1 - k]", "cos(y[m, k])"]
+ADDENDS = 2 * ["{} * {}"] + ["-{} * {} / 3", "x[0, k] * {} * {}", "({} - {}) ** 2 / 9"]
+JOINS = [
+    "{}", "{} + {}", "{} - {} + y[m, k] ** 2", "x[n, 0] * ({} - {}) / (2 + y[m, k] ** 2)",
+    "({} if k % 3 == 0 else {})", "({} if x[n, k] > 0 else {})", "(y[m, k] if x[n, k] > 0 else {})",
+]  # fmt: skip
+FILTERS = 3 * [""] + [" if k > 1", " if x[n, k] < 0.1", " if y[m, k] < 0.2 and x[n, k] > -0.2"]
+
+
+def _contraction(pick):
+    if pick([True] + 7 * [False]):
+        return f"sum(x[n, a] * y[a % N, k] * {pick(RIGHT)} for {pick(['a, k', 'k, a'])})"
+    term = pick(JOINS).format(*(pick(ADDENDS).format(pick(LEFT), pick(RIGHT)) for _ in "ab"))
+    return f"{pick(['sum', 'mean'])}({term} for k{pick(FILTERS)})"
+
+
+def product_case(seed, is_pairing=False, is_respelled=False):
     """A spec, its arrays, and a budget that takes several chunks."""
     random = np.random.default_rng(seed)
 
@@ -46,6 +63,8 @@ def product_case(seed, is_pairing=False):
     text = f"{HEADER}    e[n] = {pick(ROWS).format(fold(), fold())}\n    return {pick(RESULTS)}\n"
     if is_pairing:
         text = text.replace("sum(x[n, k] * y[m, k] for k)", pick(PAIRINGS))
+    if is_respelled:
+        text = text.replace("sum(x[n, k] * y[m, k] for k)", _contraction(pick))
     shape = pick([(67, 130), (131, 40)])
     arrays = *random.normal(size=(2, *shape)) / 4, random.integers(shape[0], size=shape[0])
     return text, arrays, pick([130_000, 170_000, 250_000])

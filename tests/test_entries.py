@@ -21,6 +21,7 @@ READS = {
     "candidates": "logsumexp(z[n, c[n, s]] for s) - z[n, c[n, 0]] where a[n] > 0",
     "sampled": "log(1 + sum(exp(z[n, shared[s]] - z[n, a[n]]) for s))",
     "hardest": "max(z[n, c[n, s]] for s) + sum(z[n, c[n, s]] >= z[n, a[n]] for s)",
+    "chosen": "z[n, c[n, argmax(z[n, c[n, s]] for s)]] - z[n, a[n]]",
 }
 
 
@@ -46,11 +47,35 @@ def test_single_entries_are_those_of_the_table(table, read, monkeypatch):
     assert next(iter(f._calls.values())).built.variant.layout.entries
 
 
-@pytest.mark.parametrize(("read", "columns"), [("candidates", 0), ("sampled", 3)])
+@pytest.mark.parametrize(("read", "columns"), [("candidates", 0), ("chosen", 0), ("sampled", 3)])
 def test_the_work_does_not_grow_with_the_table(read, columns, products):
     f = lossc.compile(text_of("product", READS[read])).f
     f.value_and_grad(**arguments(40, 5000, 16), wrt=("x", "w"))
     assert sum(products) == 3 * 40 * columns * 16
+
+
+def test_a_diagonal_beside_the_picks_needs_no_table():
+    f = lossc.compile("""
+        loss f(x: float[B, T, D], w: float[B, T, D], c: int[B, T, S]):
+            z[b, t, u] = sum(x[b, t, d] * w[b, u, d] for d)
+            return logsumexp(z[b, t, c[b, t, s]] for s) - z[b, t, t]
+    """).f
+    x, c = np.ones((2, 400, 16)), np.zeros((2, 400, 3), int)
+    assert f.value_and_grad(x, x, c, memory_budget=10**6)[0] == pytest.approx(np.log(3))
+    assert not next(iter(f._calls.values())).built.stages
+
+
+def test_edges_beside_all_pairs_leave_the_product_in_chunks(backend):
+    result = "mean(softplus(z[n, v]) for v) - z[c[n, 0], c[n, 1]]"
+    f, given = lossc.compile(text_of("product", result)).f, arguments(400, 400, 8)
+    backend.agrees(f, **given, wrt=("x", "w"), memory_budget=400_000)
+
+
+def test_rows_across_memory_take_single_entries_where_no_library_takes_the_table():
+    given = arguments(40, 400, 16)
+    f = lossc.compile(text_of("distance", READS["candidates"])).f
+    f(**given | {"w": np.asfortranarray(given["w"])})
+    assert len(next(iter(f._calls.values())).built.variant.layout.entries) == 2
 
 
 def test_many_picks_take_the_whole_product(products, monkeypatch):

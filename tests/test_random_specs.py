@@ -101,6 +101,13 @@ def test_random_spec_over_a_pairing(seed, cpu, monkeypatch, unoptimised, any_siz
     cpu.agrees(lossc.compile(text).f, *arrays, wrt=("x", "y"))
 
 
+def test_random_spelling_of_a_product(seed, cpu, monkeypatch, unoptimised, any_size):
+    text, arrays, _ = product_case(seed, is_respelled=True)
+    print(text)
+    monkeypatch.setattr(Budget, "rows", lambda *_: [20, 1000][seed % 2])
+    cpu.agrees(lossc.compile(text).f, *arrays, wrt=("x", "y"))
+
+
 def test_random_spec_over_a_batch_of_products(seed, backend, monkeypatch, unoptimised, any_size):
     is_pairing = seed // 8 % 2
     text, arrays = batch_case(seed, is_pairing)

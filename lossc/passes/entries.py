@@ -1,4 +1,4 @@
-"""Computes just the entries that labels pick from a table of all pairs, such as users times items."""
+"""Computes just the entries that labels or a band pick from a table of all pairs, such as users times items."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from lossc.ir.build import all_of, apply, extent, in_range, mask, product
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
+from lossc.ir.linear import solve
 from lossc.ir.matching import as_read_of
 from lossc.ir.nodes import OPERANDS, Input, Load, Node, Product, Reduce, Table, postorder
 from lossc.ir.printer import show
@@ -14,6 +15,7 @@ from lossc.ir.program import Program, rewrite
 from lossc.passes.apart import is_compared_with_itself, sides_of
 from lossc.passes.formulas import to_formula
 from lossc.passes.picks import are_picked, entry_of, reads_of
+from lossc.passes.unsuited import covers_its_tensor
 from lossc.runtime.signature import Entries
 
 
@@ -25,14 +27,23 @@ def with_single_entries(program: Program, takes: Callable[[Entries], bool]) -> P
         assert isinstance(whole, Product | Table)
         reads = reads_of(program.roots, whole)
         if isinstance(whole, Product):
-            single = _outside_picked_rows(whole, reads)
+            single = _outside_picked_rows(whole, reads) or _scattered(program, whole, reads)
             if 0 < len(single) < len(reads) and is_compared_with_itself(program, whole):
                 continue
         else:
             single = [] if _is_needed_whole(program, whole, reads) else reads
         if all([takes(_entries(read)) for read in single]):  # noqa: C419 - it must meet each
-            program = program.replaced({read: _computed(read) for read in single})
+            program = program.replaced_outermost(_all_computed(single))
     return program
+
+
+def _all_computed(reads: list[Load]) -> dict[Node, Node]:
+    """Inner ones come first: an argmax among some entries may pick the next."""
+    new: dict[Node, Node] = {}
+    for read in reads:
+        entry = _computed(read)
+        new[read] = rewrite([entry], lambda node: node, new)[entry]
+    return new
 
 
 def _has_all_pairs(node: Node) -> bool:
@@ -47,7 +58,7 @@ def _is_needed_whole(program: Program, whole: Table, reads: list[Load]) -> bool:
     """Its fold may also stand elsewhere, as it does under a plain subscript."""
     nodes = postorder(program.roots, lambda node: node is not whole)
     twins = filter(None, (as_read_of(whole.body, n) for n in nodes if isinstance(n, Reduce)))
-    return not all(are_picked(read.subscripts) for read in itertools.chain(reads, twins))
+    return any(map(covers_its_tensor, itertools.chain(reads, twins)))
 
 
 def _outside_picked_rows(whole: Product, reads: list[Load]) -> list[Load]:
@@ -57,9 +68,33 @@ def _outside_picked_rows(whole: Product, reads: list[Load]) -> list[Load]:
         sides = ((side, whole.across(side, read.subscripts)) for side in (0, 1))
         return {(side, _shape(p)) for side, places in sides for p in places if are_picked((p,))}
 
-    dense = [lines(read) for read in reads if sides_of(read)]
+    dense = [lines(read) for read in reads if sides_of(read) and not _is_narrow(read)]
     covered = set[tuple[int, Node]]().union(*dense)
     return [read for read in reads if covered.isdisjoint(lines(read))] if all(dense) else []
+
+
+def _scattered(program: Program, whole: Product, reads: list[Load]) -> list[Load]:
+    """Entries such as a graph's edges, which lie in no one chunk of the rest.
+
+    Not where a row's fold is picked too: a log-softmax needs its term and its sum from one product.
+    """
+    loads = (node for node in postorder(program.roots) if isinstance(node, Load))
+    picked = (node.tensor for node in loads if are_picked(node.subscripts))
+    if reads_of((tensor for tensor in picked if tensor is not whole), whole):
+        return []
+
+    def is_scattered(read: Load) -> bool:
+        sides = [whole.across(side, read.subscripts) for side in (0, 1)]
+        return all(are_picked(places) and any(p.free for p in places) for places in sides)
+
+    return [read for read in reads if is_scattered(read) and not sides_of(read)]
+
+
+def _is_narrow(read: Load) -> bool:
+    """True for a few rows or columns in a range of their own, as in `z[n, k] for k in range(3)`."""
+    pairs = zip(map(solve, read.subscripts), read.tensor.dims, strict=True)
+    has_own_range = any(index and dim not in postorder([index.size]) for index, dim in pairs)
+    return has_own_range and not are_picked(read.subscripts)
 
 
 def _shape(place: Node) -> Node:

@@ -1,20 +1,20 @@
-"""Finds uses of a pairing that plain loops serve better."""
+"""Finds uses of a pairing or a sized product that plain loops serve better."""
 
 from __future__ import annotations
 
 from lossc.ir.linear import solve
-from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, postorder
+from lossc.ir.nodes import Apply, Input, Load, Node, Product, Reduce, postorder
 from lossc.ir.program import Program
 
 
 def needs_loops(program: Program) -> bool:
     nodes = list(postorder(program.roots))
     pairings = {node for node in nodes if isinstance(node, Product) and node.term}
-    whole = {node.tensor for node in nodes if isinstance(node, Load) and _covers_its_tensor(node)}
+    whole = {node.tensor for node in nodes if isinstance(node, Load) and covers_its_tensor(node)}
     return not pairings <= whole or any(map(_compares_with_a_loop, nodes))
 
 
-def _covers_its_tensor(read: Load) -> bool:
+def covers_its_tensor(read: Load) -> bool:
     """False for a diagonal, a band, a few columns and labels, which loops compute without the rest."""
     pairs = zip(map(solve, read.subscripts), read.tensor.dims, strict=True)
     found = {index for index, dim in pairs if index and dim in postorder([index.size])}
@@ -22,18 +22,28 @@ def _covers_its_tensor(read: Load) -> bool:
 
 
 def _compares_with_a_loop(test: Node) -> bool:
-    """True if a pairing meets what may be one of its own entries, added up in another order."""
+    """True if a product meets what may be one of its own entries, added up in another order."""
     if not (isinstance(test, Apply) and test.op in ("eq", "ne", "lt", "le")):
         return False
     nodes = list(postorder([test], lambda node: not isinstance(node, Product)))
     return any(
         {index.size for index in fold.over} >= {*whole.left.dims[-whole.inner :]}
-        and _operations(fold) >= _operations(whole.term)
+        and _may_be_an_entry(fold, whole)
         for whole in nodes
-        if isinstance(whole, Product) and whole.term
+        if isinstance(whole, Product)
         for fold in nodes
         if isinstance(fold, Reduce) and fold.op == "sum"
     )
+
+
+def _may_be_an_entry(fold: Reduce, whole: Product) -> bool:
+    if whole.term:
+        return _operations(fold) >= _operations(whole.term)
+    return _inputs(fold) >= _inputs(whole)
+
+
+def _inputs(root: Node) -> set[Input]:
+    return {node for node in postorder([root]) if isinstance(node, Input)}
 
 
 def _operations(root: Node) -> set[str]:

@@ -10,6 +10,7 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, table_bytes
+from lossc.runtime.gathers import few_entries
 from lossc.runtime.kernel import Built, Provider
 from lossc.runtime.sized import are_slight
 from lossc.runtime.variant import Variant
@@ -26,7 +27,16 @@ def choose(
     is_second_try: bool,
 ) -> Built:
     choose_for = functools.partial(_choose, call, provider, has_matmul, sized, is_second_try)
-    if not (wanted.layout.entries and names.BUDGET in call.values):
+    if names.BUDGET not in call.values:
+        built = choose_for(wanted)
+        # Strides speak for a whole table only where the library computes it.
+        entries = (
+            () if built.stages or call.shard else few_entries(call.signature, call.values, True)
+        )
+        if len(entries) > len(wanted.layout.entries):
+            return choose_for(replace(wanted, layout=replace(wanted.layout, entries=entries)))
+        return built
+    if not wanted.layout.entries:
         return choose_for(wanted)
     # Single entries' gradients need tables, which the whole product in chunks does not.
     whole = replace(wanted, layout=replace(wanted.layout, entries=(), slotted=(), patched=()))

@@ -30,6 +30,18 @@ def _nearest_dim(array: Placed) -> str:
     return min(steps, default=(0, ""))[1]
 
 
+def few_entries(
+    signature: Signature, values: Mapping[str, Any], are_dense: bool
+) -> tuple[str, ...]:
+    cost = _CELLS_AN_ENTRY if are_dense else _CELLS_A_STRIDED_ENTRY
+    return tuple(
+        each.name
+        for each in signature.entries
+        if names_in(["mul", each.picks, each.cells]) <= values.keys()
+        if cost * extent(each.picks, values) <= extent(each.cells, values)
+    )
+
+
 def with_sparse_reads(
     layout: Layout,
     signature: Signature,
@@ -37,15 +49,12 @@ def with_sparse_reads(
     values: Mapping[str, Any],
     placed: Mapping[str, Placed],
 ) -> Layout:
-    rows = (placed[g.name] for g in signature.gathers if g.row != 1 and g.name in placed)
-    are_dense = all(_nearest_dim(array) in signature.picked_rows for array in rows)
-    cost = _CELLS_AN_ENTRY if are_dense else _CELLS_A_STRIDED_ENTRY
-    entries = tuple(
-        each.name
-        for each in signature.entries
-        if names_in(["mul", each.picks, each.cells]) <= values.keys()
-        if cost * extent(each.picks, values) <= extent(each.cells, values)
+    are_dense = all(
+        _nearest_dim(placed[g.name]) in {*signature.picked_rows, *names_in(g.row)}
+        for g in signature.gathers
+        if g.row != 1 and g.name in placed
     )
+    entries = few_entries(signature, values, are_dense)
     if signature.has_products and not entries:
         return layout
     slotted, patched = [], []

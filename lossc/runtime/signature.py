@@ -79,6 +79,13 @@ class SizedProduct:
     copies: Formula = 1  # of an operand, where a third side, such as a few masks, joins its rows
     trailing: Formula = None  # the last of several columns' dimensions, which it moves to the front
     among: Formula = None  # for rows that labels pick, how many there are to pick from
+    fits: Formula = True  # its operands, such as gathered rows, are not much larger than the inputs
+    masks_by_zeros: bool = False  # its filter is a factor of one operand, so NaN gets past it
+
+    @property
+    def needs_the_host(self) -> bool:
+        """A GPU has no kernels for pairings, and cannot try again where NaN got past a filter."""
+        return self.is_pairing or self.masks_by_zeros
 
     @property
     def replaces_loops(self) -> bool:

@@ -10,7 +10,7 @@ import math
 
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget
-from lossc.runtime.formula import extent, names_in
+from lossc.runtime.formula import evaluate, extent, names_in
 from lossc.runtime.signature import SizedProduct
 
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
@@ -30,7 +30,9 @@ def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
         each
         for each in (() if call.shard else call.signature.sized_products)
         if takes_pairings or not each.is_pairing
-        if None not in each.sizes and names_in(["mul", *each.sizes]) <= call.values.keys()
+        if call.device is None or not each.needs_the_host
+        if None not in each.sizes
+        if names_in(["mul", *each.sizes, each.fits]) <= call.values.keys()
     )
     return [each for each in known if _pays(each, call)]
 
@@ -51,7 +53,8 @@ def _pays(product: SizedProduct, call: Binding) -> bool:
     if product.trailing is not None:
         last = extent(product.trailing, call.values)
         return last < _FEWEST_LANES and last * last < columns and _is_large(product, call)
-    return extent(product.copies, call.values) <= _MOST_COPIES and _is_large(product, call)
+    has_few_copies = extent(product.copies, call.values) <= _MOST_COPIES
+    return has_few_copies and bool(evaluate(product.fits, call.values)) and _is_large(product, call)
 
 
 def _is_large(product: SizedProduct, call: Binding) -> bool:

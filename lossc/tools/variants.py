@@ -138,5 +138,6 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
 
 def with_sized_products(signature: Signature, plain: Variant) -> Variant:
     """As for a call in which they are all large."""
-    taken = (p.name for p in signature.sized_products if plain.target == "c" or not p.is_pairing)
+    is_host = plain.target == "c"
+    taken = (p.name for p in signature.sized_products if is_host or not p.needs_the_host)
     return replace(plain, products=tuple(taken))

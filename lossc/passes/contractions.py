@@ -1,0 +1,177 @@
+"""The ways to see one sum as a matrix product or a pairing, or a batch of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lossc.ir.build import all_of, apply, const, convert, mask, product, total, unmask
+from lossc.ir.indexing import load, table
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
+from lossc.passes.pairings import paired
+
+_MOST_FACTORS = 16
+Factor = tuple[str, Node]  # "mul" or "div", and by what
+Indices = frozenset[Index]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    read: Node  # the sum, as a read of a product
+    is_plain: bool  # one unmasked product over one index, which is always left to the library
+    is_optional: bool  # its operands may be worth storing, and no stable rewrite spans them
+    sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
+    is_pairing: bool
+    copies: Node
+    stored: Node  # the elements of those operands that may outgrow the inputs, as gathered rows may
+    trailing: Node | None = None
+    masks_by_zeros: bool = False
+
+
+def contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
+    """The side with the first of `outer` is the product's rows. Any of three sides may join those."""
+    conditions, term = unmask(body, const(0.0))
+    factors = _factors(term, frozenset(over))
+    scalings = {op for op, factor in factors if factor.free.isdisjoint(over)}
+    if body.kind != "float" or len(factors) > _MOST_FACTORS:
+        return []
+    if conditions and "div" in scalings:  # an empty sum would then be 0 / 0
+        return []
+    if (ways := _of_factors(factors, conditions, over, outer)) or not conditions:
+        return ways
+    weights = [("mul", convert(condition, "float")) for condition in conditions]
+    ways = _of_factors(weights + factors, [], over, outer)
+    return [replace(way, is_plain=False, masks_by_zeros=True) for way in ways]
+
+
+def _of_factors(
+    factors: list[Factor], conditions: list[Node], over: Sequence[Index], outer: Sequence[Index]
+) -> list[Contraction]:
+    inner = frozenset(over)
+    inside = [factor for factor in factors if factor[1].free & inner]
+    scales = [factor for factor in factors if factor not in inside]
+    shared, sides = _sides([factor.free - inner for _, factor in inside])
+    in_order = [[index for index in outer if index in side] for side in (shared, *sides)]
+    batch, groups = in_order[0], sorted(in_order[1:], key=lambda side: outer.index(side[0]))
+    cases = [index for index in outer if index in all_of(conditions).free - shared]
+
+    def between(rows: list[Index], columns: list[Index], copies: list[Index]) -> Contraction:
+        right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
+        left = [factor for factor in inside if factor not in right]
+        first = mask(all_of(conditions), _multiply(left))
+        second = mask(all_of(c for c in conditions if c.free.isdisjoint(copies)), _multiply(right))
+        found = _between(
+            first, second, None, scales, ([*copies, *rows], columns, over, batch), copies
+        )
+        return replace(
+            found,
+            is_plain=found.is_plain and not (conditions or copies),
+            is_optional=found.is_optional and not any(_has_exponential(x) for _, x in inside),
+        )
+
+    if len(groups) == 2 and all(side.isdisjoint(cases) for side in sides):
+        rows, (*others, last) = groups
+        ways = [between(rows, [*others, last], cases)]
+        if others:
+            ways.append(replace(between(rows, [last, *others], cases), trailing=last.size))
+        return ways
+    if len(groups) == 3 and not cases:
+        rest = [[other for other in groups if other is not third] for third in groups]
+        return [between(a, b, third) for (a, b), third in zip(rest, groups, strict=True)]
+    return []
+
+
+def pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
+    found = paired(over, body, outer)
+    if not found or _has_exponential(found.left) or _has_exponential(found.right):
+        return []
+    rows, columns, batch = (
+        [index for index in outer if (index in found.left.free, index in found.right.free) == has]
+        for has in ((True, False), (False, True), (True, True))
+    )
+    indices = rows, columns, over, batch
+    return [_between(found.left, found.right, found.term, found.scales, indices)]
+
+
+def _between(
+    left: Node,
+    right: Node,
+    term: Node | None,
+    scales: list[Factor],
+    indices: tuple[Sequence[Index], ...],
+    copies: Sequence[Index] = (),
+) -> Contraction:
+    rows, columns, over, batch = indices
+    first, second = (
+        table("set", [index.size for index in keys], keys, keys, body)
+        for keys, body in (([*batch, *rows, *over], left), ([*batch, *columns, *over], right))
+    )
+    cell = [*batch, *rows, *columns]
+    dims = tuple(index.size for index in cell)
+    whole = Product("float", dims, "outer", first, second, len(batch), len(over), term, None)
+    sizes = tuple(product(index.size for index in some) for some in indices)
+    copied = first.keys[len(batch) : len(batch) + len(copies)]
+    grown = [x for x, free in ((first, copied), (second, ())) if not _is_within_a_read(x, free)]
+    stored = total(product(operand.dims) for operand in grown)
+    is_optional = all(map(_is_gathered, grown))
+    read = _multiply(scales, load(whole, cell))
+    is_plain = len(over) == 1 and not (batch or term)
+    times = product(index.size for index in copies)
+    return Contraction(read, is_plain, is_optional, sizes, bool(term), times, stored)
+
+
+def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
+    """The indices that the largest factors all have, and the groups that the others form."""
+    largest = {own for own in owns if not any(own < other for other in owns)}
+    shared = frozenset.intersection(*largest) if largest else Indices()
+    sides: list[Indices] = []
+    for own in filter(None, (own - shared for own in owns)):
+        joined = own.union(*(side for side in sides if side & own))
+        sides = [*(side for side in sides if not side & own), joined]
+    return shared, sides
+
+
+def _is_within_a_read(operand: Table, copied: Sequence[Node]) -> bool:
+    return any(set(operand.keys) <= {*read.subscripts, *copied} for read in _reads(operand))
+
+
+def _is_gathered(operand: Table) -> bool:
+    """True for picked rows, slices and patches. False for the mask of a scan or a histogram."""
+    return any(set(operand.keys) <= read.free for read in _reads(operand))
+
+
+def _reads(operand: Table) -> list[Load]:
+    return [node for node in postorder([operand.body]) if isinstance(node, Load)]
+
+
+def _has_exponential(factor: Node) -> bool:
+    """True if a stable spelling may need the quotient or the logarithm around it."""
+    parts = postorder([factor], lambda node: isinstance(node, Apply) and node.op != "log")
+    return any(isinstance(part, Apply) and part.op in ("exp", "sigmoid") for part in parts)
+
+
+def _factors(body: Node, inner: Indices) -> list[Factor]:
+    found: list[Factor] = []
+    pending = [body]
+    while pending and len(found) + len(pending) <= _MOST_FACTORS:
+        node = pending.pop()
+        match node:
+            case Apply(op="mul", args=(a, b)) if inner & node.free:
+                pending += [b, a]
+            case Apply(op="neg", args=(a,)) if inner & node.free:
+                pending += [const(-1.0), a]
+            case Apply(op="div", args=(a, b)) if inner & a.free and (
+                not b.free <= a.free or (len(a.free) > 2 and not _has_exponential(a))
+            ):
+                found.append(("div", b))
+                pending.append(a)
+            case _:
+                found.append(("mul", node))
+    return found + [("mul", node) for node in pending]
+
+
+def _multiply(factors: list[Factor], start: Node | None = None) -> Node:
+    node = start or const(1.0)
+    for op, factor in sorted(factors, key=lambda factor: factor[0] == "div"):
+        node = apply(op, node, factor)
+    return node
