@@ -94,7 +94,7 @@ def lower(
     with _LOCK:
         assembly = assemble(spec, signature, variant)
         program = assembly.program
-        if variant.products and needs_loops(assembly.stages["checked"]):
+        if variant.products and needs_loops(assembly.stages["single"]):
             return lower(spec, signature, replace(variant, products=()))
         if not (variant.shard or _has_products(program)):
             return [schedule(program, variant)], None

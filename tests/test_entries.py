@@ -78,6 +78,51 @@ def test_rows_across_memory_take_single_entries_where_no_library_takes_the_table
     assert len(next(iter(f._calls.values())).built.variant.layout.entries) == 2
 
 
+GRAPH = """
+loss f(e: float[E, D], r: float[R, D], h: int[K], p: int[K], t: int[K]):
+    z[a, q, b] = {}
+    return {} - z[h[k], p[k], t[k]]
+"""
+TAILS = "logsumexp(z[h[k], p[k], v] for v)"
+
+
+def triples():
+    random = np.random.default_rng(0)
+    e, r = random.normal(size=(90, 16)), random.normal(size=(40, 16))
+    return e, r, *(random.integers(size, size=30) for size in (90, 40, 90))
+
+
+@pytest.mark.parametrize(
+    ("score", "result", "columns"),
+    [
+        ("sum(e[a, d] * r[q, d] * e[b, d] for d)", TAILS + " + max(z[v, p[k], t[k]] for v)", 180),
+        ("mean(r[q, d] * (e[a, d] * e[b, d] + e[a, d] ** 2 * cos(e[b, d])) for d)", TAILS, 180),
+        ("mean(e[a, d] * r[q, d] * e[b, d] for d)", "sum(z[h[k], p[k], v] for v in range(3))", 3),
+    ],
+)
+def test_picked_lines_are_products_of_their_own(score, result, columns, products, monkeypatch):
+    f = lossc.compile(GRAPH.format(score, result)).f
+    wanted = Reference.of(f).value_and_grad(*triples(), wrt=("e", "r"))
+    monkeypatch.setattr(sized, "_is_large", lambda *_: True)
+    monkeypatch.setattr(sized, "_MOST_COPIES", 1)
+    assert_close(f.value_and_grad(*triples(), wrt=("e", "r")), wanted)
+    assert sum(products) == 3 * 30 * columns * 16
+
+
+@pytest.mark.parametrize("fold", ["sum", "mean"])
+def test_a_picked_lines_leading_entry_keeps_its_tiny_loss(fold, monkeypatch):
+    monkeypatch.setattr(sized, "_is_large", lambda *_: True)
+    f = lossc.compile(GRAPH.format(f"{fold}(e[a, d] * r[q, d] * e[b, d] for d)", TAILS)).f
+    e, r, h, p, _ = triples()
+    e = (e * (8 if fold == "sum" else 32) / np.linalg.norm(e, axis=1, keepdims=True)).astype("f")
+    given = e, np.ones_like(r, "f"), h, p, h
+    z = getattr(np, fold)(e[h, None].astype("d") * e, axis=2)
+    is_own = h[:, None] == np.arange(len(e))
+    wanted = np.log1p(np.exp(z - z[is_own][:, None]).sum(1, where=~is_own))
+    assert wanted.max() < 1e-4
+    np.testing.assert_allclose(f(*given, reduction="none"), wanted, rtol=1e-4)
+
+
 def test_many_picks_take_the_whole_product(products, monkeypatch):
     monkeypatch.setattr(choice, "are_slight", lambda *_: False)
     lossc.compile(text_of("product", READS["pairs"] + " * max(z[n, c[n, s]] for s)")).f(

@@ -104,8 +104,9 @@ def test_a_device_adds_products(cuda, monkeypatch):
 
 def test_a_score_that_is_spelled_twice_does_not_outrank_itself():
     score = "sum(x[n, d] * y[{0}, d] + u[n, d] * y[{0}, d] ** 3 for d)"
-    f = head(score.format("m"), f"sum(z[n, m] > {score.format('t[n]')} for m if m % M == t[n] % M)")
-    assert f(*(array.astype("f") for array in (X, U, Y, W)), ON, LABELS) == 0
+    f = head(score.format("m"), f"sum(z[n, m] > {score.format('t[n]')} for m)")
+    best = (X @ Y.T + U @ Y.T**3).argmax(1)
+    assert f(*(array.astype("f") for array in (X, U, Y, W)), ON, best) == 0
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 
 from lossc.ir.indexing import load
-from lossc.ir.nodes import OPERANDS, Apply, Index, Load, Node, Product, in_order, postorder
+from lossc.ir.nodes import OPERANDS, Apply, Index, Load, Node, Product, Tensor, in_order, postorder
 from lossc.ir.program import Program, rewrite
 from lossc.passes.picks import inlined, picked_operand, read_of_picked, reads_of
 
@@ -26,7 +26,7 @@ def with_reads_apart(program: Program) -> Program:
     return program
 
 
-def is_compared_with_itself(program: Program, whole: Product) -> bool:
+def is_compared_with_itself(program: Program, whole: Tensor) -> bool:
     """Then it stays one product: an entry that two shared might differ in its last bits."""
     nodes = (node for node in postorder(program.roots) if isinstance(node, Apply))
     tests = (node for node in nodes if node.kind != "float" or node.op in _JUMPS)

@@ -27,6 +27,7 @@ from lossc.passes.parameters import Knowns
 from lossc.passes.picks import with_picked_operands
 from lossc.passes.poison import poison
 from lossc.passes.positions import align_with_gradients
+from lossc.passes.products import ProductFinder
 from lossc.passes.rows import with_shared_rows
 from lossc.passes.scans import find_scans
 from lossc.passes.scope import Definition, Faults, Size, anywhere, merge
@@ -65,7 +66,9 @@ class Assembly:
         passes: dict[str, Callable[[Program], Program]] = {
             "checked": lambda program: program,
             "single": lambda program: with_single_entries(
-                program, lambda each: each.name in variant.layout.entries
+                program,
+                lambda each: each.name in variant.layout.entries,
+                ProductFinder(takes_sized=variant.products),
             ),
             "picked": lambda program: with_picked_operands(
                 program, lambda p: p.name in variant.products

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
+from lossc.ir.indexing import has_product
 from lossc.ir.nodes import (
     Apply,
     Index,
     Load,
     Node,
-    Product,
     Reduce,
     Scan,
     Symbol,
@@ -21,21 +21,19 @@ from lossc.ir.nodes import (
     postorder,
 )
 from lossc.ir.printer import show
-from lossc.ir.program import Program, Result
 from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
-from lossc.passes.entries import with_single_entries
+from lossc.passes.choices import Choices
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.passes.gathers import find_gathers, find_picked_rows
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.orders import compared_dims
 from lossc.passes.parameters import Knowns, bind_parameters
-from lossc.passes.picks import with_picked_operands
 from lossc.passes.products import ProductFinder
 from lossc.passes.scans import as_scan
 from lossc.passes.scope import Definition, Instance, Meaning, Value
-from lossc.runtime.signature import Entries, Output, Parameter, Requirement, Signature, SizedProduct
+from lossc.runtime.signature import Output, Parameter, Requirement, Signature, SizedProduct
 
 _BAKED_EXPONENTS = (0.5, 1, 2, 3, 4)
 
@@ -140,18 +138,20 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         )
         for i, result in enumerate(whole.results)
     )
-    nodes = list(postorder(result.value.node for result in checked.results))
+    nodes = list(postorder(_roots(checked)))
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
     nests = [n.over for n in nodes if isinstance(n, Reduce) and n.free]
     folded = [index.size for nest in nests for index in nest]
     narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
-    entries: dict[str, Entries] = {}
-    single = list(postorder(_with_single_entries(checked, entries)))
+    met = Choices(checked.sized_products)
+    single = list(postorder(met.with_single_entries(_roots(checked))))
     if sized := tuple(each.name for each in checked.sized_products):
-        _with_single_entries(check_block(entry, Knowns(has_matmul=True, products=sized)), entries)
-    has_products, picks = _plain_products(entry, entries)
+        met.add_picks(_roots(check_block(entry, Knowns(has_matmul=True, products=sized))))
+    plain = check_block(entry, Knowns(has_matmul=True))
+    met.add_picks(_roots(plain))
+    has_products = any(map(has_product, _roots(plain)))
     return Signature(
         block.name.name,
         block.is_loss,
@@ -170,13 +170,13 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         has_products,
         () if has_products else _alike_dims(checked),
         tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
-        checked.sized_products + picks,
+        tuple(met.finder.sized.values()),
         tuple(sorted({pair for scan in scans for pair in _crossings(scan)})),
-        () if has_products and not entries else tuple(find_gathers(single)),
+        () if has_products and not met.entries else tuple(find_gathers(single)),
         tuple(sorted({*find_picked_rows(nodes), *find_picked_rows(single)})),
         () if has_products else tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
-        tuple(entries.values()),
+        tuple(met.entries.values()),
     )
 
 
@@ -219,25 +219,8 @@ def _options_in(nodes: list[Node], op: str, place: int) -> set[str]:
     return {symbol.name for symbol in symbols if isinstance(symbol, Symbol)}
 
 
-def _with_single_entries(checked: CheckedBlock, met: dict[str, Entries]) -> list[Node]:
-    programs = (Program({"": Result((), each.value.node)}, {}) for each in checked.results)
-    return [
-        with_single_entries(program, lambda each: bool(met.setdefault(each.name, each))).roots[0]
-        for program in programs
-    ]
-
-
-def _plain_products(
-    entry: Entry, entries: dict[str, Entries]
-) -> tuple[bool, tuple[SizedProduct, ...]]:
-    """Whether it has any, and the smaller ones that each of its results could take in their place."""
-    checked = check_block(entry, Knowns(has_matmul=True))
-    nodes = [result.value.node for result in checked.results]
-    picks: dict[str, SizedProduct] = {}
-    for node in dict.fromkeys([*nodes, *_with_single_entries(checked, entries)]):
-        program = Program({"": Result((), node)}, {})
-        with_picked_operands(program, lambda each: bool(picks.setdefault(each.name, each)))
-    return any(isinstance(node, Product) for node in postorder(nodes)), tuple(picks.values())
+def _roots(checked: CheckedBlock) -> list[Node]:
+    return [result.value.node for result in checked.results]
 
 
 def _baked(parameter: Parameter, is_exponent: bool) -> tuple[float, ...]:

@@ -1,25 +1,29 @@
-"""Computes just the entries that labels or a band pick from a table of all pairs, such as users times items."""
+"""Finds the tables of all pairs, such as users times items, of which only a few entries are read."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
 
-from lossc.ir.build import all_of, apply, extent, in_range, mask, product
-from lossc.ir.indexing import fresh_indices, load, reduce, substitute
+from lossc.ir.build import extent, product
+from lossc.ir.indexing import fresh_indices, substitute
 from lossc.ir.linear import solve
 from lossc.ir.matching import as_read_of
-from lossc.ir.nodes import OPERANDS, Input, Load, Node, Product, Reduce, Table, postorder
+from lossc.ir.nodes import Input, Load, Node, Product, Reduce, Table, postorder
 from lossc.ir.printer import show
-from lossc.ir.program import Program, rewrite
+from lossc.ir.program import Program
 from lossc.passes.apart import is_compared_with_itself, sides_of
 from lossc.passes.formulas import to_formula
-from lossc.passes.picks import are_picked, entry_of, reads_of
+from lossc.passes.picks import are_picked, can_pick_from, reads_of
+from lossc.passes.products import ProductFinder
+from lossc.passes.single import computed_alone
 from lossc.passes.unsuited import covers_its_tensor
 from lossc.runtime.signature import Entries
 
 
-def with_single_entries(program: Program, takes: Callable[[Entries], bool]) -> Program:
+def with_single_entries(
+    program: Program, takes: Callable[[Entries], bool], finder: ProductFinder
+) -> Program:
     """Outermost first, since the entries of one table may pick from another."""
     tried: set[Node] = set()
     while untried := [n for n in postorder(program.roots) if _has_all_pairs(n) and n not in tried]:
@@ -27,23 +31,17 @@ def with_single_entries(program: Program, takes: Callable[[Entries], bool]) -> P
         assert isinstance(whole, Product | Table)
         reads = reads_of(program.roots, whole)
         if isinstance(whole, Product):
-            single = _outside_picked_rows(whole, reads) or _scattered(program, whole, reads)
+            single = _outside_picked_rows(program, whole, reads)
             if 0 < len(single) < len(reads) and is_compared_with_itself(program, whole):
                 continue
         else:
             single = [] if _is_needed_whole(program, whole, reads) else reads
         if all([takes(_entries(read)) for read in single]):  # noqa: C419 - it must meet each
-            program = program.replaced_outermost(_all_computed(single))
+            may_differ = not is_compared_with_itself(program, whole)
+            program = program.replaced_outermost(
+                computed_alone(single, finder if may_differ else None)
+            )
     return program
-
-
-def _all_computed(reads: list[Load]) -> dict[Node, Node]:
-    """Inner ones come first: an argmax among some entries may pick the next."""
-    new: dict[Node, Node] = {}
-    for read in reads:
-        entry = _computed(read)
-        new[read] = rewrite([entry], lambda node: node, new)[entry]
-    return new
 
 
 def _has_all_pairs(node: Node) -> bool:
@@ -61,16 +59,19 @@ def _is_needed_whole(program: Program, whole: Table, reads: list[Load]) -> bool:
     return any(map(covers_its_tensor, itertools.chain(reads, twins)))
 
 
-def _outside_picked_rows(whole: Product, reads: list[Load]) -> list[Load]:
+def _outside_picked_rows(program: Program, whole: Product, reads: list[Load]) -> list[Load]:
     """The others lie in the product of some rows or columns, which `passes/picks.py` makes."""
 
-    def lines(read: Load) -> set[tuple[int, Node]]:
+    def lines(read: Load) -> set[tuple[int | Node, ...]]:
         sides = ((side, whole.across(side, read.subscripts)) for side in (0, 1))
-        return {(side, _shape(p)) for side, places in sides for p in places if are_picked((p,))}
+        return {(side, *map(_shape, places)) for side, places in sides if are_picked(places)}
 
     dense = [lines(read) for read in reads if sides_of(read) and not _is_narrow(read)]
-    covered = set[tuple[int, Node]]().union(*dense)
-    return [read for read in reads if covered.isdisjoint(lines(read))] if all(dense) else []
+    covered = set[tuple[int | Node, ...]]().union(*dense)
+    outside = [read for read in reads if covered.isdisjoint(lines(read))]
+    if not all(dense):
+        return _scattered(program, whole, outside)
+    return outside if can_pick_from(whole) else reads
 
 
 def _scattered(program: Program, whole: Product, reads: list[Load]) -> list[Load]:
@@ -111,17 +112,3 @@ def _entries(read: Load) -> Entries:
 
     picks, cells = count(index.size for index in read.free), count(read.tensor.dims)
     return Entries(f"{show(picks)} among {show(cells)}", to_formula(picks), to_formula(cells))
-
-
-def _computed(read: Load) -> Node:
-    if not isinstance(whole := read.tensor, Product):
-        return entry_of(read)
-    terms = fresh_indices(whole.left.dims[-whole.inner :], read.free)
-    factors = [
-        entry_of(Load("float", operand, (*whole.along(side, read.subscripts), *terms)))
-        for side, operand in enumerate([whole.left, whole.right])
-    ]
-    given = dict(zip((load(operand, ()) for operand in OPERANDS), factors, strict=True))
-    term = whole.term and rewrite([whole.term], lambda node: node, given)[whole.term]
-    inside = all_of(map(in_range, read.subscripts, whole.dims))
-    return mask(inside, reduce("sum", terms, term or apply("mul", *factors)))

@@ -20,7 +20,7 @@ Takes = Callable[[SizedProduct], bool]
 def with_picked_operands(program: Program, takes: Takes) -> Program:
     """Products come outermost first, since one that is picked from may pick from its operand."""
     tried: set[Node] = set()
-    while untried := [n for n in postorder(program.roots) if _is_plain(n) and n not in tried]:
+    while untried := [n for n in postorder(program.roots) if can_pick_from(n) and n not in tried]:
         tried.add(whole := untried[-1])
         assert isinstance(whole, Product)
         direct = program.rewrite(functools.partial(inlined, whole=whole))
@@ -28,7 +28,7 @@ def with_picked_operands(program: Program, takes: Takes) -> Program:
     return program
 
 
-def _is_plain(node: Node) -> bool:
+def can_pick_from(node: Node) -> bool:
     return isinstance(node, Product) and node.inner == 1 and not (node.batch or node.term)
 
 

@@ -42,10 +42,13 @@ class ProductFinder:
         if ways and ways[0].is_plain and function == "sum":
             chosen = next(filter(self._takes, ways[1:]), ways[0])
             return chosen.read if self.takes_plain else None
-        found = self._sized(over, term, outer) or self._sized_addends(over, term, outer)
+        found = self.find_sized(over, term, outer)
         if found and function == "mean":
             return apply("per", found, fold("sum", over, const(1.0), condition))
         return found
+
+    def find_sized(self, over: Sequence[Index], term: Node, outer: Sequence[Index]) -> Node | None:
+        return self._sized(over, term, outer) or self._sized_addends(over, term, outer)
 
     def _sized(
         self, over: Sequence[Index], term: Node, outer: Sequence[Index], stored: Node = _ZERO

@@ -1,0 +1,38 @@
+"""Collects the ways to spare or shrink a product, among which a call's sizes later choose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lossc.ir.nodes import Node
+from lossc.ir.program import Program, Result
+from lossc.passes.entries import with_single_entries
+from lossc.passes.picks import with_picked_operands
+from lossc.passes.products import ProductFinder
+from lossc.runtime.signature import Entries, SizedProduct
+
+
+class Choices:
+    def __init__(self, sized: Iterable[SizedProduct]) -> None:
+        self.entries: dict[str, Entries] = {}
+        self.finder = ProductFinder()
+        self.finder.sized |= {each.name: each for each in sized}
+
+    def with_single_entries(self, roots: list[Node]) -> list[Node]:
+        def takes(found: Entries) -> bool:
+            self.entries[found.name] = found
+            return True
+
+        return [with_single_entries(_alone(root), takes, self.finder).roots[0] for root in roots]
+
+    def add_picks(self, roots: list[Node]) -> None:
+        def takes(found: SizedProduct) -> bool:
+            self.finder.sized[found.name] = found
+            return True
+
+        for root in dict.fromkeys([*roots, *self.with_single_entries(roots)]):
+            with_picked_operands(_alone(root), takes)
+
+
+def _alone(root: Node) -> Program:
+    return Program({"": Result((), root)}, {})
