@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 
 from lossc.ir.build import extent, product
 from lossc.ir.indexing import fresh_indices, substitute
-from lossc.ir.linear import solve
 from lossc.ir.matching import as_read_of
 from lossc.ir.nodes import Input, Load, Node, Product, Reduce, Table, postorder
 from lossc.ir.printer import show
@@ -17,7 +16,7 @@ from lossc.passes.formulas import to_formula
 from lossc.passes.picks import are_picked, can_pick_from, reads_of
 from lossc.passes.products import ProductFinder
 from lossc.passes.single import computed_alone
-from lossc.passes.unsuited import covers_its_tensor
+from lossc.passes.unsuited import covers_its_tensor, spans
 from lossc.runtime.signature import Entries
 
 
@@ -32,15 +31,16 @@ def with_single_entries(
         reads = reads_of(program.roots, whole)
         if isinstance(whole, Product):
             single = _outside_picked_rows(program, whole, reads)
-            if 0 < len(single) < len(reads) and is_compared_with_itself(program, whole):
-                continue
         else:
             single = [] if _is_needed_whole(program, whole, reads) else reads
+        if not single:
+            continue
+        is_compared = is_compared_with_itself(program, whole)
+        if is_compared and len(single) < len(reads):
+            continue
         if all([takes(_entries(read)) for read in single]):  # noqa: C419 - it must meet each
-            may_differ = not is_compared_with_itself(program, whole)
-            program = program.replaced_outermost(
-                computed_alone(single, finder if may_differ else None)
-            )
+            entries = computed_alone(single, None if is_compared else finder)
+            program = program.replaced_outermost(entries)
     return program
 
 
@@ -93,9 +93,7 @@ def _scattered(program: Program, whole: Product, reads: list[Load]) -> list[Load
 
 def _is_narrow(read: Load) -> bool:
     """True for a few rows or columns in a range of their own, as in `z[n, k] for k in range(3)`."""
-    pairs = zip(map(solve, read.subscripts), read.tensor.dims, strict=True)
-    has_own_range = any(index and dim not in postorder([index.size]) for index, dim in pairs)
-    return has_own_range and not are_picked(read.subscripts)
+    return not (all(is_whole for _, is_whole in spans(read)) or are_picked(read.subscripts))
 
 
 def _shape(place: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lossc.ir.linear import solve
-from lossc.ir.nodes import Apply, Input, Load, Node, Product, Reduce, postorder
+from lossc.ir.nodes import Apply, Index, Input, Load, Node, Product, Reduce, postorder
 from lossc.ir.program import Program
 
 
@@ -16,9 +16,13 @@ def needs_loops(program: Program) -> bool:
 
 def covers_its_tensor(read: Load) -> bool:
     """False for a diagonal, a band, a few columns and labels, which loops compute without the rest."""
+    return len({index for index, is_whole in spans(read) if is_whole}) == len(read.subscripts)
+
+
+def spans(read: Load) -> list[tuple[Index, bool]]:
+    """Each subscript's index, if it has just one, and whether that runs over the dimension."""
     pairs = zip(map(solve, read.subscripts), read.tensor.dims, strict=True)
-    found = {index for index, dim in pairs if index and dim in postorder([index.size])}
-    return len(found) == len(read.subscripts)
+    return [(index, dim in postorder([index.size])) for index, dim in pairs if index]
 
 
 def _compares_with_a_loop(test: Node) -> bool:
