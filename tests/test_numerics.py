@@ -63,6 +63,52 @@ def test_formula(formula, backend):
     np.testing.assert_allclose(np.array(found)[:, :-1], [value, slope], rtol=2e-5)
 
 
+# Each with points x, where y is 1.5, at which a step of the plain formula or of its slope fails.
+FAR_OUT = {
+    "y / exp(x)": [-80, -50, 50, 80],
+    "y ** 2 / (2 * exp(x) ** 2)": [-30, 30],
+    "y / (x * cosh(x) + 1e-6)": [-50, 50],
+    "y / softplus(x) + y / sigmoid(x)": [-80, -50],
+    "y * softplus(x) ** -2 + rsqrt(softplus(2 * x))": [-40],
+    "y * log(y / x)": [1e-30, 1e30],
+    "log(1.000001 - sigmoid(x))": [12, 18, 50],
+    "log(1 + 1e-6 - tanh(x) ** 2)": [-7, 7, 12],
+    "log(1 - tanh(x)) - log(tanh(x) + 1)": [-50, 12],
+    "log(1 - (1 + tanh(x)) / 2)": [-18, 18],
+    "(softplus(x) - x) + y * (2 * x - softplus(2 * x))": [18, 50],
+}
+
+
+@pytest.mark.parametrize("formula", FAR_OUT)
+@pytest.mark.in_turns
+def test_formula_far_out(formula, backend):
+    f = lossc.compile(
+        f"def g(x, y=1.5):\n  return {formula}\nop f(x: float[N]):\n  return g(x[n])"
+    ).f
+    names = vars(mpmath) | {"y": 1.5, "rsqrt": lambda x: x**-0.5}
+    names["softplus"] = lambda x: mpmath.log1p(mpmath.exp(x))
+    exact = eval(f"lambda x: {formula}", names)
+    x = np.array(FAR_OUT[formula], "f")
+    with mpmath.workdps(100):
+        wanted = [[float(mpmath.diff(exact, at, order)) for at in x.tolist()] for order in (0, 1)]
+    np.testing.assert_allclose(backend(f.value_and_grad, x), wanted, rtol=1e-5)
+
+
+def test_a_softmax_under_a_bound_just_above_one(backend):
+    f = lossc.compile("""
+        loss f(x: float[N, C], label: int[N], eps: float = 1e-5):
+            p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+            return -log(1 + eps - p[n, label[n]])
+    """).f
+    x, label = np.array([[13, 0, 1], [0, 2, 20]], "f"), np.array([0, 2])
+    exact = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    wanted = -torch.log(1 + 1e-5 - exact.softmax(1)[[0, 1], label]).mean()
+    wanted.backward()
+    value, gradient = backend(f.value_and_grad, x, label)
+    np.testing.assert_allclose(value, wanted.item(), rtol=1e-6)
+    np.testing.assert_allclose(gradient, exact.grad, rtol=1e-5)
+
+
 def test_folds_at_their_edges(backend):
     f = lossc.compile("""
         op f(x: float[N, C], m: bool[N, C]):

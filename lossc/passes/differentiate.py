@@ -26,6 +26,7 @@ from lossc.ir.indexing import fresh_indices, has_product, load, reduce, scan, su
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
     Apply,
+    Const,
     Index,
     Input,
     Load,
@@ -41,6 +42,9 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Result, rewrite
 from lossc.ir.terms import run_rule
 from lossc.passes.mixtures import mixture_shares
+
+_EXPONENTIALS = ("exp", "expm1", "sigmoid", "softplus", "sinh", "cosh")
+_DEEPEST_EXPONENT = 6
 
 
 def gradients(seeded: Iterable[tuple[Result, Node]], wrt: Sequence[Input]) -> list[Result]:
@@ -99,18 +103,15 @@ class Backward:
             case Apply(op="logaddexp") if shares := mixture_shares(node, adjoint):
                 for arg, share in zip(node.args, shares, strict=True):
                     self._add(arg, share, node.free)
-            case Apply(op="div" | "ratio", args=(a, b)) if b in self.active and (
-                over := node.free - b.free - self.kept
-            ):  # what many quotients share divides the sum of their terms, and not each
+            case Apply(op="div" | "ratio", args=(a, b)) if b in self.active:
                 self._add(a, _chain(adjoint, apply("div", 1.0, b)), node.free)
-                terms = self.sum(over, apply("mul", adjoint, node))
-                self._add(b, apply("neg", apply("mul", terms, apply("div", 1.0, b))), b.free)
+                terms = self.sum(node.free - b.free - self.kept, apply("mul", adjoint, node))
+                self._push_to_divisor(b, apply("neg", terms))
+            case Apply(args=(base, *_)) if power := _negative_power(node):
+                self._push_to_divisor(base, apply("mul", power, apply("mul", adjoint, node)))
             case Apply():
-                rule = PRIMITIVES[node.op].partials
-                assert rule is not None
-                for arg, partial in zip(node.args, run_rule(rule, node.args), strict=True):
-                    if arg in self.active:
-                        self._add(arg, _chain(adjoint, partial), node.free)
+                for arg, partial in self._partials(node):
+                    self._add(arg, _chain(adjoint, partial), node.free)
             case Load():
                 self._add(node.tensor, self._scatter(node, adjoint), frozenset())
             case Reduce():
@@ -129,6 +130,37 @@ class Backward:
                 self._pull(node, adjoint)
             case Product():
                 self._unchain(node, adjoint)
+
+    def _partials(self, node: Apply) -> list[tuple[Node, Node]]:
+        rule = PRIMITIVES[node.op].partials
+        assert rule is not None
+        pairs = zip(node.args, run_rule(rule, node.args), strict=True)
+        return [(arg, partial) for arg, partial in pairs if arg in self.active]
+
+    def _push_to_divisor(self, divisor: Node, by_its_log: Node) -> None:
+        """Goes straight to its exponents: the divisor's own adjoint would overflow at half their range."""
+        for part, slope in self._slopes(divisor, _DEEPEST_EXPONENT):
+            relative = apply("div" if equals(slope, 1) else "ratio", slope, divisor)
+            share = by_its_log if slope is divisor else _chain(by_its_log, relative)
+            self._add(part, share, divisor.free)
+
+    def _slopes(self, node: Node, depth: int) -> list[tuple[Node, Node]]:
+        """By the exponents within it, and by what lies beside those."""
+        if not (isinstance(node, Apply) and self._has_exponential(node, depth)):
+            return [(node, const(1.0))]
+        if node.op in _EXPONENTIALS:
+            return self._partials(node)
+        return [
+            (part, _chain(partial, slope))
+            for arg, partial in self._partials(node)
+            for part, slope in self._slopes(arg, depth - 1)
+        ]
+
+    def _has_exponential(self, node: Node, depth: int) -> bool:
+        if not (depth and isinstance(node, Apply) and node in self.active):
+            return False
+        within = (self._has_exponential(arg, depth - 1) for arg in node.args)
+        return node.op in _EXPONENTIALS or any(within)
 
     def _pull(self, node: Product, adjoint: Node) -> None:
         cell = self._cell(node)
@@ -243,6 +275,15 @@ def _chain(adjoint: Node, partial: Node) -> Node:
             if not divisor.free < adjoint.free:
                 return apply("ratio", adjoint, divisor)
     return apply("mul", adjoint, partial)
+
+
+def _negative_power(node: Apply) -> float | None:
+    match node.op, node.args:
+        case "rsqrt", _:
+            return -0.5
+        case "pow", (_, Const(value=power)) if power < 0:
+            return power
+    return None
 
 
 def _hit(op: str, body: Node, best: Node) -> Node:

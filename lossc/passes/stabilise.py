@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lossc.ir.build import apply, mask, select
+from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce
 from lossc.ir.program import Program
 from lossc.passes.logarithms import Logarithms, without_own_shift
@@ -69,6 +69,17 @@ class _Stabiliser:
             ):
                 others = (apply("sigmoid", apply("neg", *x.children)) for x in branches)
                 return "1 - sigmoid(x) is sigmoid(-x)", select(kept, *others)
+            case "sub", (bound, p) if (margin := _over_one(bound)) and self._has_complement(p):
+                rest = self.visit(apply("sub", 1.0, p))
+                return "1 + eps - p is eps + (1 - p)", apply("add", margin, rest)
+            case "mul", (Const(value=0.5), Apply(op="mul", args=(Const(value=2), p))) if (
+                isinstance(p, Apply) and p.op == "sigmoid"
+            ):
+                return "half of 2 * sigmoid(x) is sigmoid(x)", p
+            case "sub", (Apply(op="softplus", args=(x,)), y) if x is y:
+                return "softplus(x) - x is softplus(-x)", apply("softplus", apply("neg", x))
+            case "sub", (y, Apply(op="softplus", args=(x,))) if x is y:
+                return "x - softplus(x) is log_sigmoid(x)", apply("log_sigmoid", x)
             case "sub", (Const(value=1), y) if angle := _squared_tanh(y):
                 halves = (apply("sigmoid", apply("mul", sign, angle)) for sign in (2.0, -2.0))
                 product = apply("mul", 4.0, apply("mul", *halves))
@@ -92,6 +103,9 @@ class _Stabiliser:
                 exponent = apply("mul", power, self.logs.log(base) or base)
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)
         return None
+
+    def _has_complement(self, node: Node) -> bool:
+        return bool(self._rewrite(apply("sub", 1.0, node)))
 
     def _over_sum(self, x: Node, factor: Node) -> Node | None:
         """x * factor, where that is 1 over a sum of exponentials."""
@@ -138,6 +152,16 @@ def _shifted_log1p(part: Weighted) -> Node:
     shift = apply("stop_gradient", mask(apply("and", stays_above_one, is_large), excess))
     rest = apply("sub", apply("exp", apply("neg", shift)), 1.0)
     return apply("add", shift, apply("log1p", apply("add", part.under(shift), rest)))
+
+
+def _over_one(node: Node) -> Node | None:
+    """The small margin of a bound just above 1, which rounding the bound would lose."""
+    match node:
+        case Const(value=bound) if 1 < bound < 1.1:
+            return const(bound - 1)
+        case Apply(op="add", args=(Const(value=1), margin) | (margin, Const(value=1))):
+            return None if margin.free else margin
+    return None
 
 
 def _squared_tanh(node: Node) -> Node | None:

@@ -1,4 +1,4 @@
-"""Spells the normal distribution's tails with erfc, which keeps their digits."""
+"""Spells the tails of erf with erfc and those of tanh with a sigmoid, which keep their digits."""
 
 from __future__ import annotations
 
@@ -37,6 +37,10 @@ def _of_unit_terms(op: str, first: Node | None, second: Node | None) -> tuple[st
             return "1 - erf(x) is erfc(x)", apply("erfc", x)
         case "add", (None, Apply(op="erf", args=(x,))) | (Apply(op="erf", args=(x,)), None):
             return "1 + erf(x) is erfc(-x)", _erfc_of_minus(x)
+        case "sub", (None, Apply(op="tanh", args=(x,))):
+            return "1 - tanh(x) is 2 * sigmoid(-2 * x)", _above_minus_one(apply("neg", x))
+        case "add", (None, Apply(op="tanh", args=(x,))) | (Apply(op="tanh", args=(x,)), None):
+            return "1 + tanh(x) is 2 * sigmoid(2 * x)", _above_minus_one(x)
         case "sub", (Apply(op="erfc", args=(low,)), Apply(op="erfc", args=(high,))):
             return "a difference of erfc is taken in the nearer tail", _between(low, high)
         case "sub", (Apply(op="erf", args=(high,)), Apply(op="erf", args=(low,))):
@@ -45,6 +49,10 @@ def _of_unit_terms(op: str, first: Node | None, second: Node | None) -> tuple[st
             both = select(apply("lt", _CORE, nearest), _between(low, high), plain)
             return "a difference of erf is taken in the nearer tail", both
     return None
+
+
+def _above_minus_one(x: Node) -> Node:
+    return apply("mul", 2.0, apply("sigmoid", apply("mul", 2.0, x)))
 
 
 def _erfc_of_minus(x: Node) -> Node:
