@@ -297,3 +297,10 @@ def test_the_slope_of_digamma():
     f = lossc.compile("op f(x: float[N]):\n return digamma(x[n])").f
     wanted = [float(mpmath.polygamma(1, each)) for each in x[::-7].tolist()]
     np.testing.assert_allclose(f.value_and_grad(x)[1][::-7], wanted, rtol=3e-7)
+
+
+def test_a_position_is_rounded_once_as_a_float():
+    f = lossc.compile("op f(x: float[N]):\n  return x[n] + n").f
+    count = 2**24 + 2**23 + 77
+    found = f(np.broadcast_to(np.float32(0), count))
+    assert np.array_equal(found, np.arange(count).astype("f"))

@@ -136,7 +136,7 @@ class TilePrinter(KernelPrinter):
             )
             return f"LC_TEST({f' {COMPARISONS[op]} '.join(sides)})"
         if op == "float" and counters:
-            return f"lc_float_count({counters[0]} + u * LC_LANES)"
+            return f"lc_float_count({counters[0]}, u)"
         if var.is_varying:
             return f"lc_v{op}({', '.join(map(self.vector, let.args))})"
         if op == "select":
