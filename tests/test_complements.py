@@ -1,4 +1,4 @@
-"""1 - softmax under a steep function, on rows where one class leads by far."""
+"""1 less a softmax or a pool of sigmoids under a steep function, on rows where one class leads by far."""
 
 import mpmath
 import numpy as np
@@ -33,11 +33,25 @@ FORMULAS = [
 ]
 
 
+POOLS = [
+    "max(sigmoid(x[n, c]) for c in C)",
+    "min(sigmoid(x[n, c]) for c in C if c <= y[n])",
+    "mean(sigmoid(x[n, c]) for c in C if c != 1)",
+    "sum(sqrt(c) * sigmoid(x[n, c]) for c in C) / sum(sqrt(c) for c in C)",
+    "sum(x[n, c] ** 2 / sum(x[n, k] ** 2 for k in C) * sigmoid(x[n, c]) for c in C)",
+    "sum(p[n, c] * sigmoid(x[n, c]) for c in C)",
+    "sum(sigmoid(x[n, c]) * exp(x[n, c] / 2) for c in C) / sum(exp(x[n, c] / 2) for c in C)",
+    "sum(sigmoid(x[n, c]) ** 2 for c in C) / sum(sigmoid(x[n, c]) for c in C)",
+    "sum(p[n, c] * p[n, c] for c in C)",
+]
+
+
 def exact_gradient(formula, row, label):
     def value(*x):
         weights = [mpmath.exp(each / 2) for each in x]
         chances = [w / sum(weights) for w in weights]
         names = vars(mpmath) | {"x": x, "p": chances, "C": range(SIZE)}
+        names["mean"] = lambda terms: np.mean(list(terms))
         return eval(formula.replace("y[n]", str(label)).replace("n, ", ""), names)
 
     with mpmath.workdps(80):
@@ -54,6 +68,28 @@ def test_the_leading_class_keeps_its_gradient(formula, backend):
     for ours, row, label in zip(found, x, y, strict=True):
         wanted = exact_gradient(formula, row, label)
         np.testing.assert_allclose(ours, wanted, atol=2e-6 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.in_turns
+def test_a_pool_of_sure_chances_keeps_its_gradient(pool, backend):
+    formula = f"-log(1 - {pool})"
+    rows = [[lead, 0.5, -1, 0] for lead in (-3, 2, 20, 40)]
+    x = np.float32([np.add(row, offset) for row in rows for offset in (-9, 0, 30)])
+    value, found = backend(lossc.compile(SPEC.format(formula)).f.value_and_grad, x, [2] * len(x))
+    assert np.isfinite(value).all()
+    for ours, row in zip(found, x, strict=True):
+        wanted = exact_gradient(formula, row, 2)
+        np.testing.assert_allclose(ours, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
+def test_a_pool_of_nothing_lacks_all_of_one():
+    f = lossc.compile("""
+        op f(x: float[N, C], known: bool[N, C]):
+            return log(1 - mean(sigmoid(x[n, c]) for c if known[n, c]))
+    """).f
+    value, gradient = f.value_and_grad(np.float32([[30, np.nan]] * 2), [[True, False], [False] * 2])
+    np.testing.assert_allclose([value, *gradient], [[-30, 0], [-1, 0], [0, 0]], 1e-6)
 
 
 @pytest.mark.parametrize(

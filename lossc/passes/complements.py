@@ -1,12 +1,12 @@
 """Spells 1 - softmax as the other classes' sum for classes that lead, where a slope divides by it.
 
-Their gradient would otherwise be a difference of two huge and nearly equal numbers.
+Their gradient would otherwise be a difference of two huge and nearly equal numbers. So it is with 1 less
+a pool of sigmoids.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeGuard
 
 from lossc.ir.build import all_of, apply, const, in_range, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan, substitute
@@ -14,10 +14,11 @@ from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING, table_like
+from lossc.passes.pools import factor_pairs, mirrored, rest_of_a_pool, sigmoid_factors
 from lossc.passes.scans import up_to_a_label
 from lossc.passes.stabilise import Rewrite
 
-_RULE = "1 - softmax is the others' sum where a class leads"
+_RULE = "1 less a chance above a half is what the other outcomes have"
 _LEADS = -0.5  # a log-probability above it is its row's only peak
 _ZERO = const(0.0)
 
@@ -80,12 +81,15 @@ def _beside_the_peak(whole: Reduce) -> Node:
 
 
 def _outside(part: Node, whole: Reduce) -> Node | None:
-    """The share of the terms that a narrower logsumexp leaves out."""
+    """The share of the terms that a narrower logsumexp, or one of smaller terms, leaves out."""
     if not (isinstance(part, Reduce) and part.op == "logsumexp"):
         return None
     conditions, term = unmask(part.body, NOTHING)
-    chance = apply("exp", apply("sub", term, whole))
-    return _rest(reduce("sum", part.over, mask(all_of(conditions), chance)))
+    for own, weight in [(term, const(1.0)), *sigmoid_factors(term)]:
+        chance = apply("mul", apply("exp", apply("sub", own, whole)), weight)
+        if rest := _rest(reduce("sum", part.over, mask(all_of(conditions), chance))):
+            return rest
+    return None
 
 
 def _log_of_the_rest(node: Apply) -> Node | None:
@@ -96,7 +100,9 @@ def _log_of_the_rest(node: Apply) -> Node | None:
 
 
 def _rest(part: Node) -> Node | None:
-    """What a softmax's maximum or partial sum lacks of 1, wherever it is not 0."""
+    """What a pool, or a softmax's maximum or partial sum, lacks of 1, wherever it is not 0."""
+    if rest := rest_of_a_pool(part):
+        return rest
     match part:
         case Reduce(op="max"):
             conditions, chance = unmask(part.body, NOTHING)
@@ -104,10 +110,9 @@ def _rest(part: Node) -> Node | None:
                 return _beside_the_peak(softmax[1])
         case Reduce(op="sum"):
             conditions, term = unmask(part.body, _ZERO)
-            pairs = [term.args, term.args[::-1]] if _is_product(term) else [(term, const(1.0))]
-            for chance, weight in pairs:
+            for chance, weight in factor_pairs(term):
                 if kept := _support(chance, part.over, conditions):
-                    others = apply("sub", 1.0, mask(all_of(conditions), weight))
+                    others = select(all_of(conditions), _one_less(weight), const(1.0))
                     return reduce("sum", part.over, mask(kept, apply("mul", others, chance)))
         case Scan(op="sum", args=(body,)):
             conditions, term = unmask(body, _ZERO)
@@ -125,8 +130,10 @@ def _rest(part: Node) -> Node | None:
     return None
 
 
-def _is_product(node: Node) -> TypeGuard[Apply]:
-    return isinstance(node, Apply) and node.op == "mul"
+def _one_less(weight: Node) -> Node:
+    if _softmax(weight) and (found := _from_the_others(apply("expm1", *weight.children))):
+        return apply("neg", found)
+    return mirrored(weight) or apply("sub", 1.0, weight)
 
 
 def _softmax(chance: Node) -> tuple[Node, Reduce] | None:
