@@ -43,6 +43,10 @@ POOLS = [
     "sum(sigmoid(x[n, c]) * exp(x[n, c] / 2) for c in C) / sum(exp(x[n, c] / 2) for c in C)",
     "sum(sigmoid(x[n, c]) ** 2 for c in C) / sum(sigmoid(x[n, c]) for c in C)",
     "sum(p[n, c] * p[n, c] for c in C)",
+    "1 / 4 * sum(sigmoid(x[n, c]) for c in range(4))",
+    "sum(sigmoid(x[n, c]) for c in C if c < y[n]) / y[n]",
+    "sum(sigmoid(x[n, c]) for c in C) / (3 * y[n])",
+    "sum((c != 1) * sigmoid(x[n, c]) for c in C) / sum(c != 1 for c in C)",
 ]
 
 
@@ -70,10 +74,10 @@ def test_the_leading_class_keeps_its_gradient(formula, backend):
         np.testing.assert_allclose(ours, wanted, atol=2e-6 * np.abs(wanted).max())
 
 
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("rest", [*(f"1 - {pool}" for pool in POOLS), f"1 + 1e-7 - {POOLS[0]}"])
 @pytest.mark.in_turns
-def test_a_pool_of_sure_chances_keeps_its_gradient(pool, backend):
-    formula = f"-log(1 - {pool})"
+def test_a_pool_of_sure_chances_keeps_its_gradient(rest, backend):
+    formula = f"-log({rest})"
     rows = [[lead, 0.5, -1, 0] for lead in (-3, 2, 20, 40)]
     x = np.float32([np.add(row, offset) for row in rows for offset in (-9, 0, 30)])
     value, found = backend(lossc.compile(SPEC.format(formula)).f.value_and_grad, x, [2] * len(x))

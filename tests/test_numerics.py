@@ -70,11 +70,21 @@ FAR_OUT = {
     "y / (x * cosh(x) + 1e-6)": [-50, 50],
     "y / softplus(x) + y / sigmoid(x)": [-80, -50],
     "y * softplus(x) ** -2 + rsqrt(softplus(2 * x))": [-40],
+    "1 / (1 + y / exp(x))": [-80, -55, -48],
+    "log(1 / softplus(x) + softplus(x + y) ** -1) + y / (1 + rsqrt(softplus(x)))": [-70],
+    "log(1 / (1 + (y / exp(x)) ** 4))": [-25, 9],
     "y * log(y / x)": [1e-30, 1e30],
     "log(1.000001 - sigmoid(x))": [12, 18, 50],
     "log(1 + 1e-6 - tanh(x) ** 2)": [-7, 7, 12],
     "log(1 - tanh(x)) - log(tanh(x) + 1)": [-50, 12],
     "log(1 - (1 + tanh(x)) / 2)": [-18, 18],
+    "log(1 - (0.5 + 0.5 * tanh(x)))": [-10, 6, 10],
+    "log(1 - (1 - exp(log(1 - sigmoid(x)) + log(1 - sigmoid(y)))))": [-20, 17, 120],
+    "log(1 - (1 - (1 - sigmoid(x)) * (1 - sigmoid(x + y))))": [-20, 12],
+    "log(1 - sigmoid(x) * sigmoid(x + y) * sigmoid(2 * x))": [-9, 0, 2, 20],
+    "log(1 - (0.25 + (1 - 0.25) * sigmoid(x)))": [-9, 18],
+    "log(1 - (y / 7 + (1 - y / 7) * sigmoid(x)))": [-9, 18],
+    "log(exp(-exp(-x)) - exp(-exp(y - x)))": [-5, 0, 19],
     "(softplus(x) - x) + y * (2 * x - softplus(2 * x))": [18, 50],
 }
 
@@ -92,6 +102,29 @@ def test_formula_far_out(formula, backend):
     with mpmath.workdps(100):
         wanted = [[float(mpmath.diff(exact, at, order)) for at in x.tolist()] for order in (0, 1)]
     np.testing.assert_allclose(backend(f.value_and_grad, x), wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("cdf", "far"), [("sigmoid(z)", 60), ("(1 + erf(z / sqrt(2))) / 2", 20)])
+@pytest.mark.in_turns
+def test_end_classes_that_are_written_as_branches(cdf, far, backend):
+    f = lossc.compile(f"""
+        def cdf(z):
+            return {cdf}
+        op f(x: float[N], y: int[N], cut: float[K]):
+            below[n] = 0 if y[n] == 0 else cdf(cut[y[n] - 1] - x[n])
+            return log((cdf(cut[y[n]] - x[n]) if y[n] < K else 1) - below[n])
+    """).f
+    x, y = np.float32([-far, 0.3, far]).repeat(3), np.tile([0, 1, 2], 3)
+    bounds, exact = [-inf, -1, 1, inf], eval(f"lambda z: {cdf}", vars(mpmath).copy())
+
+    def log_chance(label):
+        return lambda at: mpmath.log(exact(bounds[label + 1] - at) - exact(bounds[label] - at))
+
+    with mpmath.workdps(200):
+        points = list(zip(map(log_chance, y), x.tolist(), strict=True))
+        wanted = [[float(mpmath.diff(*point, order)) for point in points] for order in (0, 1)]
+    found = backend(f.value_and_grad, x, y, np.float32([-1, 1]))
+    np.testing.assert_allclose(found, wanted, rtol=2e-5, atol=1e-7)
 
 
 def test_a_softmax_under_a_bound_just_above_one(backend):

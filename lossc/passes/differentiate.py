@@ -103,15 +103,14 @@ class Backward:
             case Apply(op="logaddexp") if shares := mixture_shares(node, adjoint):
                 for arg, share in zip(node.args, shares, strict=True):
                     self._add(arg, share, node.free)
-            case Apply(op="div" | "ratio", args=(a, b)) if b in self.active:
-                self._add(a, _chain(adjoint, apply("div", 1.0, b)), node.free)
-                terms = self.sum(node.free - b.free - self.kept, apply("mul", adjoint, node))
-                self._push_to_divisor(b, apply("neg", terms))
-            case Apply(args=(base, *_)) if power := _negative_power(node):
-                self._push_to_divisor(base, apply("mul", power, apply("mul", adjoint, node)))
             case Apply():
                 for arg, partial in self._partials(node):
                     self._add(arg, _chain(adjoint, partial), node.free)
+                for divisor, power in self._divisors(node):
+                    over = node.free - divisor.free - self.kept
+                    terms = apply("mul", power, self.sum(over, apply("mul", adjoint, node)))
+                    for part, slope in self._log_slopes(divisor, _DEEPEST_EXPONENT):
+                        self._add(part, _chain(terms, slope), divisor.free)
             case Load():
                 self._add(node.tensor, self._scatter(node, adjoint), frozenset())
             case Reduce():
@@ -132,17 +131,23 @@ class Backward:
                 self._unchain(node, adjoint)
 
     def _partials(self, node: Apply) -> list[tuple[Node, Node]]:
+        """By each argument that needs one, but for a divisor."""
         rule = PRIMITIVES[node.op].partials
         assert rule is not None
-        pairs = zip(node.args, run_rule(rule, node.args), strict=True)
-        return [(arg, partial) for arg, partial in pairs if arg in self.active]
+        pairs = enumerate(zip(node.args, run_rule(rule, node.args), strict=True))
+        divisors = _negative_powers(node)
+        return [pair for place, pair in pairs if pair[0] in self.active and place not in divisors]
 
-    def _push_to_divisor(self, divisor: Node, by_its_log: Node) -> None:
-        """Goes straight to its exponents: the divisor's own adjoint would overflow at half their range."""
-        for part, slope in self._slopes(divisor, _DEEPEST_EXPONENT):
-            relative = apply("div" if equals(slope, 1) else "ratio", slope, divisor)
-            share = by_its_log if slope is divisor else _chain(by_its_log, relative)
-            self._add(part, share, divisor.free)
+    def _divisors(self, node: Apply) -> list[tuple[Node, float]]:
+        found = ((node.args[place], power) for place, power in _negative_powers(node).items())
+        return [(divisor, power) for divisor, power in found if divisor in self.active]
+
+    def _log_slopes(self, divisor: Node, depth: int) -> list[tuple[Node, Node]]:
+        """Those of its logarithm. A slope by the divisor itself overflows at half the exponent."""
+        return [
+            (part, const(1.0) if slope is divisor else _over(slope, divisor))
+            for part, slope in self._slopes(divisor, depth)
+        ]
 
     def _slopes(self, node: Node, depth: int) -> list[tuple[Node, Node]]:
         """By the exponents within it, and by what lies beside those."""
@@ -150,10 +155,15 @@ class Backward:
             return [(node, const(1.0))]
         if node.op in _EXPONENTIALS:
             return self._partials(node)
-        return [
+        found = [
             (part, _chain(partial, slope))
             for arg, partial in self._partials(node)
             for part, slope in self._slopes(arg, depth - 1)
+        ]
+        return found + [
+            (part, _chain(apply("mul", power, node), slope))
+            for divisor, power in self._divisors(node)
+            for part, slope in self._log_slopes(divisor, depth - 1)
         ]
 
     def _has_exponential(self, node: Node, depth: int) -> bool:
@@ -277,13 +287,20 @@ def _chain(adjoint: Node, partial: Node) -> Node:
     return apply("mul", adjoint, partial)
 
 
-def _negative_power(node: Apply) -> float | None:
+def _over(a: Node, b: Node) -> Node:
+    return apply("div" if equals(a, 1) else "ratio", a, b)
+
+
+def _negative_powers(node: Apply) -> dict[int, float]:
+    """The place of an argument that divides, with its power."""
     match node.op, node.args:
+        case "div" | "ratio", _:
+            return {1: -1.0}
         case "rsqrt", _:
-            return -0.5
+            return {0: -0.5}
         case "pow", (_, Const(value=power)) if power < 0:
-            return power
-    return None
+            return {0: power}
+    return {}
 
 
 def _hit(op: str, body: Node, best: Node) -> Node:

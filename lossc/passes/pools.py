@@ -1,4 +1,4 @@
-"""What a maximum, a minimum or a weighted mean of sigmoids lacks of 1, from their mirror images."""
+"""What a maximum, a minimum, a product or a weighted mean of sigmoids lacks of 1, from their mirror images."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from lossc.ir.indexing import reduce
 from lossc.ir.nodes import Apply, Const, Node, Reduce
 
 _OPPOSITES = {"max": "min", "min": "max"}
+_MOST_FACTORS = 8
+_ZERO = const(0.0)
 
 
 def rest_of_a_pool(pool: Node) -> Node | None:
@@ -20,8 +22,23 @@ def rest_of_a_pool(pool: Node) -> Node | None:
                 body = select(all_of(conditions), other, identity(op, "float"))
                 return reduce(op, pool.over, body)
         case Apply(op="per" | "div", args=(Reduce(op="sum") as part, whole)):
-            others = _mirrored_sum(part, lambda weight: (weight, whole))
-            return others and apply(pool.op, others, whole)
+            if others := _mirrored_sum(part, lambda weight: (weight, whole)):
+                return apply(pool.op, others, whole)
+            return _rest_if_counted(pool, part, whole)
+        case Apply(op="mul"):
+            for a, b in factor_pairs(pool):
+                match a, b:
+                    case Apply(op="div", args=(Const(value=1), whole)), Reduce(op="sum"):
+                        return rest_of_a_pool(apply("div", b, whole))
+                    case Const(value=share), Reduce(op="sum") as part if share > 0:
+                        return _rest_if_counted(pool, part, const(1 / share))
+            return _rest_of_a_product(pool)
+        case Apply(op="add", args=(first, second)):
+            for floor, term in ((first, second), (second, first)):
+                room = mirrored(floor) or apply("sub", 1.0, floor)
+                for weight, chance in factor_pairs(term):
+                    if weight is room and (other := mirrored(chance)):
+                        return apply("mul", room, other)
         case Reduce(op="sum"):
             return _mirrored_sum(pool, _as_quotient)
     return None
@@ -29,13 +46,29 @@ def rest_of_a_pool(pool: Node) -> Node | None:
 
 def _mirrored_sum(part: Reduce, share: Callable[[Node], tuple[Node, ...]]) -> Node | None:
     """If the weights add up to 1. `share` gives a weight with what divides it."""
-    conditions, term = unmask(part.body, const(0.0))
+    conditions, term = unmask(part.body, _ZERO)
     kept = all_of(conditions)
     for weight, chance in factor_pairs(term):
         own, whole = share(weight)
         if (other := mirrored(chance)) and reduce("sum", part.over, mask(kept, own)) is whole:
             return reduce("sum", part.over, mask(kept, apply("mul", weight, other)))
     return None
+
+
+def _rest_if_counted(pool: Node, part: Reduce, whole: Node) -> Node | None:
+    """Only the data can tell whether a divisor, such as a length, counts the terms."""
+    count = reduce("sum", part.over, mask(all_of(unmask(part.body, _ZERO)[0]), const(1.0)))
+    others = _mirrored_sum(part, lambda weight: (weight, count))
+    plain = apply("sub", 1.0, pool)
+    return others and select(apply("eq", count, whole), apply("div", others, whole), plain)
+
+
+def _rest_of_a_product(pool: Node, depth: int = _MOST_FACTORS) -> Node | None:
+    """1 - a * b is (1 - a) + a * (1 - b)."""
+    if not (depth and isinstance(pool, Apply) and pool.op == "mul"):
+        return mirrored(pool)
+    a, b = (_rest_of_a_product(factor, depth - 1) for factor in pool.args)
+    return a and b and apply("add", a, apply("mul", pool.args[0], b))
 
 
 def _as_quotient(node: Node) -> tuple[Node, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, mask, select
-from lossc.ir.nodes import Apply, Const, Node, Reduce
+from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
@@ -15,6 +15,7 @@ from lossc.passes.tails import with_exact_tails
 from lossc.passes.weighted import Splitter, Weighted, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
+_SATURATING = ("exp", "sigmoid", "tanh", "erf", "erfc")
 _QUOTIENT = "a quotient of exponentials is one exponential"
 
 
@@ -69,13 +70,13 @@ class _Stabiliser:
             ):
                 others = (apply("sigmoid", apply("neg", *x.children)) for x in branches)
                 return "1 - sigmoid(x) is sigmoid(-x)", select(kept, *others)
-            case "sub", (bound, p) if (margin := _over_one(bound)) and self._has_complement(p):
+            case "sub", (Const(value=1), Apply(op="sub", args=(Const(value=1), x))):
+                return "1 - (1 - x) is x", x
+            case "add", (Const(value=1), Apply(op="expm1", args=(x,))):
+                return "1 + expm1(x) is exp(x)", self.visit(apply("exp", x))
+            case "sub", (bound, p) if (margin := _over_one(bound)) and _may_saturate(p):
                 rest = self.visit(apply("sub", 1.0, p))
                 return "1 + eps - p is eps + (1 - p)", apply("add", margin, rest)
-            case "mul", (Const(value=0.5), Apply(op="mul", args=(Const(value=2), p))) if (
-                isinstance(p, Apply) and p.op == "sigmoid"
-            ):
-                return "half of 2 * sigmoid(x) is sigmoid(x)", p
             case "sub", (Apply(op="softplus", args=(x,)), y) if x is y:
                 return "softplus(x) - x is softplus(-x)", apply("softplus", apply("neg", x))
             case "sub", (y, Apply(op="softplus", args=(x,))) if x is y:
@@ -104,9 +105,6 @@ class _Stabiliser:
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)
         return None
 
-    def _has_complement(self, node: Node) -> bool:
-        return bool(self._rewrite(apply("sub", 1.0, node)))
-
     def _over_sum(self, x: Node, factor: Node) -> Node | None:
         """x * factor, where that is 1 over a sum of exponentials."""
         match self.logs.log(factor):
@@ -123,6 +121,8 @@ class _Stabiliser:
                 return self._rewrite(plain) or ("log(1 + x) is log1p(x)", plain)
             case Apply(op="sub", args=(Const(value=1), y)):
                 return "log(1 - x) is log1p(-x)", apply("log1p", apply("neg", y))
+            case Apply(op="div", args=(Const(value=1), y)) if found := self._rewrite_log(y):
+                return found[0], apply("neg", found[1])
             case Apply(op="neg", args=(Apply(op="expm1", args=(y,)),)):
                 far = apply("log1p", apply("neg", apply("exp", y)))
                 both = select(apply("lt", y, -math.log(2)), far, apply("log", x))
@@ -162,6 +162,10 @@ def _over_one(node: Node) -> Node | None:
         case Apply(op="add", args=(Const(value=1), margin) | (margin, Const(value=1))):
             return None if margin.free else margin
     return None
+
+
+def _may_saturate(node: Node) -> bool:
+    return any(getattr(part, "op", "") in _SATURATING for part in postorder([node]))
 
 
 def _squared_tanh(node: Node) -> Node | None:

@@ -2,23 +2,60 @@
 
 from __future__ import annotations
 
-from lossc.ir.build import apply, select
+from math import inf
+
+from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
 
 _CORE = 0.5  # within it erf is the smaller, and so the more exact in a difference
+_LIMITS = {"sigmoid": {-inf: 0, inf: 1}, "erfc": {-inf: 2, inf: 0}}
 
 
 def with_exact_tails(node: Apply) -> tuple[str, Node] | None:
     """The rule and the new spelling, for a sum or a difference of equal multiples."""
+    if node.op == "mul" and (half := _halved(*_multiple(node))):
+        return "half of 2 * sigmoid(x) is sigmoid(x)", half
     if node.op not in ("add", "sub"):
         return None
+    if node.op == "sub" and (ends := _with_infinite_ends(*node.args)):
+        bounded = apply("sub", *ends)
+        exact = with_exact_tails(bounded) if isinstance(bounded, Apply) else None
+        return exact or ("an end class has an infinite bound", bounded)
     (factor, first), (other, second) = map(_multiple, node.args)
     if factor == 2 * other and node.op == "sub":
         match first, second:
             case None, Apply(op="erfc", args=(x,)):
                 return "2 - erfc(x) is erfc(-x)", apply("mul", other, _erfc_of_minus(x))
     found = _of_unit_terms(node.op, first, second) if factor == other else None
-    return found and (found[0], apply("mul", factor, found[1]))
+    return found and (found[0], _halved(factor, found[1]) or apply("mul", factor, found[1]))
+
+
+def _halved(factor: float, node: Node | None) -> Node | None:
+    match factor, node:
+        case 0.5, Apply(op="mul", args=(Const(value=2), Apply(op="sigmoid") as chance)):
+            return chance
+    return None
+
+
+def _with_infinite_ends(*operands: Node) -> list[Node] | None:
+    """Two values of one distribution function, where a branch gives 0 or 1 in place of either."""
+    found = [_as_a_limit(operand) or operand for operand in operands]
+    ops = {getattr(_multiple(operand)[1], "op", "") for operand in found}
+    return found if found != list(operands) and len(ops) == 1 else None
+
+
+def _as_a_limit(node: Node) -> Node | None:
+    if not (isinstance(node, Apply) and node.op == "select"):
+        return None
+    kept, *branches = node.args
+    for step in (1, -1):
+        (factor, inner), end = _multiple(branches[::step][0]), branches[::step][1]
+        if isinstance(inner, Apply) and isinstance(end, Const):
+            for bound, limit in _LIMITS.get(inner.op, {}).items():
+                if factor * limit == end.value:
+                    argument = select(kept, *(*inner.args, const(bound))[::step])
+                    return apply("mul", factor, apply(inner.op, argument))
+    return None
 
 
 def _multiple(node: Node) -> tuple[float, Node | None]:
