@@ -338,6 +338,16 @@ def test_the_budget_bounds_the_working_memory(case, monkeypatch):
     assert peak - hidden.nbytes - weight.nbytes <= 2**19
 
 
+@pytest.mark.parametrize("send", [np.asarray, torch.from_numpy])
+def test_chunks_whose_rows_are_whole_pages(send):
+    arrays = head(np.float64, rows=70, classes=1024)
+    call = losses.linear_cross_entropy.value_and_grad
+    found = call(*map(send, arrays), wrt=("hidden", "weight"), memory_budget=300_000)
+    hidden, weight = (torch.tensor(x, requires_grad=True) for x in arrays[:2])
+    wanted = F.cross_entropy(hidden @ weight.T, torch.tensor(arrays[2]))
+    assert_close(found, (wanted.detach(), torch.autograd.grad(wanted, (hidden, weight))))
+
+
 def test_a_budget_too_small_for_one_row():
     with pytest.raises(lossc.InputError, match="even one row at a time needs") as caught:
         losses.linear_cross_entropy(*head(), memory_budget=100)

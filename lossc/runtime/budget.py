@@ -22,6 +22,7 @@ from lossc.runtime.variant import BUDGET
 _DEFAULT_ON_CPU, _DEFAULT_ON_GPU = 2**27, 5 * 2**29
 _FEWEST_GOOD_ROWS = 64  # with fewer, a matrix product waits for memory
 _MOST_SCRATCH_ON_CPU, _MOST_SCRATCH_ON_GPU = 2**22, 2**28
+_ALIASING_BYTES, _PADDING_BYTES = 4096, 128
 
 
 def flat_shape(array: Placed) -> tuple[int, ...]:
@@ -97,6 +98,12 @@ class Budget:
         gradients = dict.fromkeys(p.gradient for p in step.pulls if p.gradient not in self.in_place)
         return [*(tile.name for tile in step.tiles), *gradients]
 
+    def padding(self, step: Stage, buffer: str) -> int:
+        """Elements between a chunk's rows, whose columns would otherwise share a few cache sets."""
+        size = self._bytes(buffer)
+        is_padded = self._is_on_host and not step.is_turned and size and not size % _ALIASING_BYTES
+        return _PADDING_BYTES // ITEM_BYTES[self.stages.dtypes[buffer]] if is_padded else 0
+
     def row_bytes(self, step: Stage) -> int:
         """A row's tiles and their gradients, and copies of its operands and of their gradients."""
         widths = [math.prod(self.shapes[tile.own][-tile.inner :]) for tile in step.tiles]
@@ -104,6 +111,7 @@ class Budget:
         slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
         return (
             sum(map(self._bytes, self.buffers(step)))
+            + sum(_PADDING_BYTES for name in self.buffers(step) if self.padding(step, name))
             + (sum(widths) + slices) * ITEM_BYTES[self.real]
             + self._row_tables[self.stages.steps.index(step)]
             + 8

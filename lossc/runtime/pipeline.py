@@ -179,6 +179,7 @@ class _Run:
         views = {name: library.view(array) for name, array in inputs.items()}
         for name, dtype in plan.results.items():
             views[name] = dense_view(dtype, shapes[name], range(len(shapes[name])), device)
+        views |= {name: library.view(array) for name, array in out.items()}
         values = self.values | {CHUNK: len(chunk[ROWS]) if chunk else 0}
         bound = self.pipeline.bind(kernel, views, values)
         results, witnesses = library.execute(bound, inputs, out, self.like)

@@ -74,13 +74,13 @@ class Sweep:
         """Makes room for these chunks, but for the tiles that another sweep will hand over."""
         self._start_totals(self.count, is_filled=len(self.rows) == self.count > 0)
         size = max((span.stop - span.start for span in chunks), default=0)
-        self.buffers = {
-            name: self.algebra.empty(
-                (size, math.prod(self.shapes[name][1:])), self.dtypes[name], self.like
-            )
-            for name in self.budget.buffers(self.step)
-            if name not in inherited
-        }
+        names = (name for name in self.budget.buffers(self.step) if name not in inherited)
+        self.buffers = {name: self._new_buffer(name, size) for name in names}
+
+    def _new_buffer(self, name: str, rows: int) -> Any:
+        width = math.prod(self.shapes[name][1:])
+        shape = rows, width + self.budget.padding(self.step, name)
+        return self.algebra.empty(shape, self.dtypes[name], self.like)[:, :width]
 
     def run(self, span: slice, kept: Arrays, heirs: Mapping[str, str]) -> None:
         """Takes its tiles out of `kept` if they are there, and puts in those that have heirs."""
