@@ -26,7 +26,6 @@ from lossc.ir.indexing import fresh_indices, has_product, load, reduce, scan, su
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
     Apply,
-    Const,
     Index,
     Input,
     Load,
@@ -40,11 +39,8 @@ from lossc.ir.nodes import (
 )
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Result, rewrite
-from lossc.ir.terms import run_rule
 from lossc.passes.mixtures import mixture_shares
-
-_EXPONENTIALS = ("exp", "expm1", "sigmoid", "softplus", "sinh", "cosh")
-_DEEPEST_EXPONENT = 6
+from lossc.passes.slopes import Slopes, chain
 
 
 def gradients(seeded: Iterable[tuple[Result, Node]], wrt: Sequence[Input]) -> list[Result]:
@@ -63,6 +59,7 @@ class Backward:
         for node in order:
             if _passes_gradient(node) and not self.active.isdisjoint(node.children):
                 self.active.add(node)
+        self.slopes = Slopes(self.active)
         self.shares: dict[Node, dict[frozenset[Index], list[Node]]] = defaultdict(dict)
         for result, seed in seeds:
             self._add(result.node, seed, frozenset(result.indices))
@@ -104,13 +101,14 @@ class Backward:
                 for arg, share in zip(node.args, shares, strict=True):
                     self._add(arg, share, node.free)
             case Apply():
-                for arg, partial in self._partials(node):
-                    self._add(arg, _chain(adjoint, partial), node.free)
-                for divisor, power in self._divisors(node):
+                for arg, partial in self.slopes.partials(node):
+                    self._add(arg, chain(adjoint, partial), node.free)
+                for divisor, power in self.slopes.divisors(node):
+                    # What many quotients share divides the sum of their terms, and not each.
                     over = node.free - divisor.free - self.kept
                     terms = apply("mul", power, self.sum(over, apply("mul", adjoint, node)))
-                    for part, slope in self._log_slopes(divisor, _DEEPEST_EXPONENT):
-                        self._add(part, _chain(terms, slope), divisor.free)
+                    for part, slope in self.slopes.of_log(divisor):
+                        self._add(part, chain(terms, slope), divisor.free)
             case Load():
                 self._add(node.tensor, self._scatter(node, adjoint), frozenset())
             case Reduce():
@@ -129,48 +127,6 @@ class Backward:
                 self._pull(node, adjoint)
             case Product():
                 self._unchain(node, adjoint)
-
-    def _partials(self, node: Apply) -> list[tuple[Node, Node]]:
-        """By each argument that needs one, but for a divisor."""
-        rule = PRIMITIVES[node.op].partials
-        assert rule is not None
-        pairs = enumerate(zip(node.args, run_rule(rule, node.args), strict=True))
-        divisors = _negative_powers(node)
-        return [pair for place, pair in pairs if pair[0] in self.active and place not in divisors]
-
-    def _divisors(self, node: Apply) -> list[tuple[Node, float]]:
-        found = ((node.args[place], power) for place, power in _negative_powers(node).items())
-        return [(divisor, power) for divisor, power in found if divisor in self.active]
-
-    def _log_slopes(self, divisor: Node, depth: int) -> list[tuple[Node, Node]]:
-        """Those of its logarithm. A slope by the divisor itself overflows at half the exponent."""
-        return [
-            (part, const(1.0) if slope is divisor else _over(slope, divisor))
-            for part, slope in self._slopes(divisor, depth)
-        ]
-
-    def _slopes(self, node: Node, depth: int) -> list[tuple[Node, Node]]:
-        """By the exponents within it, and by what lies beside those."""
-        if not (isinstance(node, Apply) and self._has_exponential(node, depth)):
-            return [(node, const(1.0))]
-        if node.op in _EXPONENTIALS:
-            return self._partials(node)
-        found = [
-            (part, _chain(partial, slope))
-            for arg, partial in self._partials(node)
-            for part, slope in self._slopes(arg, depth - 1)
-        ]
-        return found + [
-            (part, _chain(apply("mul", power, node), slope))
-            for divisor, power in self._divisors(node)
-            for part, slope in self._log_slopes(divisor, depth - 1)
-        ]
-
-    def _has_exponential(self, node: Node, depth: int) -> bool:
-        if not (depth and isinstance(node, Apply) and node in self.active):
-            return False
-        within = (self._has_exponential(arg, depth - 1) for arg in node.args)
-        return node.op in _EXPONENTIALS or any(within)
 
     def _pull(self, node: Product, adjoint: Node) -> None:
         cell = self._cell(node)
@@ -276,31 +232,6 @@ def _passes_gradient(node: Node) -> bool:
         return node.kind == "float" and PRIMITIVES[node.op].partials is not None
     is_peak = isinstance(node, Reduce | Scan | Table) and node.op == "peak"
     return node.kind == "float" and not is_peak
-
-
-def _chain(adjoint: Node, partial: Node) -> Node:
-    """adjoint * partial. A reciprocal becomes a division, unless it is needed less often."""
-    match partial:
-        case Apply(op="div", args=(one, divisor)) if equals(one, 1):
-            if not divisor.free < adjoint.free:
-                return apply("ratio", adjoint, divisor)
-    return apply("mul", adjoint, partial)
-
-
-def _over(a: Node, b: Node) -> Node:
-    return apply("div" if equals(a, 1) else "ratio", a, b)
-
-
-def _negative_powers(node: Apply) -> dict[int, float]:
-    """The place of an argument that divides, with its power."""
-    match node.op, node.args:
-        case "div" | "ratio", _:
-            return {1: -1.0}
-        case "rsqrt", _:
-            return {0: -0.5}
-        case "pow", (_, Const(value=power)) if power < 0:
-            return {0: power}
-    return {}
 
 
 def _hit(op: str, body: Node, best: Node) -> Node:

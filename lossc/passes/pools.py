@@ -1,4 +1,4 @@
-"""What a maximum, a minimum, a product or a weighted mean of sigmoids lacks of 1, from their mirror images."""
+"""What a *pool* of sigmoids lacks of 1: their maximum, minimum, product or weighted mean."""
 
 from __future__ import annotations
 
