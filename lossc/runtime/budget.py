@@ -98,11 +98,11 @@ class Budget:
         gradients = dict.fromkeys(p.gradient for p in step.pulls if p.gradient not in self.in_place)
         return [*(tile.name for tile in step.tiles), *gradients]
 
-    def padding(self, step: Stage, buffer: str) -> int:
-        """Elements between a chunk's rows, whose columns would otherwise share a few cache sets."""
+    def pitch(self, step: Stage, buffer: str) -> int:
+        """The bytes of a chunk's row. In whole pages, its columns would share a few cache sets."""
         size = self._bytes(buffer)
         is_padded = self._is_on_host and not step.is_turned and size and not size % _ALIASING_BYTES
-        return _PADDING_BYTES // ITEM_BYTES[self.stages.dtypes[buffer]] if is_padded else 0
+        return size + _PADDING_BYTES if is_padded else size
 
     def row_bytes(self, step: Stage) -> int:
         """A row's tiles and their gradients, and copies of its operands and of their gradients."""
@@ -110,8 +110,7 @@ class Budget:
         widths += [math.prod(self.shapes[pull.name][-pull.inner :]) for pull in step.pulls]
         slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
         return (
-            sum(map(self._bytes, self.buffers(step)))
-            + sum(_PADDING_BYTES for name in self.buffers(step) if self.padding(step, name))
+            sum(self.pitch(step, name) for name in self.buffers(step))
             + (sum(widths) + slices) * ITEM_BYTES[self.real]
             + self._row_tables[self.stages.steps.index(step)]
             + 8

@@ -176,10 +176,10 @@ class _Run:
             for n in plan.arguments
             if n not in plan.results
         }
-        views = {name: library.view(array) for name, array in inputs.items()}
+        views = {name: library.view(array) for name, array in (inputs | out).items()}
         for name, dtype in plan.results.items():
-            views[name] = dense_view(dtype, shapes[name], range(len(shapes[name])), device)
-        views |= {name: library.view(array) for name, array in out.items()}
+            if name not in out:
+                views[name] = dense_view(dtype, shapes[name], range(len(shapes[name])), device)
         values = self.values | {CHUNK: len(chunk[ROWS]) if chunk else 0}
         bound = self.pipeline.bind(kernel, views, values)
         results, witnesses = library.execute(bound, inputs, out, self.like)

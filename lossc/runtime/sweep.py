@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from lossc.runtime.algebra import Algebra
+from lossc.runtime.arrays import ITEM_BYTES
 from lossc.runtime.budget import Budget
 from lossc.runtime.chunks import cut_rows
 from lossc.runtime.matrices import matrix_parts
@@ -78,9 +79,9 @@ class Sweep:
         self.buffers = {name: self._new_buffer(name, size) for name in names}
 
     def _new_buffer(self, name: str, rows: int) -> Any:
-        width = math.prod(self.shapes[name][1:])
-        shape = rows, width + self.budget.padding(self.step, name)
-        return self.algebra.empty(shape, self.dtypes[name], self.like)[:, :width]
+        dtype, width = self.dtypes[name], math.prod(self.shapes[name][1:])
+        shape = rows, self.budget.pitch(self.step, name) // ITEM_BYTES[dtype]
+        return self.algebra.empty(shape, dtype, self.like)[:, :width]
 
     def run(self, span: slice, kept: Arrays, heirs: Mapping[str, str]) -> None:
         """Takes its tiles out of `kept` if they are there, and puts in those that have heirs."""
