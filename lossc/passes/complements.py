@@ -13,6 +13,7 @@ from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
 from lossc.ir.program import Program
+from lossc.passes.bounds import clipped, one_less
 from lossc.passes.logarithms import NOTHING, table_like
 from lossc.passes.pools import factor_pairs, mirrored, rest_of_a_pool, sigmoid_factors
 from lossc.passes.scans import up_to_a_label
@@ -103,6 +104,11 @@ def _rest(part: Node) -> Node | None:
     """What a pool, or a softmax's maximum or partial sum, lacks of 1, wherever it is not 0."""
     if rest := rest_of_a_pool(part):
         return rest
+    if clip := clipped(part):
+        inner, bounds = clip
+        plain = apply("sub", 1.0, inner)
+        rest = _from_the_others(plain) or _one_less(inner)
+        return None if rest is plain else bounds.of_the_rest().around(rest)
     match part:
         case Reduce(op="max"):
             conditions, chance = unmask(part.body, NOTHING)
@@ -133,7 +139,7 @@ def _rest(part: Node) -> Node | None:
 def _one_less(weight: Node) -> Node:
     if _softmax(weight) and (found := _from_the_others(apply("expm1", *weight.children))):
         return apply("neg", found)
-    return mirrored(weight) or apply("sub", 1.0, weight)
+    return mirrored(weight) or one_less(weight)
 
 
 def _softmax(chance: Node) -> tuple[Node, Reduce] | None:

@@ -1,4 +1,7 @@
-"""What a *pool* of sigmoids lacks of 1: their maximum, minimum, product or weighted mean."""
+"""What a *pool* of sigmoids lacks of 1: their maximum, minimum, product or weighted mean.
+
+A share `a / (a + b)` counts as one too.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,10 @@ def rest_of_a_pool(pool: Node) -> Node | None:
                 op = _OPPOSITES[pool.op]
                 body = select(all_of(conditions), other, identity(op, "float"))
                 return reduce(op, pool.over, body)
+        case Apply(op="div", args=(part, Apply(op="add", args=terms) as whole)) if part in terms:
+            return apply("div", terms[1] if part is terms[0] else terms[0], whole)
+        case Apply(op="pow", args=(whole, Const(value=-1))):
+            return rest_of_a_pool(apply("div", 1.0, whole))
         case Apply(op="per" | "div", args=(Reduce(op="sum") as part, whole)):
             if others := _mirrored_sum(part, lambda weight: (weight, whole)):
                 return apply(pool.op, others, whole)

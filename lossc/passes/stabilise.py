@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
+from lossc.passes.bounds import clipped, clipped_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
 from lossc.passes.tails import with_exact_tails
@@ -53,7 +54,7 @@ class _Stabiliser:
         match node.op, node.args:
             case "log", (x,):
                 return self._rewrite_log(x)
-            case "log1p", (Apply(op="neg", args=(x,)),) if self.logs.log(x):
+            case "log1p", (Apply(op="neg", args=(x,)),) if self.logs.log(x) or clipped(x):
                 return self._rewrite_log(self.visit(apply("sub", 1.0, x)))
             case "log1p", (x,) if log := self.logs.log(x):
                 return "log(1 + exp(x)) is softplus(x)", apply("softplus", log)
@@ -115,6 +116,8 @@ class _Stabiliser:
     def _rewrite_log(self, x: Node) -> tuple[str, Node] | None:
         if log := self.logs.log(x):
             return "the logarithm cancels the exponentials", log
+        if log := clipped_log(self.logs, x):
+            return "the logarithm of a clipped chance is its logarithm, clipped", log
         match x:
             case Apply(op="add", args=(Const(value=1), y) | (y, Const(value=1))):
                 plain = apply("log1p", y)

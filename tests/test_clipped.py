@@ -1,0 +1,92 @@
+"""Chances that a spec clips before it takes their logarithm."""
+
+import mpmath
+import numpy as np
+import pytest
+import torch
+
+import lossc
+from lossc import compiler
+from lossc.tools import explain, variants
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+LOGITS = [-60, -25, -15, -12, -3, 0.25, 3, 12, 15, 25, 60]
+SPEC = """
+def g(x, eps):
+    p = clamp(sigmoid(x), eps, 1 - eps)
+    return {}
+op f(x: float[N], eps: float = 1e-7):
+    return g(x[n], eps)
+"""
+FORMULAS = [
+    "log(p)",
+    "log1p(-p)",
+    "log(p if x < 13 else 1 - p)",
+    "log(1 - min(0.999999, max(sigmoid(x), 1e-12)))",
+    "log(max(1 - 1 / (1 + exp(-x)), eps))",
+    "log(clamp(exp(2 * x) + exp(x), eps, inf))",
+    "log(1 - p + eps) - 20",
+    "log(p / (1 - p))",
+    "log(1 - min(1 - exp(-exp(x / 4)), 1 - eps))",
+    "log(1 - min(1 - sigmoid(-x) * sigmoid(-x / 2), 1 - eps)) - 1",
+]
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.in_turns
+def test_both_ends_keep_their_digits(formula, backend):
+    def exact(x):
+        eps = mpmath.mpf(1e-7)
+        names = vars(mpmath) | {"x": x, "eps": eps, "clamp": lambda *three: sorted(three)[1]}
+        return eval(formula, names | {"p": names["clamp"](mpmath.sigmoid(x), eps, 1 - eps)})
+
+    with mpmath.workdps(100):
+        wanted = [[float(mpmath.diff(exact, at, order)) for at in LOGITS] for order in (0, 1)]
+    found = backend(lossc.compile(SPEC.format(formula)).f.value_and_grad, np.float32(LOGITS))
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("formula", ["log(p)", "log(1 - p)", "1 / (1 - p)"])
+def test_bounds_that_are_idle_or_meet_or_cross(formula):
+    f = lossc.compile(SPEC.format(formula)).f
+    for eps in (-1, 0, 0.25, 0.5, 0.75, 2):
+        x = torch.tensor([-9, -1, 0, 0.5, 9], dtype=torch.float64, requires_grad=True)
+        wanted = eval(formula, {"p": x.sigmoid().clamp(eps, 1 - eps), "log": torch.log})
+        value, slope = f.value_and_grad(x.detach().numpy(), eps=eps)
+        np.testing.assert_allclose(value, wanted.detach(), rtol=1e-11)
+        np.testing.assert_allclose(slope, *torch.autograd.grad(wanted.sum(), x), rtol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.in_turns
+def test_ties_and_what_is_not_finite(dtype, backend):
+    formula = "log(max(sigmoid(x), 0.5)) + log(1 - min(sigmoid(x), eps)) + 2 * log(p)"
+    x = np.array([0, -np.inf, np.inf, np.nan], dtype)
+    value, slope = backend(lossc.compile(SPEC.format(formula)).f.value_and_grad, x, eps=0.5)
+    np.testing.assert_allclose(value, np.log([1 / 16, 1 / 8, 1 / 8, np.nan]), rtol=1e-6)
+    np.testing.assert_allclose(slope, [0.25 - 0.25 + 1, 0, 0, np.nan], rtol=1e-6)
+
+
+def test_a_learned_bound_keeps_its_gradient():
+    f = lossc.compile("""
+        op f(x: float[N], low: float[]):
+            return log(1 - clamp(sigmoid(x[n]), low, 0.9))
+    """).f
+    _, slope = f.value_and_grad([-9.0, 0.0, 9.0], np.array(0.2), wrt="low")
+    assert slope == pytest.approx(-1 / 0.8)
+
+
+@pytest.mark.parametrize("target", ["c", "cuda"])
+def test_clipping_adds_no_function_to_an_element(target):
+    def functions(chance):
+        f = lossc.compile(f"""
+            loss f(x: float[N], y: float[N]):
+                p[n] = {chance}
+                return -y[n] * log(p[n]) - (1 - y[n]) * log(1 - p[n])
+        """).f
+        variant = variants.variant(f.signature, variants.Wish(target))
+        (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+        return [explain.summarise(kernel).costly for kernel in schedule.kernels]
+
+    assert functions("clamp(sigmoid(x[n]), 1e-7, 1 - 1e-7)") == functions("sigmoid(x[n])")
