@@ -89,6 +89,14 @@ def test_a_pool_of_sure_chances_keeps_its_gradient(rest, backend):
         np.testing.assert_allclose(ours, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
+@pytest.mark.parametrize("pool", ["{} / sum(m[k] for k)", "1 / sum(m[k] for k) * {}"])
+def test_a_divisor_that_counts_the_terms_keeps_its_gradient(pool):
+    chance = pool.format("sum(sigmoid(x[k]) for k if m[k] > 0)")
+    f = lossc.compile(f"loss f(x: float[K], m: float[K]):\n  return -log(1 - {chance})").f
+    _, found = f.value_and_grad([2.0] * 4, [1.0, 1.0, 1.0, 0.0], wrt="m")
+    np.testing.assert_allclose(found, [-np.exp(2) / 3] * 4, 1e-12)
+
+
 def test_a_pool_of_nothing_lacks_all_of_one():
     f = lossc.compile("""
         op f(x: float[N, C], known: bool[N, C]):

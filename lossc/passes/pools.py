@@ -66,8 +66,11 @@ def _rest_if_counted(pool: Node, part: Reduce, whole: Node) -> Node | None:
     """Only the data can tell whether a divisor, such as a length, counts the terms."""
     count = reduce("sum", part.over, mask(all_of(unmask(part.body, _ZERO)[0]), const(1.0)))
     others = _mirrored_sum(part, lambda weight: (weight, count))
-    plain = apply("sub", 1.0, pool)
-    return others and select(apply("eq", count, whole), apply("div", others, whole), plain)
+    if not others:
+        return None
+    spare = apply("sub", whole, count)  # 0 where it is used, but it has the divisor's slope
+    rest = apply("div", apply("add", others, spare), whole)
+    return select(apply("eq", count, whole), rest, apply("sub", 1.0, pool))
 
 
 def _rest_of_a_product(pool: Node, depth: int = _MOST_FACTORS) -> Node | None:
