@@ -225,7 +225,8 @@ def _normal_tail(x: Node, start: float, terms: int) -> Weighted:
 def _sum_of_two(op: str, a: Weighted, b: Weighted) -> Weighted:
     """One exponential serves: that of the term which does not lead."""
     if op == "sub" and a.weight is b.weight is _ONE:  # near exponents keep their digits
-        width = apply("gap", a.log, b.log)
+        has_scale = apply("or", *(apply("ne", term.log, NOTHING) for term in (a, b)))
+        width = mask(has_scale, apply("gap", a.log, b.log))
         is_ordered = apply("lt", 0, width)
         return Weighted(_distance_from_one(width, is_ordered), select(is_ordered, a.log, b.log))
     a, b = _with_a_scale(a), _with_a_scale(b)
