@@ -90,3 +90,25 @@ def test_clipping_adds_no_function_to_an_element(target):
         return [explain.summarise(kernel).costly for kernel in schedule.kernels]
 
     assert functions("clamp(sigmoid(x[n]), 1e-7, 1 - 1e-7)") == functions("sigmoid(x[n])")
+
+
+@pytest.mark.parametrize("hot", ["clamp(float(hit), 1e-4, 1)", "(1 - s) * hit + s / C"])
+@pytest.mark.in_turns
+def test_a_one_hot_target_takes_no_logarithm_for_each_class(hot, backend):
+    f = lossc.compile(f"""
+        loss f(x: float[N, C], y: int[N], s: float[]):
+            q[n, c in C] = {hot.replace("hit", "(c == y[n])")}
+            return sum(s * x[n, c] * log(q[n, c]) for c)
+    """).f
+    variant = variants.variant(f.signature, variants.Wish("c"))
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert not any(explain.summarise(kernel).costly for kernel in schedule.kernels)
+    x, y = np.random.default_rng(0).random((5, 19)), np.array([0, 3, 18, 3, 7])
+    leaves = [torch.tensor(each, requires_grad=True) for each in (x, np.array(0.1))]
+    names = {"hit": torch.eye(19).double()[y], "s": leaves[1], "C": 19}
+    q = eval(hot, names | {"clamp": torch.clamp, "float": torch.clone})
+    wanted = (leaves[1] * leaves[0] * q.log()).sum(1).mean()
+    value, slopes = backend(f.value_and_grad, x, y, np.array(0.1), wrt=("x", "s"))
+    np.testing.assert_allclose(value, wanted.item(), rtol=1e-12)
+    for ours, theirs in zip(slopes, torch.autograd.grad(wanted, leaves), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-12)

@@ -1,20 +1,37 @@
-"""Computes a costly branch that only a label takes at that label, rather than for every class."""
+"""Computes a costly branch that only a label takes at that label, rather than for every class.
+
+A costly function of a one-hot target, smoothed or not, is computed once for each of its two values.
+"""
 
 from __future__ import annotations
 
 import itertools
 
-from lossc.ir.build import conjuncts, select
+from lossc.ir.build import FALSE, TRUE, conjuncts, select
 from lossc.ir.indexing import substitute
 from lossc.ir.nodes import Apply, Index, Load, Node, postorder
 from lossc.ir.primitives import PRIMITIVES
-from lossc.ir.program import Program
+from lossc.ir.program import Program, rewrite
 
 
 def pin_to_labels(program: Program) -> Program:
     """Only where that label's value is needed anyway, so that `out=` may still be the input."""
+    program = program.rewrite(_once_a_case)
     needed = set(postorder(program.roots))
     return program.rewrite(lambda node: _pinned(node, needed))
+
+
+def _once_a_case(node: Node) -> Node:
+    def is_step(part: Node) -> bool:
+        return isinstance(part, Apply) and part.kind == "float" and bool(part.free)
+
+    if not (isinstance(node, Apply) and PRIMITIVES[node.op].is_costly):
+        return node
+    match [part for part in postorder([node], is_step) if part.free and not is_step(part)]:
+        case [Node(kind="bool") as test]:
+            cases = (rewrite([node], lambda part: part, {test: held}) for held in (TRUE, FALSE))
+            return select(test, *(case[node] for case in cases))
+    return node
 
 
 def _pinned(node: Node, needed: set[Node]) -> Node:
