@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
-from lossc.passes.bounds import clipped, clipped_log
+from lossc.passes.bounds import clipped_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
 from lossc.passes.tails import with_exact_tails
@@ -54,7 +54,9 @@ class _Stabiliser:
         match node.op, node.args:
             case "log", (x,):
                 return self._rewrite_log(x)
-            case "log1p", (Apply(op="neg", args=(x,)),) if self.logs.log(x) or clipped(x):
+            case "log1p", (Apply(op="neg", args=(x,)),) if self.logs.log(x) or clipped_log(
+                self.logs, x
+            ):
                 return self._rewrite_log(self.visit(apply("sub", 1.0, x)))
             case "log1p", (x,) if log := self.logs.log(x):
                 return "log(1 + exp(x)) is softplus(x)", apply("softplus", log)
