@@ -112,3 +112,20 @@ def test_a_one_hot_target_takes_no_logarithm_for_each_class(hot, backend):
     np.testing.assert_allclose(value, wanted.item(), rtol=1e-12)
     for ours, theirs in zip(slopes, torch.autograd.grad(wanted, leaves), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "weight", ["exp(1 - r if {} else r)", "1 / log(1.02 + (r if {} else 0.5))"]
+)
+@pytest.mark.parametrize(("kind", "test"), [("bool", "y[n]"), ("float", "y[n] > 0.5")])
+@pytest.mark.in_turns
+def test_a_class_weight_sees_the_share_of_the_whole_batch(weight, kind, test, backend):
+    f = lossc.compile(f"""
+        op f(x: float[N], y: {kind}[N]):
+            r = mean({test} for n)
+            return {weight.format(test)} * x[n]
+    """).f
+    y = np.array([1, 0, 0, 0], kind)
+    wanted = [eval(weight.format(each), {"r": 0.25, "exp": np.exp, "log": np.log}) for each in y]
+    found = backend(f.value_and_grad, np.ones(4), y)
+    np.testing.assert_allclose(found, [wanted, wanted], rtol=1e-12)

@@ -27,9 +27,12 @@ def _once_a_case(node: Node) -> Node:
 
     if not (isinstance(node, Apply) and PRIMITIVES[node.op].is_costly):
         return node
-    match [part for part in postorder([node], is_step) if part.free and not is_step(part)]:
+    # They stay whole: within a fold among them, the same test speaks of other elements.
+    leaves = {part: part for part in postorder([node], is_step) if not is_step(part)}
+    match [leaf for leaf in leaves if leaf.free]:
         case [Node(kind="bool") as test]:
-            cases = (rewrite([node], lambda part: part, {test: held}) for held in (TRUE, FALSE))
+            given = (leaves | {test: held} for held in (TRUE, FALSE))
+            cases = (rewrite([node], lambda part: part, each) for each in given)
             return select(test, *(case[node] for case in cases))
     return node
 
