@@ -14,6 +14,7 @@ from random_exponentials import exponential_case
 from random_indices import IndexGenerator
 from random_products import batch_case, product_case
 from random_specs import Generator
+from random_textbook import TextbookGenerator
 
 import lossc
 from lossc.ir.primitives import PRIMITIVES
@@ -121,7 +122,16 @@ def test_random_spec_over_a_batch_of_products(seed, backend, monkeypatch, unopti
 
 
 def test_random_spec_means_what_it_says(seed):
-    generator, wrt = IndexGenerator(seed), ("x", "y", "u")
+    check_literally(IndexGenerator(seed), seed)
+
+
+def test_random_textbook_spelling_means_what_it_says(seed):
+    for each in range(8 * seed, 8 * seed + 8):  # they are quick
+        check_literally(TextbookGenerator(each), each)
+
+
+def check_literally(generator, seed):
+    wrt = ("x", "y", "u")
     text, arguments = generator.spec(), generator.arguments()
     print(text, arguments)
     f, reduction = Reference.of(lossc.compile(text).f), generator.pick(["sum", "mean"])
