@@ -1,4 +1,4 @@
-"""Chances that a spec clips before it takes their logarithm."""
+"""Chances that a spec clips, or adds to, before it takes their logarithm."""
 
 import mpmath
 import numpy as np
@@ -30,6 +30,11 @@ FORMULAS = [
     "log(p / (1 - p))",
     "log(1 - min(1 - exp(-exp(x / 4)), 1 - eps))",
     "log(1 - min(1 - sigmoid(-x) * sigmoid(-x / 2), 1 - eps)) - 1",
+    "log(1 - clamp(exp(-((x / 16000) ** 2)), 1e-12, 1 - 1e-8))",
+    "log(1 - x ** 4 / (x ** 4 + 0.01 + eps))",
+    "log(sigmoid(x) + eps)",
+    "log(1e-20 + 1 / (1 + exp(-x)))",
+    "log(1 - sigmoid(x) + 0.1)",
 ]
 
 
@@ -68,6 +73,31 @@ def test_ties_and_what_is_not_finite(dtype, backend):
     np.testing.assert_allclose(slope, [0.25 - 0.25 + 1, 0, 0, np.nan], rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_two_equal_classes_tie_with_a_half(dtype):
+    f = lossc.compile("""
+        op f(x: float[C], half: float):
+            return log(max(exp(x[0]) / sum(exp(x[k]) for k), half))
+    """).f
+    np.testing.assert_allclose(f.value_and_grad(np.zeros(2, dtype), 0.5)[1], [0.25, -0.25])
+
+
+@pytest.mark.parametrize("rival", ["x[n, k]", "x[n, k] - 200"])
+@pytest.mark.in_turns
+def test_a_softmax_with_a_guard_keeps_its_digits(rival, backend):
+    f = lossc.compile(f"""
+        op f(x: float[N, C]):
+            return log(exp(x[n, c]) / sum(exp({rival}) for k) + 1e-8)
+    """).f
+    x = np.float32([[0, 0, 0], [1, 1, -np.inf], [1, 0, -2], [14, 0, 1], [0, 25, 3], [90, -9, 0]])
+    exact = torch.tensor(x).double().requires_grad_()
+    shift = 200 * ("200" in rival)
+    wanted = ((exact.log_softmax(1) + shift).exp() + 1e-8).log()
+    value, slope = backend(f.value_and_grad, x)
+    np.testing.assert_allclose(value, wanted.detach(), rtol=2e-6)
+    np.testing.assert_allclose(slope, *torch.autograd.grad(wanted.sum(), exact), atol=1e-6)
+
+
 def test_a_learned_bound_keeps_its_gradient():
     f = lossc.compile("""
         op f(x: float[N], low: float[]):
@@ -78,18 +108,19 @@ def test_a_learned_bound_keeps_its_gradient():
 
 
 @pytest.mark.parametrize("target", ["c", "cuda"])
-def test_clipping_adds_no_function_to_an_element(target):
-    def functions(chance):
+def test_clipping_adds_no_function_to_an_element_and_a_guard_one(target):
+    def functions(chance, guard=""):
         f = lossc.compile(f"""
             loss f(x: float[N], y: float[N]):
                 p[n] = {chance}
-                return -y[n] * log(p[n]) - (1 - y[n]) * log(1 - p[n])
+                return -y[n] * log(p[n]{guard}) - (1 - y[n]) * log(1 - p[n]{guard})
         """).f
         variant = variants.variant(f.signature, variants.Wish(target))
         (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
         return [explain.summarise(kernel).costly for kernel in schedule.kernels]
 
     assert functions("clamp(sigmoid(x[n]), 1e-7, 1 - 1e-7)") == functions("sigmoid(x[n])")
+    assert functions("sigmoid(x[n])", " + 1e-7")[0] == {"exp_nonpositive": 1, "log": 2}
 
 
 @pytest.mark.parametrize("hot", ["clamp(float(hit), 1e-4, 1)", "(1 - s) * hit + s / C"])

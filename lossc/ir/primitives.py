@@ -77,7 +77,7 @@ def _max_partials(m: Any, a: Any, b: Any) -> Any:
 def _clamp_partials(m: Any, x: Any, low: Any, high: Any) -> Any:
     above = m.or_(high < x, high < low)
     below = m.and_(x < low, m.not_(above))
-    return m.float(m.not_(m.or_(below, above))), m.float(below), m.float(above)
+    return m.float(m.not_(m.or_(x < low, above))), m.float(below), m.float(above)
 
 
 def _atan2_partials(m: Any, y: Any, x: Any) -> Any:
@@ -128,6 +128,9 @@ _TABLE = [
     Primitive("isnan", 1, np.isnan, typing="test", expansion=lambda m, x: m.ne(x, x)),
     Primitive("isinf", 1, np.isinf, typing="test", expansion=lambda m, x: m.eq(m.abs(x), math.inf)),
     Primitive("stop_gradient", 1, lambda x: x, expansion=lambda m, x: x),
+    # The second operand, which has the gradient, with the digits of its other spelling, the first.
+    Primitive("refined", 2, lambda a, _: a, lambda m, a, b: (0, 1), expansion=lambda m, a, _: a,
+              is_public=False),
     Primitive("abs", 1, np.abs, lambda m, x: m.sign(x), "numeric"),
     Primitive("sign", 1, np.sign,
               expansion=lambda m, x: m.select(x > 0, 1.0, m.select(x < 0, -1.0, m.abs(x)))),

@@ -28,9 +28,12 @@ class Bounds:
         least = apply("min", self.low, self.high) if self.low and self.high else self.low
         return Bounds(self.high and one_less(self.high), least and one_less(least))
 
-    def of_the_log(self) -> Bounds:
-        low = self.low and select(apply("lt", self.low, 0), NOTHING, _log(self.low))
-        return Bounds(low, self.high and _log(self.high))
+    def around_the_log(self, log: Node) -> Node:
+        parts = postorder([log], lambda node: isinstance(node, Apply))
+        is_logistic = any(getattr(part, "op", "") == "log_sigmoid" for part in parts)
+        take = _log_beside_a_sigmoid if is_logistic else _log
+        low = self.low and select(apply("lt", self.low, 0), NOTHING, take(self.low))
+        return Bounds(low, self.high and take(self.high)).around(log)
 
 
 def clipped(node: Node) -> tuple[Node, Bounds] | None:
@@ -50,6 +53,8 @@ def one_less(node: Node) -> Node:
             return x
         case Apply(op="neg", args=(Apply(op="expm1", args=(x,)),)):
             return apply("exp", x)
+        case Apply(op="exp", args=(x,)):
+            return apply("neg", apply("expm1", x))
     return apply("sub", 1.0, node)
 
 
@@ -62,7 +67,7 @@ def clipped_log(
     if found := clipped(node):
         bounds = found[1].of_the_rest() if of_the_rest else found[1]
         log = clipped_log(logs, found[0], of_the_rest, depth - 1)
-        return log and bounds.of_the_log().around(log)
+        return log and bounds.around_the_log(log)
     match node:
         case Apply(op="sub", args=(Const(value=1), x)):
             return clipped_log(logs, x, not of_the_rest, depth - 1)
@@ -80,11 +85,14 @@ def clipped_log(
 def _log(bound: Node) -> Node:
     match bound:
         case Apply(op="sub", args=(Const(value=1), margin)):
-            log = apply("log1p", apply("neg", margin))
-        case _:
-            log = apply("log", bound)
-    # A half must round as the kernel's log_sigmoid(0) does, or zero logits would miss their tie.
-    return select(apply("eq", bound, _HALF), apply("log_sigmoid", apply("sub", bound, _HALF)), log)
+            return apply("log1p", apply("neg", margin))
+    return apply("log", bound)
+
+
+def _log_beside_a_sigmoid(bound: Node) -> Node:
+    """A half must round as the kernel's log_sigmoid(0) does, or zero logits would miss their tie."""
+    half = apply("log_sigmoid", apply("sub", bound, _HALF))
+    return select(apply("eq", bound, _HALF), half, _log(bound))
 
 
 def _is_fixed(bound: Node) -> bool:

@@ -15,12 +15,19 @@ from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped, one_less
 from lossc.passes.logarithms import NOTHING, table_like
-from lossc.passes.pools import factor_pairs, mirrored, rest_of_a_pool, sigmoid_factors
+from lossc.passes.pools import (
+    LEADS,
+    beside_the_peak,
+    factor_pairs,
+    mirrored,
+    rest_of_a_pool,
+    sigmoid_factors,
+    softmax_parts,
+)
 from lossc.passes.scans import up_to_a_label
 from lossc.passes.stabilise import Rewrite
 
 _RULE = "1 less a chance above a half is what the other outcomes have"
-_LEADS = -0.5  # a log-probability above it is its row's only peak
 _ZERO = const(0.0)
 
 
@@ -66,19 +73,13 @@ def _from_the_others(node: Node) -> Node | None:
             if place := place_of_term(whole.over, term, own):
                 is_term = [substitute(condition, place) for condition in conditions]
                 is_term += [in_range(at, index.size) for index, at in place.items()]
-                leads = all_of([*is_term, apply("lt", _LEADS, log_chance)])
-                return select(leads, apply("neg", _beside_the_peak(whole)), node)
+                leads = all_of([*is_term, apply("lt", LEADS, log_chance)])
+                return select(leads, apply("neg", beside_the_peak(whole)), node)
             if rest := _outside(own, whole):
-                return select(apply("lt", _LEADS, log_chance), apply("neg", rest), node)
+                return select(apply("lt", LEADS, log_chance), apply("neg", rest), node)
         case Apply(op="sub", args=(Const(value=1), part)) if rest := _rest(part):
             return select(apply("lt", 0.5, part), rest, node)
     return None
-
-
-def _beside_the_peak(whole: Reduce) -> Node:
-    is_peak = apply("eq", whole.body, reduce("peak", whole.over, whole.body))
-    other = select(is_peak, _ZERO, apply("exp", apply("sub", whole.body, whole)))
-    return reduce("sum", whole.over, other)
 
 
 def _outside(part: Node, whole: Reduce) -> Node | None:
@@ -112,8 +113,8 @@ def _rest(part: Node) -> Node | None:
     match part:
         case Reduce(op="max"):
             conditions, chance = unmask(part.body, NOTHING)
-            if _support(chance, part.over, conditions) and (softmax := _softmax(chance)):
-                return _beside_the_peak(softmax[1])
+            if _support(chance, part.over, conditions) and (softmax := softmax_parts(chance)):
+                return beside_the_peak(softmax[1])
         case Reduce(op="sum"):
             conditions, term = unmask(part.body, _ZERO)
             for chance, weight in factor_pairs(term):
@@ -137,22 +138,14 @@ def _rest(part: Node) -> Node | None:
 
 
 def _one_less(weight: Node) -> Node:
-    if _softmax(weight) and (found := _from_the_others(apply("expm1", *weight.children))):
+    if softmax_parts(weight) and (found := _from_the_others(apply("expm1", *weight.children))):
         return apply("neg", found)
     return mirrored(weight) or one_less(weight)
 
 
-def _softmax(chance: Node) -> tuple[Node, Reduce] | None:
-    """Its own term, and the logsumexp."""
-    match chance:
-        case Apply(op="exp", args=(Apply(op="sub", args=(own, Reduce(op="logsumexp") as whole)),)):
-            return own, whole
-    return None
-
-
 def _support(chance: Node, over: tuple[Index, ...], conditions: list[Node]) -> Node | None:
     """The filter of a softmax along these indices, if the conditions keep within it."""
-    if not (softmax := _softmax(chance)):
+    if not (softmax := softmax_parts(chance)):
         return None
     own, whole = softmax
     if [i.size for i in whole.over] != [i.size for i in over] or whole.free.intersection(over):

@@ -1,6 +1,6 @@
 """What a *pool* of sigmoids lacks of 1: their maximum, minimum, product or weighted mean.
 
-A share `a / (a + b)` counts as one too.
+A share `a / (a + b)` counts as one too, and so does a softmax's leading class.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ from lossc.ir.build import all_of, apply, const, identity, mask, select, unmask
 from lossc.ir.indexing import reduce
 from lossc.ir.nodes import Apply, Const, Node, Reduce
 
+LEADS = -0.5  # a log-probability above it is its row's only peak
 _OPPOSITES = {"max": "min", "min": "max"}
-_MOST_FACTORS = 8
+_MOST_FACTORS, _MOST_TERMS = 8, 4
 _ZERO = const(0.0)
 
 
@@ -24,8 +25,8 @@ def rest_of_a_pool(pool: Node) -> Node | None:
                 op = _OPPOSITES[pool.op]
                 body = select(all_of(conditions), other, identity(op, "float"))
                 return reduce(op, pool.over, body)
-        case Apply(op="div", args=(part, Apply(op="add", args=terms) as whole)) if part in terms:
-            return apply("div", terms[1] if part is terms[0] else terms[0], whole)
+        case Apply(op="div", args=(part, whole)) if others := _without(part, whole):
+            return apply("div", others, whole)
         case Apply(op="pow", args=(whole, Const(value=-1))):
             return rest_of_a_pool(apply("div", 1.0, whole))
         case Apply(op="per" | "div", args=(Reduce(op="sum") as part, whole)):
@@ -48,6 +49,16 @@ def rest_of_a_pool(pool: Node) -> Node | None:
                         return apply("mul", room, other)
         case Reduce(op="sum"):
             return _mirrored_sum(pool, _as_quotient)
+    return None
+
+
+def _without(part: Node, whole: Node, depth: int = _MOST_TERMS) -> Node | None:
+    if depth and isinstance(whole, Apply) and whole.op == "add":
+        for term, other in (whole.args, whole.args[::-1]):
+            if term is part:
+                return other
+            if rest := _without(part, term, depth - 1):
+                return apply("add", rest, other)
     return None
 
 
@@ -90,6 +101,20 @@ def mirrored(chance: Node) -> Node | None:
     match chance:
         case Apply(op="sigmoid", args=(x,)):
             return apply("sigmoid", apply("neg", x))
+    return None
+
+
+def beside_the_peak(whole: Reduce) -> Node:
+    is_peak = apply("eq", whole.body, reduce("peak", whole.over, whole.body))
+    other = select(is_peak, _ZERO, apply("exp", apply("sub", whole.body, whole)))
+    return reduce("sum", whole.over, other)
+
+
+def softmax_parts(chance: Node) -> tuple[Node, Reduce] | None:
+    """Its own term, and the logsumexp."""
+    match chance:
+        case Apply(op="exp", args=(Apply(op="sub", args=(own, Reduce(op="logsumexp") as whole)),)):
+            return own, whole
     return None
 
 

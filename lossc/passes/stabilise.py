@@ -10,6 +10,8 @@ from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped_log
+from lossc.passes.floors import above_the_floor
+from lossc.passes.guards import guarded_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
 from lossc.passes.tails import with_exact_tails
@@ -49,7 +51,7 @@ class _Stabiliser:
             return None
         if plain := without_own_shift(node):
             return "a logsumexp needs no shift by hand", plain
-        if exact := with_exact_tails(node):
+        if exact := with_exact_tails(node) or above_the_floor(node):
             return exact
         match node.op, node.args:
             case "log", (x,):
@@ -116,6 +118,8 @@ class _Stabiliser:
         return None
 
     def _rewrite_log(self, x: Node) -> tuple[str, Node] | None:
+        if log := guarded_log(x):
+            return "log(p + eps) gets back what the sum rounds off", log
         if log := self.logs.log(x):
             return "the logarithm cancels the exponentials", log
         if log := clipped_log(self.logs, x):

@@ -1,0 +1,91 @@
+"""Spells a function less its value at 0, as robust losses have it, so that small residuals count."""
+
+from __future__ import annotations
+
+import math
+
+from lossc.ir.build import apply, equals, select
+from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
+
+_NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
+
+
+def above_the_floor(node: Apply) -> tuple[str, Node] | None:
+    match node.op, node.args:
+        case "sub", (a, b):
+            if found := _rise(a, b):
+                return found
+            return (found := _rise(b, a)) and (found[0], apply("neg", found[1]))
+        case "add", (a, Const() as b) | (Const() as b, a):
+            return _rise(a, apply("neg", b))
+    return None
+
+
+def _rise(value: Node, floor: Node) -> tuple[str, Node] | None:
+    match value:
+        case Apply(op="sqrt", args=(x,)) | Apply(op="pow", args=(x, Const(value=0.5))):
+            if part := _beside_the_square(x, floor):
+                is_near = apply("lt", value, apply("mul", 2.0, floor))
+                near = apply("div", part, apply("add", value, floor))
+                plain = apply("sub", value, floor)
+                both = apply("refined", select(is_near, near, plain), plain)
+                return "sqrt(u + c ** 2) - c is u / (sqrt(u + c ** 2) + c) near 0", both
+        case _ if not equals(floor, 1):
+            return None
+        case Apply(op="pow", args=(x, power)) if not _is_whole(power):
+            # A negative base has whole powers, but no logarithm.
+            if (part := _beside_the_square(x, floor)) and _is_never_negative(part):
+                exponent = apply("mul", power, apply("log1p", part))
+                return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
+        case Apply(op="cos", args=(x,)):
+            return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("neg", _twice_the_square("sin", x))
+        case Apply(op="cosh", args=(x,)):
+            return "cosh(x) - 1 is 2 * sinh(x / 2) ** 2", _twice_the_square("sinh", x)
+    return None
+
+
+def _beside_the_square(total: Node, root: Node) -> Node | None:
+    match total:
+        case Apply(op="add", args=(a, b)):
+            return b if _is_square(a, root) else a if _is_square(b, root) else None
+        case Apply(op="sub", args=(a, b)) if _is_square(a, root):
+            return apply("neg", b)
+    return None
+
+
+def _is_square(square: Node, root: Node) -> bool:
+    if isinstance(square, Const) and isinstance(root, Const):  # as 1e-6 is of 1e-3
+        return math.isclose(square.value, root.value * root.value, rel_tol=1e-15)
+    squares = (apply("pow", root, 2), apply("mul", root, root))
+    return square in squares or root in (apply("sqrt", square), apply("pow", square, 0.5))
+
+
+def _twice_the_square(op: str, angle: Node) -> Node:
+    return apply("mul", 2.0, apply("pow", apply(op, apply("mul", 0.5, angle)), 2))
+
+
+def _is_whole(power: Node) -> bool:
+    return isinstance(power, Const) and power.value % 1 == 0
+
+
+def _is_never_negative(root: Node) -> bool:
+    def is_square(node: Node) -> bool:
+        match node:
+            case Apply(op="pow", args=(_, Const(value=power))):
+                return power % 2 == 0
+            case Apply(op="mul", args=(a, b)):
+                return a is b
+        return False
+
+    def keeps_sign(node: Node) -> bool:
+        is_sum = isinstance(node, Reduce) and node.op == "sum"
+        is_step = isinstance(node, Apply) and node.op in ("add", "mul", "div", "pow")
+        return is_sum or (is_step and not is_square(node))
+
+    return all(
+        keeps_sign(node)
+        or is_square(node)
+        or getattr(node, "op", "") in _NEVER_NEGATIVE
+        or (isinstance(node, Const) and node.value >= 0)
+        for node in postorder([root], keeps_sign)
+    )

@@ -1,0 +1,38 @@
+"""Takes log(p + eps) of a sigmoid or a softmax with one logarithm.
+
+The sum cannot underflow, so it needs no logaddexp. What it rounds off near 1 is added afterwards.
+"""
+
+from __future__ import annotations
+
+from lossc.ir.build import TRUE, all_of, apply, const, in_range, mask
+from lossc.ir.matching import place_of_term
+from lossc.ir.nodes import Apply, Const, Node
+from lossc.passes.pools import LEADS, beside_the_peak, mirrored, softmax_parts
+
+_LEAST, _LARGEST = 1e-20, 0.1
+
+
+def guarded_log(total: Node) -> Node | None:
+    match total:
+        case Apply(op="add", args=(Const() as eps, chance) | (chance, Const() as eps)):
+            if _LEAST <= eps.value <= _LARGEST and (found := _rest(chance)):
+                is_known, rest = found
+                lost = apply("sub", apply("sub", eps, rest), apply("sub", total, 1.0))
+                plain = apply("log", total)
+                return apply("refined", apply("add", plain, mask(is_known, lost)), plain)
+    return None
+
+
+def _rest(chance: Node) -> tuple[Node, Node] | None:
+    """Where 1 less the chance is known, and its value there."""
+    if rest := mirrored(chance):
+        return TRUE, rest
+    if not (parts := softmax_parts(chance)):
+        return None
+    own, whole = parts
+    # Only a term of the sum is sure to stay below 1.
+    place = place_of_term(whole.over, whole.body, own)
+    if not place or all_of(in_range(at, index.size) for index, at in place.items()) is not TRUE:
+        return None
+    return apply("lt", const(LEADS), *chance.children), beside_the_peak(whole)

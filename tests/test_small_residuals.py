@@ -1,0 +1,66 @@
+"""Robust and angular losses, which subtract their own value at 0."""
+
+import mpmath
+import numpy as np
+import pytest
+import torch
+
+import lossc
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+SPEC = """
+def g(x, c):
+    return {}
+op f(x: float[N], c: float[]):
+    return g(x[n], c)
+"""
+RESIDUALS = np.float32([-3e-9, 1e-6, -1e-4, 1e-2, 0.4, -3, 40])
+FORMULAS = [
+    "c ** 2 * (sqrt(1 + (x / c) ** 2) - 1)",
+    "sqrt(x * x + c * c) - c",
+    "(c ** 2 + x ** 2) ** 0.5 - c",
+    "sqrt(x ** 2 + c) - sqrt(c)",
+    "-0.125 + sqrt(x ** 2 + 0.015625)",
+    "1 - sqrt(1 - x / 64)",
+    "abs(c - 2) / c * ((x ** 2 / abs(c - 2) + 1) ** (c / 2) - 1)",
+    "1 - (1 + abs(x)) ** -0.3",
+    "1 - cos(x)",
+    "cosh(x) - 1",
+]
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.in_turns
+def test_a_small_residual_keeps_its_digits(formula, backend):
+    def exact(x):
+        return eval(formula, vars(mpmath) | {"x": x, "c": mpmath.mpf(0.75)})
+
+    with mpmath.workdps(100):
+        wanted = [[float(mpmath.diff(exact, at, n)) for at in RESIDUALS.tolist()] for n in (0, 1)]
+    f = lossc.compile(SPEC.format(formula)).f
+    found = backend(f.value_and_grad, RESIDUALS, np.array(0.75, "float32"))
+    np.testing.assert_allclose(found, wanted, rtol=2e-6)
+
+
+@pytest.mark.parametrize("formula", [*FORMULAS[1:4], FORMULAS[6], "(1 + x) ** c - 1"])
+def test_a_learned_constant_of_either_sign_and_the_hessian(formula):
+    f = lossc.compile(SPEC.format(formula)).f
+    for constant in (-3.0, 0.75, 3.0):
+        x = torch.tensor([-4, -0.5, 0.125, 9], dtype=torch.float64, requires_grad=True)
+        c = torch.tensor(constant, dtype=torch.float64, requires_grad=True)
+        wanted = eval(formula, {"x": x, "c": c, "sqrt": torch.sqrt})
+        slopes = torch.autograd.grad(wanted.sum(), (x, c), create_graph=True)
+        (curve,) = torch.autograd.grad(slopes[0].sum(), x)
+        arrays = x.detach().numpy(), c.detach().numpy()
+        value, gradients = f.value_and_grad(*arrays, wrt=("x", "c"))
+        found = value, *gradients, f.grad_and_hessian(*arrays)[1]
+        for ours, theirs in zip(found, (wanted, *slopes, curve), strict=True):
+            np.testing.assert_allclose(ours, theirs.detach(), rtol=1e-11, atol=1e-14)
+
+
+def test_no_constant_and_no_bound():
+    f = lossc.compile(SPEC.format("sqrt(x ** 2 + c ** 2) - c")).f
+    value, slope = f.value_and_grad(np.array([0.0, -2.0]), np.array(0.0))
+    np.testing.assert_array_equal([value, slope], [[0, 2], [0, -1]])
+    np.testing.assert_array_equal(f(np.array([np.inf, np.nan]), np.array(1.0)), [np.inf, np.nan])
