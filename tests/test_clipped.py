@@ -98,6 +98,19 @@ def test_a_softmax_with_a_guard_keeps_its_digits(rival, backend):
     np.testing.assert_allclose(slope, *torch.autograd.grad(wanted.sum(), exact), atol=1e-6)
 
 
+@pytest.mark.parametrize("chance", ["sigmoid(x[0])", "exp(x[c]) / sum(exp(x[k]) for k)"])
+@pytest.mark.in_turns
+def test_a_guard_keeps_the_curvature_of_a_confident_mistake(chance, backend):
+    f = lossc.compile(f"""
+        loss f(x: float[C], y: float[C]):
+            return -y[c] * log({chance} + 1e-15)
+    """).f
+    with mpmath.workdps(100):
+        wanted = mpmath.diff(lambda x: -mpmath.log(mpmath.sigmoid(x) + 1e-15), -17, 2)
+    _, curve = backend(f.grad_and_hessian, *np.float32([[-17, 0], [1, 0]]), reduction="sum")
+    assert curve[0] == pytest.approx(float(wanted), rel=1e-4, abs=0)
+
+
 def test_a_learned_bound_keeps_its_gradient():
     f = lossc.compile("""
         op f(x: float[N], low: float[]):

@@ -64,3 +64,17 @@ def test_no_constant_and_no_bound():
     value, slope = f.value_and_grad(np.array([0.0, -2.0]), np.array(0.0))
     np.testing.assert_array_equal([value, slope], [[0, 2], [0, -1]])
     np.testing.assert_array_equal(f(np.array([np.inf, np.nan]), np.array(1.0)), [np.inf, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("formula", "x", "wanted"),
+    [
+        ("(sqrt(1 + exp(2 * x)) - 1) / exp(x)", 100, [1, 0]),
+        ("((1 + exp(x)) ** 0.3 - 1) / (1 + exp(x)) ** 0.3", 100, [1, 0]),
+        ("(1 + x ** 2) ** 1.5 - 1", 1e20, [np.inf, np.inf]),
+    ],
+)
+def test_a_huge_residual(formula, x, wanted):
+    f = lossc.compile(SPEC.format(formula)).f
+    found = f.value_and_grad(np.float32([x]), np.array(1, "float32"))
+    np.testing.assert_allclose(np.ravel(found), wanted, atol=1e-6)

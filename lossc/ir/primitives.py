@@ -128,9 +128,9 @@ _TABLE = [
     Primitive("isnan", 1, np.isnan, typing="test", expansion=lambda m, x: m.ne(x, x)),
     Primitive("isinf", 1, np.isinf, typing="test", expansion=lambda m, x: m.eq(m.abs(x), math.inf)),
     Primitive("stop_gradient", 1, lambda x: x, expansion=lambda m, x: x),
-    # The second operand, which has the gradient, with the digits of its other spelling, the first.
-    Primitive("refined", 2, lambda a, _: a, lambda m, a, b: (0, 1), expansion=lambda m, a, _: a,
-              is_public=False),
+    # A value, with an operand that it depends on and its slope by that. Each has its best spelling.
+    Primitive("sloped", 3, lambda value, x, slope: value, lambda m, value, x, slope: (0, slope, 0),
+              expansion=lambda m, value, x, slope: value, is_public=False),
     Primitive("abs", 1, np.abs, lambda m, x: m.sign(x), "numeric"),
     Primitive("sign", 1, np.sign,
               expansion=lambda m, x: m.select(x > 0, 1.0, m.select(x < 0, -1.0, m.abs(x)))),

@@ -13,9 +13,9 @@ _NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
 def above_the_floor(node: Apply) -> tuple[str, Node] | None:
     match node.op, node.args:
         case "sub", (a, b):
-            if found := _rise(a, b):
-                return found
-            return (found := _rise(b, a)) and (found[0], apply("neg", found[1]))
+            if found := _rise(b, a):
+                return found[0], apply("neg", found[1])
+            return _rise(a, b)
         case "add", (a, Const() as b) | (Const() as b, a):
             return _rise(a, apply("neg", b))
     return None
@@ -27,15 +27,17 @@ def _rise(value: Node, floor: Node) -> tuple[str, Node] | None:
             if part := _beside_the_square(x, floor):
                 is_near = apply("lt", value, apply("mul", 2.0, floor))
                 near = apply("div", part, apply("add", value, floor))
-                plain = apply("sub", value, floor)
-                both = apply("refined", select(is_near, near, plain), plain)
+                plain = apply("sub", value, floor)  # its slope is cheaper, and does not cancel
+                both = apply("sloped", select(is_near, near, plain), plain, 1.0)
                 return "sqrt(u + c ** 2) - c is u / (sqrt(u + c ** 2) + c) near 0", both
         case _ if not equals(floor, 1):
             return None
         case Apply(op="pow", args=(x, power)) if not _is_whole(power):
             # A negative base has whole powers, but no logarithm.
             if (part := _beside_the_square(x, floor)) and _is_never_negative(part):
-                exponent = apply("mul", power, apply("log1p", part))
+                # Where u overflows, a slope of 0 would win against the infinite power.
+                slope = select(apply("isinf", part), floor, apply("div", 1.0, x))
+                exponent = apply("mul", power, apply("sloped", apply("log1p", part), part, slope))
                 return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
         case Apply(op="cos", args=(x,)):
             return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("neg", _twice_the_square("sin", x))

@@ -8,19 +8,24 @@ from __future__ import annotations
 from lossc.ir.build import TRUE, all_of, apply, const, in_range, mask
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Node
+from lossc.passes.logarithms import Logarithms
 from lossc.passes.pools import LEADS, beside_the_peak, mirrored, softmax_parts
 
 _LEAST, _LARGEST = 1e-20, 0.1
 
 
-def guarded_log(total: Node) -> Node | None:
+def guarded_log(logs: Logarithms, total: Node) -> Node | None:
     match total:
         case Apply(op="add", args=(Const() as eps, chance) | (chance, Const() as eps)):
-            if _LEAST <= eps.value <= _LARGEST and (found := _rest(chance)):
+            found, log = _rest(chance), logs.log(chance)
+            if found and log and _LEAST <= eps.value <= _LARGEST:
                 is_known, rest = found
                 lost = apply("sub", apply("sub", eps, rest), apply("sub", total, 1.0))
-                plain = apply("log", total)
-                return apply("refined", apply("add", plain, mask(is_known, lost)), plain)
+                value = apply("add", apply("log", total), mask(is_known, lost))
+                # The quotient is cheap, but its own slope would cancel in a Hessian.
+                share = apply("sigmoid", apply("sub", log, apply("log", eps)))
+                slope = apply("sloped", apply("div", chance, total), share, 1.0)
+                return apply("sloped", value, log, slope)
     return None
 
 

@@ -51,7 +51,10 @@ class _Stabiliser:
             return None
         if plain := without_own_shift(node):
             return "a logsumexp needs no shift by hand", plain
-        if exact := with_exact_tails(node) or above_the_floor(node):
+        if exact := with_exact_tails(node):
+            return exact
+        # An exponential that may overflow has to stay in sight of the rules for quotients.
+        if not self.logs.may_overflow(node) and (exact := above_the_floor(node)):
             return exact
         match node.op, node.args:
             case "log", (x,):
@@ -118,7 +121,7 @@ class _Stabiliser:
         return None
 
     def _rewrite_log(self, x: Node) -> tuple[str, Node] | None:
-        if log := guarded_log(x):
+        if log := guarded_log(self.logs, x):
             return "log(p + eps) gets back what the sum rounds off", log
         if log := self.logs.log(x):
             return "the logarithm cancels the exponentials", log
