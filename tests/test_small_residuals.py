@@ -1,11 +1,14 @@
 """Robust and angular losses, which subtract their own value at 0."""
 
+import re
+
 import mpmath
 import numpy as np
 import pytest
 import torch
 
 import lossc
+from lossc import cli
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -78,3 +81,10 @@ def test_a_huge_residual(formula, x, wanted):
     f = lossc.compile(SPEC.format(formula)).f
     found = f.value_and_grad(np.float32([x]), np.array(1, "float32"))
     np.testing.assert_allclose(np.ravel(found), wanted, atol=1e-6)
+
+
+def test_explain_defines_the_temporaries_of_a_long_rewrite(tmp_path, capsys):
+    (path := tmp_path / "f.loss").write_text(SPEC.format(FORMULAS[0]))
+    cli.main(["explain", str(path), "--stage", "rewrites"])
+    text = capsys.readouterr().out
+    assert {*re.findall(r"\bt\d+", text)} == {*re.findall(r"(t\d+)\[n\] = ", text)} != set()

@@ -43,6 +43,13 @@ def show(node: Node, names: Mapping[Node, str] | None = None) -> str:
     return _Printer([node], names or {}, names_shared=False).text[node][0]
 
 
+def show_change(before: Node, after: Node) -> str:
+    """Below the temporaries that the two expressions need."""
+    printer = _Printer([before, after], {}, names_shared=False)
+    lines = [f"    {line}" for line in (*printer.lines, printer.text[before][0])]
+    return "\n".join([*lines, f" -> {printer.text[after][0]}"])
+
+
 def show_program(program: Program) -> str:
     printer = _Printer(program.roots, program.names, names_shared=True)
     lines = printer.lines

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lossc import compiler
 from lossc.ir.primitives import PRIMITIVES
-from lossc.ir.printer import show, show_program
+from lossc.ir.printer import show, show_change, show_program
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.stages import Stage
 from lossc.runtime.variant import Variant
@@ -147,8 +147,6 @@ def explain(spec: Spec, signature: Signature, variant: Variant, stage: str) -> s
         return "\n".join(lines)
     assembly = compiler.assemble(spec, signature, variant)
     if stage == "rewrites":
-        rewrites = (
-            f"{r.rule}:\n    {show(r.before)}\n -> {show(r.after)}" for r in assembly.rewrites
-        )
+        rewrites = (f"{r.rule}:\n{show_change(r.before, r.after)}" for r in assembly.rewrites)
         return "\n".join(rewrites) or "none are needed"
     return show_program(assembly.stages["differentiated" if stage == "gradient" else stage])
