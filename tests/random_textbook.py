@@ -26,6 +26,8 @@ NUMBERS = [
     "({p} * log({p}))", "sqrt(1 - {p})", "exp({p})", "(1 / log(1.02 + {p}))", "({test} * {x})",
     "(sqrt(1 + {x} ** 2) - 1)", "((1 + {x} ** 2) ** 0.3 - 1)", "({p} * {x})", "({x} - {y})",
     "log(exp({x}) + exp({y}))", "(exp({p}) - 1)", "({x} if {test} else {y})",
+    "(exp({p} - {q}) - {p} + {y} + {q} - 1)", "(1 + log({p}) - {y} - {p})", "({p} - log(1 + {p}))",
+    "(1 - (1 - {p}) ** 3)", "(1 - 1 / sqrt(1 + {x} ** 2))", "log(1 - (1 + exp({p})) ** -0.4)",
 ]  # fmt: skip
 POOLS = [
     "0.1 + 0.8 * mean({test} {loop})", "0.1 + 0.8 * mean({p} {loop} if {test})", "mean({p} {loop})",

@@ -19,6 +19,15 @@ op f(x: float[N], c: float[]):
     return g(x[n], c)
 """
 RESIDUALS = np.float32([-3e-9, 1e-6, -1e-4, 1e-2, 0.4, -3, 40])
+TANGENTS = [
+    "exp(x) - x - 1",
+    "exp(x) - 1 - x",
+    "exp(c * x) - (c * x + 1)",
+    "exp(-2 * x) + 2 * x - 1",
+    "-0.5 * (1 + x - (c * x) ** 2 - exp(x))",
+    "exp(x) ** 2 - log(exp(x) ** 2) - 1",
+    "abs(x) / c - log(1 + abs(x) / c)",
+]
 FORMULAS = [
     "c ** 2 * (sqrt(1 + (x / c) ** 2) - 1)",
     "sqrt(x * x + c * c) - c",
@@ -30,6 +39,14 @@ FORMULAS = [
     "1 - (1 + abs(x)) ** -0.3",
     "1 - cos(x)",
     "cosh(x) - 1",
+    "c ** 2 / 6 * (1 - (1 - (x / c) ** 2) ** 3)",
+    "1 - 1 / (1 + x ** 2)",
+    "1 - c / (x ** 2 + c)",
+    "(1 + x ** 2 / c) ** -2 - 1",
+    "1 - 1 / sqrt(1 + x ** 2)",
+    "log(1 - (1 - x ** 2 / 4096) ** 2)",
+    "log(1 - cos(x))",
+    *TANGENTS,
 ]
 
 
@@ -62,6 +79,44 @@ def test_a_learned_constant_of_either_sign_and_the_hessian(formula):
             np.testing.assert_allclose(ours, theirs.detach(), rtol=1e-11, atol=1e-14)
 
 
+@pytest.mark.parametrize("formula", [*TANGENTS[::2], "x * x - log(x * x) - 1"])
+@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-6), ("float64", 4e-15)])
+def test_both_sides_of_the_series_and_the_hessian(formula, dtype, rtol):
+    def exact(x):
+        return eval(formula, vars(mpmath) | {"x": x, "c": mpmath.mpf(0.5)})
+
+    x = (np.arange(-255, 256, 2) / 128).astype(dtype)
+    x = np.append(x, np.array([2.0**-20, 60], dtype))
+    with mpmath.workdps(60):
+        wanted = [[float(mpmath.diff(exact, at, n)) for at in x.tolist()] for n in (0, 1, 2)]
+    f, c = lossc.compile(SPEC.format(formula)).f, np.array(0.5, dtype)
+    np.testing.assert_allclose([f(x, c), *f.grad_and_hessian(x, c)], wanted, rtol=rtol)
+
+
+def test_other_addends_keep_their_brackets():
+    f = lossc.compile(SPEC.format("exp(x) - 1 - (x - c)")).f
+    assert f(np.float32([-4e7]), np.array(-4e7, "float32")) == -1
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "1 - sigmoid(x) ** 2",
+        "1 - sqrt(1 - sigmoid(x))",
+        "1 - (1 + exp(2 * x)) ** -0.1",
+        "log(1 - (1 + exp(-x)) ** -c)",
+    ],
+)
+def test_a_power_of_a_saturated_chance(formula):
+    names = vars(mpmath) | {"sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)), "c": 0.75}
+    exact, x = eval(f"lambda x: {formula}", names), [-30, -8, 0.25, 8, 25, 60]
+    with mpmath.workdps(100):
+        wanted = [[float(mpmath.diff(exact, at, n)) for at in x] for n in (0, 1)]
+    f = lossc.compile(SPEC.format(formula)).f
+    found = f.value_and_grad(np.float32(x), np.array(0.75, "float32"))
+    np.testing.assert_allclose(found, wanted, rtol=2e-6)
+
+
 def test_no_constant_and_no_bound():
     f = lossc.compile(SPEC.format("sqrt(x ** 2 + c ** 2) - c")).f
     value, slope = f.value_and_grad(np.array([0.0, -2.0]), np.array(0.0))
@@ -75,6 +130,9 @@ def test_no_constant_and_no_bound():
         ("(sqrt(1 + exp(2 * x)) - 1) / exp(x)", 100, [1, 0]),
         ("((1 + exp(x)) ** 0.3 - 1) / (1 + exp(x)) ** 0.3", 100, [1, 0]),
         ("(1 + x ** 2) ** 1.5 - 1", 1e20, [np.inf, np.inf]),
+        ("1 - 1 / (1 + x ** 2)", 1e20, [1, 0]),
+        ("(exp(x) - x - 1) / exp(x)", 100, [1, 0]),
+        ("exp(x) - x - 1", -1e30, [np.float32(1e30), -1]),
     ],
 )
 def test_a_huge_residual(formula, x, wanted):

@@ -28,6 +28,7 @@ from lossc.passes.picks import with_picked_operands
 from lossc.passes.poison import poison
 from lossc.passes.positions import align_with_gradients
 from lossc.passes.products import ProductFinder
+from lossc.passes.remainders import with_exact_remainders
 from lossc.passes.rows import with_shared_rows
 from lossc.passes.scans import find_scans
 from lossc.passes.scope import Definition, Faults, Size, anywhere, merge
@@ -77,6 +78,9 @@ class Assembly:
             "sorted": lambda program: find_orders(program, sorted_dims),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
+            "refined": lambda program: with_exact_remainders(
+                program, variant.real, self.rewrites.append
+            ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program), sorted_dims),

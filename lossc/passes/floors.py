@@ -32,17 +32,16 @@ def _rise(value: Node, floor: Node) -> tuple[str, Node] | None:
                 return "sqrt(u + c ** 2) - c is u / (sqrt(u + c ** 2) + c) near 0", both
         case _ if not equals(floor, 1):
             return None
-        case Apply(op="pow", args=(x, power)) if not _is_whole(power):
+        case Apply(op="pow", args=(x, power)) if not is_whole(power):
             # A negative base has whole powers, but no logarithm.
             if (part := _beside_the_square(x, floor)) and _is_never_negative(part):
                 # Where u overflows, a slope of 0 would win against the infinite power.
                 slope = select(apply("isinf", part), floor, apply("div", 1.0, x))
                 exponent = apply("mul", power, apply("sloped", apply("log1p", part), part, slope))
                 return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
-        case Apply(op="cos", args=(x,)):
-            return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("neg", _twice_the_square("sin", x))
         case Apply(op="cosh", args=(x,)):
-            return "cosh(x) - 1 is 2 * sinh(x / 2) ** 2", _twice_the_square("sinh", x)
+            square = apply("pow", apply("sinh", apply("mul", 0.5, x)), 2)
+            return "cosh(x) - 1 is 2 * sinh(x / 2) ** 2", apply("mul", 2.0, square)
     return None
 
 
@@ -62,11 +61,7 @@ def _is_square(square: Node, root: Node) -> bool:
     return square in squares or root in (apply("sqrt", square), apply("pow", square, 0.5))
 
 
-def _twice_the_square(op: str, angle: Node) -> Node:
-    return apply("mul", 2.0, apply("pow", apply(op, apply("mul", 0.5, angle)), 2))
-
-
-def _is_whole(power: Node) -> bool:
+def is_whole(power: Node) -> bool:
     return isinstance(power, Const) and power.value % 1 == 0
 
 

@@ -14,6 +14,7 @@ from lossc.ir.program import PairKernel, Program, Result, rewrite
 from lossc.passes.differentiate import gradients
 from lossc.passes.expand import expand
 from lossc.passes.pairings import unscaled
+from lossc.passes.remainders import with_exact_remainders
 from lossc.passes.stabilise import stabilise
 from lossc.runtime.stages import FAR, NEAR, PAIR_SIZES, PAIRED, SO_FAR, UPSTREAM
 from lossc.runtime.variant import Layout, Variant
@@ -23,7 +24,8 @@ _BATCH, _NEAR, _FAR, _TERM = fresh_indices(Symbol("int", name, "size") for name 
 
 def pair_program(kernel: PairKernel, variant: Variant) -> tuple[Program, Variant]:
     written = Program({PAIRED: Result((), kernel.term)}, {})
-    term = stabilise(written, variant.real, lambda _: None).results[PAIRED]
+    stable = stabilise(written, variant.real, lambda _: None)
+    term = with_exact_remainders(stable, variant.real, lambda _: None).results[PAIRED]
     if kernel.is_pull:
         (slope,) = gradients([(term, const(1.0))], [OPERANDS[kernel.side]])
         part = _weighted_sum(_for_arrays(slope.node, kernel.side))

@@ -10,7 +10,7 @@ from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped_log
-from lossc.passes.floors import above_the_floor
+from lossc.passes.floors import above_the_floor, is_whole
 from lossc.passes.guards import guarded_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
@@ -111,6 +111,10 @@ class _Stabiliser:
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):
                 exponent = apply("mul", power, self.logs.log(base) or base)
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)
+            case "pow", (Apply(op="add") as base, power) if not is_whole(power):
+                if isinstance(log := self.logs.log(base), Apply) and log.op == "softplus":
+                    exponent = apply("mul", power, log)
+                    return "(1 + exp(x)) ** p is exp(p * softplus(x))", apply("exp", exponent)
         return None
 
     def _over_sum(self, x: Node, factor: Node) -> Node | None:

@@ -1,0 +1,97 @@
+"""Keeps the digits of differences that vanish with a residual, such as Tukey's 1 - (1 - u) ** 3.
+
+It follows the other rewrites, since its forms would hide an exponential from them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lossc.ir.build import apply, const, select
+from lossc.ir.nodes import Apply, Const, Node
+from lossc.ir.program import Program
+from lossc.passes.logarithms import Logarithms
+from lossc.passes.pools import mirrored, rest_of_a_pool
+from lossc.passes.stabilise import Rewrite
+from lossc.passes.tangents import above_the_tangent
+
+_RULE = "near 1, the difference from 1 is taken through powers and quotients"
+_LARGEST_POWER, _DEEPEST = 8, 4
+_ONE = const(1.0)
+
+
+def with_exact_remainders(program: Program, real: str, note: Callable[[Rewrite], None]) -> Program:
+    logs = Logarithms()
+
+    def rewritten(node: Node) -> Node:
+        if not isinstance(node, Apply) or node.kind != "float":
+            return node
+        if found := above_the_tangent(logs, node, real) or _beside_one(node):
+            note(Rewrite(found[0], node, found[1]))
+            return found[1]
+        return node
+
+    def visit(node: Node) -> Node:
+        logs.meet(found := rewritten(node))
+        return found
+
+    return program.rewrite(visit)
+
+
+def _beside_one(node: Apply) -> tuple[str, Node] | None:
+    match node.op, node.args:
+        case "sub", (Const(value=1), value):
+            return _from_one(value, -1.0)
+        case ("sub", (value, Const(value=1))) | (
+            "add",
+            (value, Const(value=-1)) | (Const(value=-1), value),
+        ):
+            return _from_one(value, 1.0)
+        case "log1p", (Apply(op="neg", args=(value,)),) if not rest_of_a_pool(value):
+            if found := _from_one(value, -1.0):
+                return found[0], select(apply("lt", 0.5, value), apply("log", found[1]), node)
+    return None
+
+
+def _from_one(value: Node, sign: float) -> tuple[str, Node] | None:
+    """sign * (value - 1)."""
+    match value:
+        case Apply(op="cos", args=(angle,)):
+            square = apply("pow", apply("sin", apply("mul", 0.5, angle)), 2)
+            return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("mul", -2 * sign, square)
+        case Apply(op="pow" | "div" | "sqrt" | "rsqrt") if excess := _excess(value, _DEEPEST):
+            plain = apply("sub", value, 1.0) if sign > 0 else apply("sub", 1.0, value)
+            both = select(apply("lt", apply("abs", plain), 0.5), apply("mul", sign, excess), plain)
+            return _RULE, apply("sloped", both, plain, 1.0)
+    return None
+
+
+def _excess(value: Node, depth: int) -> Node | None:
+    """value - 1, where that is small."""
+    if rest := mirrored(value):
+        return apply("neg", rest)
+    if not (depth and isinstance(value, Apply)):
+        return None
+    match value.op, value.args:
+        case "add", (Const(value=1), u) | (u, Const(value=1)):
+            return u
+        case "sub", (Const(value=1), u):
+            return apply("neg", u)
+        case "div", _ if rest := rest_of_a_pool(value):
+            return apply("neg", rest)
+        case "div", (Const(value=1), x) if inner := _excess(x, depth - 1):
+            return apply("neg", apply("mul", inner, value))
+        case ("sqrt", (x,)) | ("pow", (x, Const(value=0.5))) if inner := _excess(x, depth - 1):
+            return apply("div", inner, apply("add", value, 1.0))
+        case "rsqrt", (x,):
+            return _excess(apply("div", 1.0, apply("sqrt", x)), depth)
+        case "pow", (x, Const(value=power)) if power < 0:
+            inner = _excess(apply("pow", x, -power), depth - 1)
+            return inner and apply("neg", apply("mul", inner, value))
+        case "pow", (x, Const(value=power)) if power in range(2, _LARGEST_POWER + 1):
+            powers: Node = _ONE
+            for _ in range(int(power) - 1):
+                powers = apply("add", apply("mul", powers, x), 1.0)
+            inner = _excess(x, depth - 1)
+            return inner and apply("mul", inner, powers)
+    return None
