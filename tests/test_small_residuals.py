@@ -46,6 +46,9 @@ FORMULAS = [
     "1 - 1 / sqrt(1 + x ** 2)",
     "log(1 - (1 - x ** 2 / 4096) ** 2)",
     "log(1 - cos(x))",
+    "(1 + (1 - cos(x)) / 2) ** 0.3 - 1",
+    "sqrt(x ** 2 + exp(c) ** 2) - exp(c)",
+    "((x / exp(c)) ** 2 + 1) ** exp(-c) - 1",
     *TANGENTS,
 ]
 
@@ -93,6 +96,12 @@ def test_both_sides_of_the_series_and_the_hessian(formula, dtype, rtol):
     np.testing.assert_allclose([f(x, c), *f.grad_and_hessian(x, c)], wanted, rtol=rtol)
 
 
+def test_a_versine_s_logarithm_near_its_zero():
+    x = np.float32([1.5708, 1.57])
+    found = lossc.compile(SPEC.format("log(1 - cos(x))")).f(x, 0)
+    np.testing.assert_allclose(found, np.log1p(-np.cos(x.astype(float))), rtol=1e-6)
+
+
 def test_other_addends_keep_their_brackets():
     f = lossc.compile(SPEC.format("exp(x) - 1 - (x - c)")).f
     assert f(np.float32([-4e7]), np.array(-4e7, "float32")) == -1
@@ -131,6 +140,7 @@ def test_no_constant_and_no_bound():
         ("((1 + exp(x)) ** 0.3 - 1) / (1 + exp(x)) ** 0.3", 100, [1, 0]),
         ("(1 + x ** 2) ** 1.5 - 1", 1e20, [np.inf, np.inf]),
         ("1 - 1 / (1 + x ** 2)", 1e20, [1, 0]),
+        ("x * x - 1 - log(x * x)", 2.0**70, [np.nan, 2.0**71]),
         ("(exp(x) - x - 1) / exp(x)", 100, [1, 0]),
         ("exp(x) - x - 1", -1e30, [np.float32(1e30), -1]),
     ],

@@ -78,13 +78,13 @@ class Assembly:
             "sorted": lambda program: find_orders(program, sorted_dims),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
-            "refined": lambda program: with_exact_remainders(
-                program, variant.real, self.rewrites.append
-            ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program), sorted_dims),
             "chained": with_chained_products,
+            "refined": lambda program: with_exact_remainders(
+                program, variant.real, self.rewrites.append
+            ),
             "aligned": lambda program: align_with_gradients(program, aligned),
             "differentiated": self._differentiate,
         }

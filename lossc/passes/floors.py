@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import math
 
-from lossc.ir.build import apply, equals, select
+from lossc.ir.build import apply, const, equals, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
+from lossc.passes.logarithms import Logarithms
 
 _NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
 
 
-def above_the_floor(node: Apply) -> tuple[str, Node] | None:
+def above_the_floor(logs: Logarithms, node: Apply) -> tuple[str, Node] | None:
     match node.op, node.args:
         case "sub", (a, b):
-            if found := _rise(b, a):
+            if found := _rise(logs, b, a):
                 return found[0], apply("neg", found[1])
-            return _rise(a, b)
+            return _rise(logs, a, b)
         case "add", (a, Const() as b) | (Const() as b, a):
-            return _rise(a, apply("neg", b))
+            return _rise(logs, a, apply("neg", b))
     return None
 
 
-def _rise(value: Node, floor: Node) -> tuple[str, Node] | None:
+def _rise(logs: Logarithms, value: Node, floor: Node) -> tuple[str, Node] | None:
     match value:
         case Apply(op="sqrt", args=(x,)) | Apply(op="pow", args=(x, Const(value=0.5))):
             if part := _beside_the_square(x, floor):
@@ -32,17 +33,24 @@ def _rise(value: Node, floor: Node) -> tuple[str, Node] | None:
                 return "sqrt(u + c ** 2) - c is u / (sqrt(u + c ** 2) + c) near 0", both
         case _ if not equals(floor, 1):
             return None
-        case Apply(op="pow", args=(x, power)) if not is_whole(power):
+        case Apply(op="pow", args=(x, power)) if not _is_whole(power):
             # A negative base has whole powers, but no logarithm.
             if (part := _beside_the_square(x, floor)) and _is_never_negative(part):
-                # Where u overflows, a slope of 0 would win against the infinite power.
-                slope = select(apply("isinf", part), floor, apply("div", 1.0, x))
-                exponent = apply("mul", power, apply("sloped", apply("log1p", part), part, slope))
+                exponent = apply("mul", power, _log1p(logs, part))
                 return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
+        case Apply(op="cos", args=(x,)):
+            return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("neg", _twice_the_square("sin", x))
         case Apply(op="cosh", args=(x,)):
-            square = apply("pow", apply("sinh", apply("mul", 0.5, x)), 2)
-            return "cosh(x) - 1 is 2 * sinh(x / 2) ** 2", apply("mul", 2.0, square)
+            return "cosh(x) - 1 is 2 * sinh(x / 2) ** 2", _twice_the_square("sinh", x)
     return None
+
+
+def _log1p(logs: Logarithms, part: Node) -> Node:
+    if logs.may_overflow(part) and (log := logs.log(part)):
+        return apply("softplus", log)
+    # Where it overflows, a slope of 0 would win against the infinite power.
+    slope = select(apply("isinf", part), const(1.0), apply("div", 1.0, apply("add", 1.0, part)))
+    return apply("sloped", apply("log1p", part), part, slope)
 
 
 def _beside_the_square(total: Node, root: Node) -> Node | None:
@@ -61,7 +69,11 @@ def _is_square(square: Node, root: Node) -> bool:
     return square in squares or root in (apply("sqrt", square), apply("pow", square, 0.5))
 
 
-def is_whole(power: Node) -> bool:
+def _twice_the_square(op: str, angle: Node) -> Node:
+    return apply("mul", 2.0, apply("pow", apply(op, apply("mul", 0.5, angle)), 2))
+
+
+def _is_whole(power: Node) -> bool:
     return isinstance(power, Const) and power.value % 1 == 0
 
 

@@ -1,6 +1,6 @@
 """Keeps the digits of differences that vanish with a residual, such as Tukey's 1 - (1 - u) ** 3.
 
-It follows the other rewrites, since its forms would hide an exponential from them.
+It follows the other rewrites, since its forms would hide an exponential or a scan from them.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.ir.program import Program
+from lossc.passes.floors import above_the_floor
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.pools import mirrored, rest_of_a_pool
 from lossc.passes.stabilise import Rewrite
@@ -17,6 +18,7 @@ from lossc.passes.tangents import above_the_tangent
 
 _RULE = "near 1, the difference from 1 is taken through powers and quotients"
 _LARGEST_POWER, _DEEPEST = 8, 4
+_CURVED = ("pow", "div", "sqrt", "rsqrt")
 _ONE = const(1.0)
 
 
@@ -26,7 +28,7 @@ def with_exact_remainders(program: Program, real: str, note: Callable[[Rewrite],
     def rewritten(node: Node) -> Node:
         if not isinstance(node, Apply) or node.kind != "float":
             return node
-        if found := above_the_tangent(logs, node, real) or _beside_one(node):
+        if found := above_the_tangent(logs, node, real) or _difference(logs, node):
             note(Rewrite(found[0], node, found[1]))
             return found[1]
         return node
@@ -38,32 +40,31 @@ def with_exact_remainders(program: Program, real: str, note: Callable[[Rewrite],
     return program.rewrite(visit)
 
 
-def _beside_one(node: Apply) -> tuple[str, Node] | None:
+def _difference(logs: Logarithms, node: Node) -> tuple[str, Node] | None:
+    if not isinstance(node, Apply):
+        return None
+    if found := above_the_floor(logs, node):
+        return found
     match node.op, node.args:
         case "sub", (Const(value=1), value):
-            return _from_one(value, -1.0)
+            return _from_one(node, value, -1.0)
         case ("sub", (value, Const(value=1))) | (
             "add",
             (value, Const(value=-1)) | (Const(value=-1), value),
         ):
-            return _from_one(value, 1.0)
+            return _from_one(node, value, 1.0)
         case "log1p", (Apply(op="neg", args=(value,)),) if not rest_of_a_pool(value):
-            if found := _from_one(value, -1.0):
+            if found := _difference(logs, apply("sub", 1.0, value)):
                 return found[0], select(apply("lt", 0.5, value), apply("log", found[1]), node)
     return None
 
 
-def _from_one(value: Node, sign: float) -> tuple[str, Node] | None:
-    """sign * (value - 1)."""
-    match value:
-        case Apply(op="cos", args=(angle,)):
-            square = apply("pow", apply("sin", apply("mul", 0.5, angle)), 2)
-            return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("mul", -2 * sign, square)
-        case Apply(op="pow" | "div" | "sqrt" | "rsqrt") if excess := _excess(value, _DEEPEST):
-            plain = apply("sub", value, 1.0) if sign > 0 else apply("sub", 1.0, value)
-            both = select(apply("lt", apply("abs", plain), 0.5), apply("mul", sign, excess), plain)
-            return _RULE, apply("sloped", both, plain, 1.0)
-    return None
+def _from_one(plain: Node, value: Node, sign: float) -> tuple[str, Node] | None:
+    """For `plain`, which is sign * (value - 1)."""
+    if getattr(value, "op", "") not in _CURVED or not (excess := _excess(value, _DEEPEST)):
+        return None
+    both = select(apply("lt", apply("abs", plain), 0.5), apply("mul", sign, excess), plain)
+    return _RULE, apply("sloped", both, plain, 1.0)
 
 
 def _excess(value: Node, depth: int) -> Node | None:

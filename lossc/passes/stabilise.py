@@ -10,7 +10,6 @@ from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped_log
-from lossc.passes.floors import above_the_floor, is_whole
 from lossc.passes.guards import guarded_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
@@ -52,9 +51,6 @@ class _Stabiliser:
         if plain := without_own_shift(node):
             return "a logsumexp needs no shift by hand", plain
         if exact := with_exact_tails(node):
-            return exact
-        # An exponential that may overflow has to stay in sight of the rules for quotients.
-        if not self.logs.may_overflow(node) and (exact := above_the_floor(node)):
             return exact
         match node.op, node.args:
             case "log", (x,):
@@ -111,10 +107,6 @@ class _Stabiliser:
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):
                 exponent = apply("mul", power, self.logs.log(base) or base)
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)
-            case "pow", (Apply(op="add") as base, power) if not is_whole(power):
-                if isinstance(log := self.logs.log(base), Apply) and log.op == "softplus":
-                    exponent = apply("mul", power, log)
-                    return "(1 + exp(x)) ** p is exp(p * softplus(x))", apply("exp", exponent)
         return None
 
     def _over_sum(self, x: Node, factor: Node) -> Node | None:

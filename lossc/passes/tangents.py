@@ -37,7 +37,7 @@ def above_the_tangent(logs: Logarithms, node: Apply, real: str) -> tuple[str, No
         if rest := _without(node, [(sign, term), *others]):
             is_near, series = apply("lt", apply("abs", x), _REACH), _series(x, real)
             if x is term:
-                gap = apply("neg", apply("sloped", series, *_slope_of_a_logarithm(term)))
+                gap = apply("neg", apply("sloped", series, *_slope_of_a_logarithm(term, is_near)))
             else:
                 slope = select(is_near, apply("add", x, series), _less_one(term))
                 gap = apply("sloped", series, x, apply("sloped", slope, term, 1.0))
@@ -57,12 +57,13 @@ def _less_one(exponential: Apply) -> Node:
     return exponential if exponential.op == "expm1" else apply("sub", exponential, 1.0)
 
 
-def _slope_of_a_logarithm(log: Apply) -> tuple[Node, Node]:
+def _slope_of_a_logarithm(log: Apply, is_near: Node) -> tuple[Node, Node]:
     """Its argument, and the slope of r - 1 - log(r) by that."""
     (x,) = log.args
     whole, excess = (x, apply("sub", x, 1.0)) if log.op == "log" else (apply("add", 1.0, x), x)
-    # The quotient's own slope would cancel in a Hessian.
-    return x, apply("sloped", apply("div", excess, whole), apply("div", 1.0, whole), -1.0)
+    inverse = apply("div", 1.0, whole)
+    slope = select(is_near, apply("times", excess, inverse), apply("sub", 1.0, inverse))
+    return x, apply("sloped", slope, inverse, -1.0)
 
 
 def _addends(node: Node, sign: int, depth: int = _DEEPEST) -> list[Addend]:
