@@ -33,6 +33,11 @@ DISCOUNTS = {
     "two rates": "sum(0.5 ** (k - t) * x[b, k] * g[b] ** (k - t) for k in T if k >= t)",
     "normaliser": "sum(g[b] ** (t - k) for k in T if k <= t)",
     "flags": "sum(g[b] ** (k - t) * m[b, k] for k in T if k >= t)",
+    "learned": "sum(sigmoid(g[b]) ** (k - t) * x[b, k] for k in T if k >= t)",
+    "decay": "sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k < t and m[b, k])",
+    "lifetime": "sum(exp(-(t - k) / (2 * g[b])) * 0.9 ** (t - k) * x[b, k] for k in T if k <= t)",
+    "decay by lag": "sum(exp(-0.3 * l) * x[b, t + l] for l in T if t + l < T)",
+    "growth": "sum(exp(0.01 * g[b] * (k - t)) * x[b, k] for k in T if k > t)",
     "mean": "mean(g[b] ** (t - k) * x[b, k] for k in T if k <= t)",
 }
 OFFSETS = {
@@ -45,11 +50,13 @@ CURVED = {
     "tied times": "log(1 + sum((1 + m[b, k]) * exp(x[b, k]) for k in T if k <= last[t]))",
     "ranking": "logsumexp(x[b, k] for k in T if k >= t)",
     "returns": DISCOUNTS["returns"],
+    "decay": DISCOUNTS["decay"],
 }
 QUADRATIC = {
     "growing": "sum(g[b] ** (t - k) * x[b, k] for k in T if k >= t)",
     "starts below 0": "sum(g[b] ** (k - t - 1) * x[b, k] for k in T if k >= t)",
     "own rate": "sum(x[b, t] ** (k - t) * x[b, k] for k in T if k >= t)",
+    "own decay": "sum(exp(x[b, t] * (k - t)) * x[b, k] for k in T if k >= t)",
     "few lags": "sum(g[b] ** l * x[b, t + l] for l in range(3) if t + l < T)",
     "padded lags": "sum(g[b] ** l * (x[b, t + l] if t + l < T else 1) for l in T if l + t < T + 2)",
 }
@@ -142,6 +149,32 @@ def test_a_long_horizon_keeps_its_digits(shape, backend):
     wanted = (1 - float(rate) ** steps) / (1 - float(rate))
     found = backend(RETURNS, np.ones(shape, "f"), np.array(rate))
     np.testing.assert_allclose(found, np.broadcast_to(wanted, shape), rtol=5e-7)
+
+
+DECAY = """
+op f(x: float[B, T], g: float[B]):
+    y[b, t in T] = sum({})
+    return y[b, t]
+"""
+
+
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_slow_decay_keeps_its_digits(way, backend):
+    term = "exp(-g[b] * (t - k)) * x[b, k] for k in T if k <= t"
+    term = term if way > 0 else "exp(g[b] * (t - k)) * x[b, k] for k in T if k >= t"
+    rates, steps = np.float32([1e-9, 1e-5, 3e-4, 0.7, 95, 300]), np.arange(70_001)
+    weights = np.exp(-rates.astype(float)[:, None] * steps)
+    f = lossc.compile(DECAY.format(term)).f
+    found, slope = backend(f.value_and_grad, np.ones(weights.shape, "f"), rates, wrt="g")
+    np.testing.assert_allclose(found[:, ::way], weights.cumsum(1), rtol=1e-6)
+    wanted = -(steps * weights).cumsum(1).sum(1)
+    np.testing.assert_allclose(slope, wanted, rtol=2e-6, atol=1e-30)
+
+
+def test_a_decay_at_once_or_never(backend):
+    f = lossc.compile(DECAY.format("exp(-(t - k) * g[b]) * x[b, k] for k in T if k <= t")).f
+    found = backend(f, np.float32([[1, 2, 3]] * 3), np.float32([np.inf, 0, np.nan]))
+    np.testing.assert_array_equal(found, [[1, 2, 3], [1, 3, 6], [1, np.nan, np.nan]])
 
 
 @pytest.mark.parametrize("shape", [(2, 150), (200, 21)])

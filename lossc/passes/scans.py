@@ -26,6 +26,7 @@ from lossc.ir.indexing import fresh_indices, has_product, reduce, scan, substitu
 from lossc.ir.linear import difference, is_nonnegative, isolate, linear
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.program import Program, rewrite
+from lossc.passes.discounts import Discount, discounts
 from lossc.passes.positions import Terms, by_position
 
 _MOST_FACTORS = 32  # a product shares its parts, and so may be vast when it is spelt out
@@ -121,11 +122,16 @@ class _Line:
         weights = [factor for factor in outside if self.index in factor.free]
         inside = product(factor for factor in factors if self.reader not in factor.free)
         term = mask(self.kept, convert(inside, "float"))
-        discounts, levels = ([*filter(None, map(f, weights))] for f in (self._base, self._level))
+        rates = [*filter(None, map(self._discount, weights))]
+        levels = [*filter(None, map(self._level, weights))]
         if not weights:
             running = scan("sum", self.index, term, reverse=self.reverse)
-        elif len(discounts) == len(weights):
-            running = scan("discount", self.index, term, product(discounts), reverse=self.reverse)
+        elif len(rates) == len(weights):
+            place = self.index if self.reverse else apply("neg", self.index)
+            drift = apply("mul", total(rate.drift for rate in rates), place)
+            term, base = apply("mul", term, apply("exp", drift)), product(r.base for r in rates)
+            running = scan("discount", self.index, term, base, reverse=self.reverse)
+            outside.append(apply("exp", apply("neg", drift)))
         elif len(levels) == len(weights):
             running = scan("decay", self.index, term, total(levels), reverse=self.reverse)
         else:
@@ -135,15 +141,13 @@ class _Line:
         found = substitute(product([running, *outside]), {self.index: place})
         return mask(in_range(place, self.index.size), found)
 
-    def _base(self, weight: Node) -> Node | None:
-        """Of a whole power that grows by 1 with each step back along the line."""
-        match weight:
-            case Apply(op="pow", args=(base, Apply(op="float", args=(steps,)))):
-                solved = isolate(linear(steps), self.index)
-                is_fixed = base.free.isdisjoint([self.index, self.reader])
-                if is_fixed and solved and (solved[0] > 0) == self.reverse:
-                    least = substitute(steps, {self.index: self.last})
-                    return base if is_nonnegative(linear(least)) else None
+    def _discount(self, weight: Node) -> Discount | None:
+        """One whose steps grow by 1 as they go back along the line."""
+        for discount in discounts(weight, self.index, self.reader):
+            solved = isolate(linear(discount.steps), self.index)
+            if solved and (solved[0] > 0) == self.reverse:
+                least = substitute(discount.steps, {self.index: self.last})
+                return discount if is_nonnegative(linear(least)) else None
         return None
 
     def _level(self, weight: Node) -> Node | None:
