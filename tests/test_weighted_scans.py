@@ -36,6 +36,9 @@ DISCOUNTS = {
     "learned": "sum(sigmoid(g[b]) ** (k - t) * x[b, k] for k in T if k >= t)",
     "decay": "sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k < t and m[b, k])",
     "lifetime": "sum(exp(-(t - k) / (2 * g[b])) * 0.9 ** (t - k) * x[b, k] for k in T if k <= t)",
+    "hawkes": "log(0.2 + g[b] * sum(exp(-g[b] * (t - k)) * m[b, k] for k in T if k < t))",
+    "events": "log(0.2 + 0.5 * sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k]))",
+    "counts": "log(2 + sum(exp(-g[b] * (t - k)) * x[b, k] ** 2 for k in T if k < t))",
     "decay by lag": "sum(exp(-0.3 * l) * x[b, t + l] for l in T if t + l < T)",
     "growth": "sum(exp(0.01 * g[b] * (k - t)) * x[b, k] for k in T if k > t)",
     "mean": "mean(g[b] ** (t - k) * x[b, k] for k in T if k <= t)",
@@ -169,6 +172,18 @@ def test_a_slow_decay_keeps_its_digits(way, backend):
     np.testing.assert_allclose(found[:, ::way], weights.cumsum(1), rtol=1e-6)
     wanted = -(steps * weights).cumsum(1).sum(1)
     np.testing.assert_allclose(slope, wanted, rtol=2e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    ("formula", "wanted"),
+    [
+        ("log(sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k <= t))", [0, -100, -200]),
+        ("log(1 + sum(exp(k - t) * exp(g[b] * x[b, k]) for k in T if k <= t))", [100, 99, 98]),
+    ],
+)
+def test_the_logarithm_of_a_decay_stays_in_range(formula, wanted):
+    f = lossc.compile(DECAY.replace("sum({})", formula)).f
+    np.testing.assert_allclose(f(np.float32([[1, 0, 0]]), np.float32([100])), [wanted], rtol=1e-6)
 
 
 def test_a_decay_at_once_or_never(backend):

@@ -55,8 +55,15 @@ def _difference(logs: Logarithms, node: Node) -> tuple[str, Node] | None:
             return _from_one(node, value, 1.0)
         case "log1p", (Apply(op="neg", args=(value,)),) if not rest_of_a_pool(value):
             if found := _difference(logs, apply("sub", 1.0, value)):
-                return found[0], select(apply("lt", 0.5, value), apply("log", found[1]), node)
+                return found[0], _log_of_the_rest(value, found[1])
     return None
+
+
+def _log_of_the_rest(value: Node, rest: Node) -> Node:
+    match rest:
+        case Apply(op="neg", args=(Apply(op="expm1", args=(exponent,)),)):
+            value = apply("exp", exponent)  # cheaper than the power
+    return select(apply("lt", 0.5, value), apply("log", rest), apply("log1p", apply("neg", value)))
 
 
 def _from_one(plain: Node, value: Node, sign: float) -> tuple[str, Node] | None:

@@ -5,7 +5,7 @@ It runs after `stabilise`, which must see a sum's weights as they are written.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lossc.ir.build import (
@@ -77,6 +77,20 @@ def is_quadratic(node: Node) -> bool:
     return isinstance(node, Reduce) and any(index.size in sizes for index in node.over)
 
 
+def is_discounted(node: Node, may_overflow: Callable[[Node], bool]) -> bool:
+    """True for a scan whose only exponentials are its discounts."""
+    if not (isinstance(node, Reduce) and node.op == "sum" and as_scan(node) is not node):
+        return False
+    return any(
+        all(
+            map(
+                line.discount, filter(may_overflow, _factors(line.value, {line.index, line.reader}))
+            )
+        )
+        for line in _lines(node.op, node.over[0], node.body)
+    )
+
+
 def as_scan(node: Node) -> Node:
     if not (isinstance(node, Reduce) and node.kind == "float" and node.free):
         return node
@@ -122,7 +136,7 @@ class _Line:
         weights = [factor for factor in outside if self.index in factor.free]
         inside = product(factor for factor in factors if self.reader not in factor.free)
         term = mask(self.kept, convert(inside, "float"))
-        rates = [*filter(None, map(self._discount, weights))]
+        rates = [*filter(None, map(self.discount, weights))]
         levels = [*filter(None, map(self._level, weights))]
         if not weights:
             running = scan("sum", self.index, term, reverse=self.reverse)
@@ -141,7 +155,7 @@ class _Line:
         found = substitute(product([running, *outside]), {self.index: place})
         return mask(in_range(place, self.index.size), found)
 
-    def _discount(self, weight: Node) -> Discount | None:
+    def discount(self, weight: Node) -> Discount | None:
         """One whose steps grow by 1 as they go back along the line."""
         for discount in discounts(weight, self.index, self.reader):
             solved = isolate(linear(discount.steps), self.index)
