@@ -19,6 +19,11 @@ op f(a: float[C], b: float[C], least: int = 0):
     require least <= C
     return sum(a[c] * b[c] for c)
 """
+FIRST_STEPS = """
+op f(x: float[T], g: float[]):
+    y[t in range(5)] = sum(exp(-g * (t - k)) * x[k] for k if k <= t)
+    return y[t]
+"""
 
 
 def check(f, dim, axes, inputs, result_axis=None, cut=3, **options):
@@ -66,6 +71,7 @@ def worker(rank, store, device):
     check(bce, "N", {0: 0, 1: 0}, [x, x.sigmoid(), w])
     check(bce, "N", {0: 0, 1: 0}, [x, x.sigmoid(), w[None]], cut=1)
     check(bce, "N", {0: 0, 1: 0, 2: 0}, [x, x.sigmoid(), x.exp()], cut=1)
+    check(lossc.compile(FIRST_STEPS).f, "T", {0: 0}, [x[0], w[0]])
     dot = lossc.compile(DOT).f
     check(dot, "C", {0: 0, 1: 0}, [x[0], x[1]], least=5)
     a, b = x[0].clone(), x[1].clone()

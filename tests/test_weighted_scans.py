@@ -39,6 +39,9 @@ DISCOUNTS = {
     "hawkes": "log(0.2 + g[b] * sum(exp(-g[b] * (t - k)) * m[b, k] for k in T if k < t))",
     "events": "log(0.2 + 0.5 * sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k]))",
     "counts": "log(2 + sum(exp(-g[b] * (t - k)) * x[b, k] ** 2 for k in T if k < t))",
+    "two kernels": "log(1 + sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k])"
+    " + 0.5 * sum(exp(k - t) * x[b, k] ** 2 for k in T if k < t))",
+    "log1p": "log(1 + sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k]))",
     "decay by lag": "sum(exp(-0.3 * l) * x[b, t + l] for l in T if t + l < T)",
     "growth": "sum(exp(0.01 * g[b] * (k - t)) * x[b, k] for k in T if k > t)",
     "mean": "mean(g[b] ** (t - k) * x[b, k] for k in T if k <= t)",
@@ -154,6 +157,7 @@ def test_a_long_horizon_keeps_its_digits(shape, backend):
     np.testing.assert_allclose(found, np.broadcast_to(wanted, shape), rtol=5e-7)
 
 
+DECAYED = "sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k <= t)"
 DECAY = """
 op f(x: float[B, T], g: float[B]):
     y[b, t in T] = sum({})
@@ -177,13 +181,25 @@ def test_a_slow_decay_keeps_its_digits(way, backend):
 @pytest.mark.parametrize(
     ("formula", "wanted"),
     [
-        ("log(sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k <= t))", [0, -100, -200]),
+        (f"log({DECAYED})", [0, -100, -200]),
+        (f"log({DECAYED} / (1 + {DECAYED}))", [-np.log(2), -100, -200]),
+        (
+            "log(1e-50 + sum(exp(-g[b] * (t - k)) for k in T if k <= t and x[b, k] > 0))",
+            [0, -100, np.log(1e-50)],
+        ),
         ("log(1 + sum(exp(k - t) * exp(g[b] * x[b, k]) for k in T if k <= t))", [100, 99, 98]),
     ],
 )
 def test_the_logarithm_of_a_decay_stays_in_range(formula, wanted):
     f = lossc.compile(DECAY.replace("sum({})", formula)).f
     np.testing.assert_allclose(f(np.float32([[1, 0, 0]]), np.float32([100])), [wanted], rtol=1e-6)
+
+
+def test_a_decay_leaves_its_newest_term_exact(backend):
+    f = lossc.compile(DECAY.replace("sum({})", DECAYED)).f
+    x = np.diag(np.float32([*np.linspace(0.1, 9, 98), np.inf, 3e38]))
+    found = backend(f, x, np.linspace(0.01, 104, 100, dtype="f") ** 2 / 104)
+    np.testing.assert_array_equal(np.diag(found), np.diag(x))
 
 
 def test_a_decay_at_once_or_never(backend):

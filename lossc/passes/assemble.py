@@ -62,6 +62,7 @@ class Assembly:
         sorted_dims = () if variant.may_be_staged else variant.layout.sorted_dims
         pullbacks = () if variant.reads_early else self.request.pullbacks
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
+        split = self._size(variant.shard) if variant.shard else None
         self.rewrites: list[Rewrite] = []
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
@@ -80,7 +81,7 @@ class Assembly:
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
-            "scanned": lambda program: find_orders(find_scans(program), sorted_dims),
+            "scanned": lambda program: find_orders(find_scans(program, split), sorted_dims),
             "chained": with_chained_products,
             "refined": lambda program: with_exact_remainders(
                 program, variant.real, self.rewrites.append
@@ -91,8 +92,8 @@ class Assembly:
         if variant.target == "cuda":
             passes["poisoned"] = poison
         passes["expanded"] = expand
-        if variant.shard:
-            passes["sharded"] = lambda program: localise(program, self._size(variant.shard))
+        if split:
+            passes["sharded"] = lambda program: localise(program, split)
         self.program = self._forward()
         for stage, run in passes.items():
             self.program = self.stages[stage] = run(self.program)

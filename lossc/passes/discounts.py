@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lossc.ir.build import apply, const, mask
+from lossc.ir.build import apply, const, equals, mask, product, total
+from lossc.ir.indexing import scan
 from lossc.ir.nodes import Apply, Index, Node
 from lossc.passes.pairings import unscaled
 
@@ -37,10 +38,22 @@ def discounts(weight: Node, index: Index, reader: Index) -> list[Discount]:
     return []
 
 
+def discounted_scan(index: Index, term: Node, rates: list[Discount], reverse: bool) -> Node:
+    base, drift = product(rate.base for rate in rates), total(rate.drift for rate in rates)
+    if equals(drift, 0):
+        return scan("discount", index, term, base, reverse=reverse)
+    scale = apply("exp", apply("mul", drift, index if reverse else apply("neg", index)))
+    scaled = apply("mul", term, scale)
+    running = scan("discount", index, scaled, base, reverse=reverse)
+    # The newest term is not rounded twice, so that a sum never falls below it.
+    value = apply("add", term, apply("div", apply("gap", running, scaled), scale))
+    return apply("sloped", value, running, apply("div", 1.0, scale))
+
+
 def _at_a_rate(steps: Node, rate: Node, length: Node) -> Discount:
     """Each step would repeat the rounding of a base near 1, so the drift makes up for it."""
     base = apply("exp", rate)
     rounded = apply("stop_gradient", base)
     drift = apply("sub", apply("stop_gradient", rate), apply("log", rounded))
     is_small = apply("lt", apply("mul", apply("abs", drift), length), _LARGEST_DRIFT)
-    return Discount(steps, base, mask(is_small, drift))
+    return Discount(steps, base, mask(apply("and", is_small, apply("lt", 0.25, rounded)), drift))

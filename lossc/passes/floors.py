@@ -8,6 +8,7 @@ from lossc.ir.build import apply, const, equals, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.passes.logarithms import Logarithms
 
+POWER_RULE = "(1 + u) ** a - 1 is expm1(a * log1p(u))"
 _NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
 
 
@@ -37,7 +38,7 @@ def _rise(logs: Logarithms, value: Node, floor: Node) -> tuple[str, Node] | None
             # A negative base has whole powers, but no logarithm.
             if (part := _beside_the_square(x, floor)) and _is_never_negative(part):
                 exponent = apply("mul", power, _log1p(logs, part))
-                return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
+                return POWER_RULE, apply("expm1", exponent)
         case Apply(op="cos", args=(x,)):
             return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("neg", _twice_the_square("sin", x))
         case Apply(op="cosh", args=(x,)):

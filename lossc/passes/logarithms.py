@@ -6,7 +6,6 @@ from lossc.ir.build import all_of, apply, const, equals, identity, select, unmas
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.linear import is_nonnegative, linear
 from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table
-from lossc.passes.scans import is_discounted
 
 NOTHING = identity("logsumexp", "float")
 _ARITHMETIC = ("neg", "add", "sub", "mul", "div", "per", "pow", "sqrt", "select", "stop_gradient")
@@ -41,17 +40,6 @@ class Logarithms:
             self._overflows[node] = found and getattr(node, "op", "") not in ("logsumexp", "peak")
         return self._overflows[node]
 
-    def is_decay(self, node: Node) -> bool:
-        """True for a multiple of a discounted sum, which needs no scale beside a plain term.
-
-        With one, it would no longer be a scan.
-        """
-        while isinstance(node, Apply) and node.op == "mul":
-            node, *others = sorted(node.args, key=self.may_overflow, reverse=True)
-            if any(map(self.may_overflow, others)):
-                return False
-        return self.may_overflow(node) and is_discounted(node, self.may_overflow)
-
     def _all(self, *nodes: Node) -> list[Node] | None:
         """The logarithms of operands that are all nonnegative, if one is an exponential."""
         logs = [self.log(node) for node in nodes]
@@ -68,8 +56,6 @@ class Logarithms:
             case Apply(op="sigmoid", args=(x,)):
                 return apply("log_sigmoid", x)
             case Apply(op="add") if _is_soft_count(node):
-                return None
-            case Apply(op="add", args=(Const(), x) | (x, Const())) if self.is_decay(x):
                 return None
             case Apply(op="add") if logs := self._all(*node.args):
                 if equals(logs[0], 0) or equals(logs[1], 0):

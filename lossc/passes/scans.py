@@ -26,14 +26,20 @@ from lossc.ir.indexing import fresh_indices, has_product, reduce, scan, substitu
 from lossc.ir.linear import difference, is_nonnegative, isolate, linear
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.program import Program, rewrite
-from lossc.passes.discounts import Discount, discounts
+from lossc.passes.discounts import Discount, discounted_scan, discounts
 from lossc.passes.positions import Terms, by_position
 
 _MOST_FACTORS = 32  # a product shares its parts, and so may be vast when it is spelt out
 
 
-def find_scans(program: Program) -> Program:
-    program = program.rewrite(as_scan, compared_sums(program))
+def find_scans(program: Program, split: Node | None) -> Program:
+    """A sum along the `split` size stays one, since ranks can merge that."""
+
+    def visit(node: Node) -> Node:
+        is_split = isinstance(node, Reduce) and any(index.size is split for index in node.over)
+        return node if is_split and not is_quadratic(node) else as_scan(node)
+
+    program = program.rewrite(visit, compared_sums(program))
     nodes = list(postorder(program.roots))
     scans = [node for node in nodes if isinstance(node, Scan)]
     readers = [node for node in nodes if any(running in node.children for running in scans)]
@@ -141,11 +147,7 @@ class _Line:
         if not weights:
             running = scan("sum", self.index, term, reverse=self.reverse)
         elif len(rates) == len(weights):
-            place = self.index if self.reverse else apply("neg", self.index)
-            drift = apply("mul", total(rate.drift for rate in rates), place)
-            term, base = apply("mul", term, apply("exp", drift)), product(r.base for r in rates)
-            running = scan("discount", self.index, term, base, reverse=self.reverse)
-            outside.append(apply("exp", apply("neg", drift)))
+            running = discounted_scan(self.index, term, rates, self.reverse)
         elif len(levels) == len(weights):
             running = scan("decay", self.index, term, total(levels), reverse=self.reverse)
         else:

@@ -10,9 +10,11 @@ from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped_log
+from lossc.passes.floors import POWER_RULE, above_the_floor
 from lossc.passes.guards import guarded_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
+from lossc.passes.rates import is_a_rate
 from lossc.passes.tails import with_exact_tails
 from lossc.passes.weighted import Splitter, Weighted, logarithm
 
@@ -52,7 +54,13 @@ class _Stabiliser:
             return "a logsumexp needs no shift by hand", plain
         if exact := with_exact_tails(node):
             return exact
+        # The rules for logarithms and quotients build on this one. Its like wait for `remainders`.
+        exact = None if self.logs.may_overflow(node) else above_the_floor(self.logs, node)
+        if exact and exact[0] == POWER_RULE:
+            return exact
         match node.op, node.args:
+            case "log1p", (x,) if is_a_rate(self.logs, apply("add", 1.0, x)):
+                return None
             case "log", (x,):
                 return self._rewrite_log(x)
             case "log1p", (Apply(op="neg", args=(x,)),) if self.logs.log(x) or clipped_log(
@@ -117,6 +125,11 @@ class _Stabiliser:
         return None
 
     def _rewrite_log(self, x: Node) -> tuple[str, Node] | None:
+        if is_a_rate(self.logs, x):
+            match x:
+                case Apply(args=(Const(value=1), y) | (y, Const(value=1))):
+                    return "log(1 + x) is log1p(x)", apply("log1p", y)
+            return None
         if log := guarded_log(self.logs, x):
             return "log(p + eps) gets back what the sum rounds off", log
         if log := self.logs.log(x):

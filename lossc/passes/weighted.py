@@ -51,8 +51,6 @@ class Splitter:
 
     def split(self, node: Node, depth: int = DEEPEST, floored: bool = False) -> Weighted | None:
         """None if it has no exponential to take out."""
-        if floored and self.logs.is_decay(node):
-            return None
         if log := self.logs.log(node):
             return Weighted(_ONE, log)
         if node.kind != "float" or node in self._settled or not depth:
