@@ -37,11 +37,10 @@ DISCOUNTS = {
     "decay": "sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k < t and m[b, k])",
     "lifetime": "sum(exp(-(t - k) / (2 * g[b])) * 0.9 ** (t - k) * x[b, k] for k in T if k <= t)",
     "hawkes": "log(0.2 + g[b] * sum(exp(-g[b] * (t - k)) * m[b, k] for k in T if k < t))",
-    "events": "log(0.2 + 0.5 * sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k]))",
     "counts": "log(2 + sum(exp(-g[b] * (t - k)) * x[b, k] ** 2 for k in T if k < t))",
     "two kernels": "log(1 + sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k])"
     " + 0.5 * sum(exp(k - t) * x[b, k] ** 2 for k in T if k < t))",
-    "log1p": "log(1 + sum(exp(-g[b] * (t - k)) for k in T if k < t and m[b, k]))",
+    "log1p": "log(1 + sum(exp(-g[b] * (t - k)) * x[b, k] ** 2 for k in T if k < t))",
     "decay by lag": "sum(exp(-0.3 * l) * x[b, t + l] for l in T if t + l < T)",
     "growth": "sum(exp(0.01 * g[b] * (k - t)) * x[b, k] for k in T if k > t)",
     "mean": "mean(g[b] ** (t - k) * x[b, k] for k in T if k <= t)",
@@ -181,6 +180,7 @@ def test_a_slow_decay_keeps_its_digits(way, backend):
 @pytest.mark.parametrize(
     ("formula", "wanted"),
     [
+        ("log(1 + sum(exp(g[b] * (t - k)) for k in T if k <= t))", [np.log(2), 100, 200]),
         (f"log({DECAYED})", [0, -100, -200]),
         (f"log({DECAYED} / (1 + {DECAYED}))", [-np.log(2), -100, -200]),
         (

@@ -5,11 +5,9 @@ Its logarithm stays as it is written: the baseline keeps it from 0, and a scale 
 
 from __future__ import annotations
 
-from lossc.ir.nodes import Apply, Const, Node, postorder
+from lossc.ir.nodes import Apply, Node, postorder
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.scans import is_discounted
-
-_LEAST_BASELINE = 1e-30
 
 
 def is_a_rate(logs: Logarithms, total: Node) -> bool:
@@ -18,7 +16,7 @@ def is_a_rate(logs: Logarithms, total: Node) -> bool:
 
     terms = [node for node in postorder([total], is_open) if not is_open(node)]
     sums = [term for term in terms if logs.may_overflow(term)]
-    if any(isinstance(term, Const) and term.value < _LEAST_BASELINE for term in terms):
+    if logs.log(total):  # the language promises that a sum of bare exponentials is a logsumexp
         return False
     return 0 < len(sums) < len(terms) and all(_is_decay(logs, term) for term in sums)
 
