@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 from lossc.ir.build import apply, const, equals, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.passes.logarithms import Logarithms
 
-POWER_RULE = "(1 + u) ** a - 1 is expm1(a * log1p(u))"
+Found = tuple[str, Node] | None  # the rule, and what it gives
 _NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
 
 
-def above_the_floor(logs: Logarithms, node: Apply) -> tuple[str, Node] | None:
+def above_the_floor(node: Apply) -> Found:
+    return _in_either_order(node, _rise)
+
+
+def power_less_one(logs: Logarithms, node: Apply) -> Found:
+    return _in_either_order(node, functools.partial(_rise_of_a_power, logs))
+
+
+def _in_either_order(node: Apply, rise: Callable[[Node, Node], Found]) -> Found:
     match node.op, node.args:
         case "sub", (a, b):
-            if found := _rise(logs, b, a):
+            if found := rise(b, a):
                 return found[0], apply("neg", found[1])
-            return _rise(logs, a, b)
+            return rise(a, b)
         case "add", (a, Const() as b) | (Const() as b, a):
-            return _rise(logs, a, apply("neg", b))
+            return rise(a, apply("neg", b))
     return None
 
 
-def _rise(logs: Logarithms, value: Node, floor: Node) -> tuple[str, Node] | None:
+def _rise(value: Node, floor: Node) -> Found:
     match value:
         case Apply(op="sqrt", args=(x,)) | Apply(op="pow", args=(x, Const(value=0.5))):
             if part := _beside_the_square(x, floor):
@@ -34,15 +44,21 @@ def _rise(logs: Logarithms, value: Node, floor: Node) -> tuple[str, Node] | None
                 return "sqrt(u + c ** 2) - c is u / (sqrt(u + c ** 2) + c) near 0", both
         case _ if not equals(floor, 1):
             return None
-        case Apply(op="pow", args=(x, power)) if not _is_whole(power):
-            # A negative base has whole powers, but no logarithm.
-            if (part := _beside_the_square(x, floor)) and _is_never_negative(part):
-                exponent = apply("mul", power, _log1p(logs, part))
-                return POWER_RULE, apply("expm1", exponent)
         case Apply(op="cos", args=(x,)):
             return "1 - cos(x) is 2 * sin(x / 2) ** 2", apply("neg", _twice_the_square("sin", x))
         case Apply(op="cosh", args=(x,)):
             return "cosh(x) - 1 is 2 * sinh(x / 2) ** 2", _twice_the_square("sinh", x)
+    return None
+
+
+def _rise_of_a_power(logs: Logarithms, value: Node, floor: Node) -> Found:
+    match value:
+        case Apply(op="pow", args=(x, power)) if not (_is_whole(power) or equals(power, 0.5)):
+            part = _beside_the_square(x, floor)
+            # A negative base has whole powers, but no logarithm.
+            if equals(floor, 1) and part and _is_never_negative(part):
+                exponent = apply("mul", power, _log1p(logs, part))
+                return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
     return None
 
 

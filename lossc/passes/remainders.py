@@ -10,7 +10,7 @@ from collections.abc import Callable
 from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.ir.program import Program
-from lossc.passes.floors import above_the_floor
+from lossc.passes.floors import above_the_floor, power_less_one
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.pools import mirrored, rest_of_a_pool
 from lossc.passes.stabilise import Rewrite
@@ -43,7 +43,7 @@ def with_exact_remainders(program: Program, real: str, note: Callable[[Rewrite],
 def _difference(logs: Logarithms, node: Node) -> tuple[str, Node] | None:
     if not isinstance(node, Apply):
         return None
-    if found := above_the_floor(logs, node):
+    if found := above_the_floor(node) or power_less_one(logs, node):
         return found
     match node.op, node.args:
         case "sub", (Const(value=1), value):

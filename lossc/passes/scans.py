@@ -88,11 +88,7 @@ def is_discounted(node: Node, may_overflow: Callable[[Node], bool]) -> bool:
     if not (isinstance(node, Reduce) and node.op == "sum" and as_scan(node) is not node):
         return False
     return any(
-        all(
-            map(
-                line.discount, filter(may_overflow, _factors(line.value, {line.index, line.reader}))
-            )
-        )
+        all(line.discount(factor) for factor in line.factors if may_overflow(factor))
         for line in _lines(node.op, node.over[0], node.body)
     )
 
@@ -121,6 +117,10 @@ class _Line:
     kept: Node
     value: Node
 
+    @property
+    def factors(self) -> list[Node]:
+        return _factors(self.value, {self.index, self.reader})
+
     def shifted(self, op: str) -> Node | None:
         """An offset leaves a maximum, a minimum or a logsumexp."""
         if not (isinstance(self.value, Apply) and self.value.op in ("add", "sub")):
@@ -137,7 +137,7 @@ class _Line:
         return None
 
     def summed(self) -> Node | None:
-        factors = _factors(self.value, {self.index, self.reader})
+        factors = self.factors
         outside = [factor for factor in factors if self.reader in factor.free]
         weights = [factor for factor in outside if self.index in factor.free]
         inside = product(factor for factor in factors if self.reader not in factor.free)

@@ -10,7 +10,7 @@ from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped_log
-from lossc.passes.floors import POWER_RULE, above_the_floor
+from lossc.passes.floors import power_less_one
 from lossc.passes.guards import guarded_log
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
@@ -54,9 +54,8 @@ class _Stabiliser:
             return "a logsumexp needs no shift by hand", plain
         if exact := with_exact_tails(node):
             return exact
-        # The rules for logarithms and quotients build on this one. Its like wait for `remainders`.
-        exact = None if self.logs.may_overflow(node) else above_the_floor(self.logs, node)
-        if exact and exact[0] == POWER_RULE:
+        # An exponential that may overflow has to stay in sight of the rules for quotients.
+        if not self.logs.may_overflow(node) and (exact := power_less_one(self.logs, node)):
             return exact
         match node.op, node.args:
             case "log1p", (x,) if is_a_rate(self.logs, apply("add", 1.0, x)):
@@ -125,11 +124,6 @@ class _Stabiliser:
         return None
 
     def _rewrite_log(self, x: Node) -> tuple[str, Node] | None:
-        if is_a_rate(self.logs, x):
-            match x:
-                case Apply(args=(Const(value=1), y) | (y, Const(value=1))):
-                    return "log(1 + x) is log1p(x)", apply("log1p", y)
-            return None
         if log := guarded_log(self.logs, x):
             return "log(p + eps) gets back what the sum rounds off", log
         if log := self.logs.log(x):
@@ -160,7 +154,7 @@ class _Stabiliser:
             case Apply(op="softplus", args=(y,)):
                 both = select(apply("lt", y, -_NEGLIGIBLE), y, apply("log", x))
                 return "log(softplus(x)) is x far below 0", both
-            case _ if part := self.splitter.split(x):
+            case _ if not is_a_rate(self.logs, x) and (part := self.splitter.split(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None
 
