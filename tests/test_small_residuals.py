@@ -157,3 +157,29 @@ def test_explain_defines_the_temporaries_of_a_long_rewrite(tmp_path, capsys):
     cli.main(["explain", str(path), "--stage", "rewrites"])
     text = capsys.readouterr().out
     assert {*re.findall(r"\bt\d+", text)} == {*re.findall(r"(t\d+)\[n\] = ", text)} != set()
+
+
+@pytest.mark.parametrize(
+    ("fold", "wanted"),
+    [
+        ("sum(x[k] ** 2 for k in T if k <= t)", [1, 5]),
+        ("sum(0.5 ** (t - k) * x[k] ** 2 for k in T if k <= t)", [1, 4.5]),
+        ("sum(x[k] ** 2 for k in T if k != t)", [4, 1]),
+        ("sum(x[k] ** 2 for k in T if (x[k] > 0) == t)", [4, 1]),
+        ("mean(x[k] ** 2 for k in T if k <= t)", [1, 2.5]),
+        ("x[t] ** 2 * mean((x[k] > 0) for k)", [0.5, 2]),
+    ],
+)
+def test_the_floor_of_a_power_of_a_sum(fold, wanted):
+    text = f"op f(x: float[T]):\n y[t in T] = (1 + {fold}) ** 0.3 - 1\n return y[t]"
+    found = lossc.compile(text).f(np.float32([1e-4, -2e-4]))
+    np.testing.assert_allclose(found, np.multiply(wanted, 3e-9), rtol=1e-6)
+
+
+def test_a_whole_power_of_a_sum_below_minus_one():
+    f = lossc.compile("""
+        op f(x: float[T], a: float[]):
+            y[t in T] = (1 + sum((x[k] ** 2 if k > 0 else x[k]) for k if k <= t)) ** a - 1
+            return y[t]
+    """).f
+    np.testing.assert_allclose(f(np.float32([-4, 1]), 3), [-28, -9], rtol=1e-6)

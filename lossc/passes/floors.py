@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 
 from lossc.ir.build import apply, const, equals, select
-from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
+from lossc.ir.nodes import Apply, Const, Node
 from lossc.passes.logarithms import Logarithms
+from lossc.passes.signs import is_never_negative
 
 Found = tuple[str, Node] | None  # the rule, and what it gives
-_NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
 
 
 def above_the_floor(node: Apply) -> Found:
@@ -56,7 +56,7 @@ def _rise_of_a_power(logs: Logarithms, value: Node, floor: Node) -> Found:
         case Apply(op="pow", args=(x, power)) if not (_is_whole(power) or equals(power, 0.5)):
             part = _beside_the_square(x, floor)
             # A negative base has whole powers, but no logarithm.
-            if equals(floor, 1) and part and _is_never_negative(part):
+            if equals(floor, 1) and part and is_never_negative(part):
                 exponent = apply("mul", power, _log1p(logs, part))
                 return "(1 + u) ** a - 1 is expm1(a * log1p(u))", apply("expm1", exponent)
     return None
@@ -92,26 +92,3 @@ def _twice_the_square(op: str, angle: Node) -> Node:
 
 def _is_whole(power: Node) -> bool:
     return isinstance(power, Const) and power.value % 1 == 0
-
-
-def _is_never_negative(root: Node) -> bool:
-    def is_square(node: Node) -> bool:
-        match node:
-            case Apply(op="pow", args=(_, Const(value=power))):
-                return power % 2 == 0
-            case Apply(op="mul", args=(a, b)):
-                return a is b
-        return False
-
-    def keeps_sign(node: Node) -> bool:
-        is_sum = isinstance(node, Reduce) and node.op == "sum"
-        is_step = isinstance(node, Apply) and node.op in ("add", "mul", "div", "pow")
-        return is_sum or (is_step and not is_square(node))
-
-    return all(
-        keeps_sign(node)
-        or is_square(node)
-        or getattr(node, "op", "") in _NEVER_NEGATIVE
-        or (isinstance(node, Const) and node.value >= 0)
-        for node in postorder([root], keeps_sign)
-    )

@@ -1,0 +1,40 @@
+"""Proves from its form alone that an expression is never negative."""
+
+from __future__ import annotations
+
+from lossc.ir.linear import is_nonnegative, linear
+from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table
+
+_NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
+
+
+def is_never_negative(root: Node) -> bool:
+    seen, pending = {root}, [root]
+    while pending:
+        if (parts := _deciding_parts(pending.pop())) is None:
+            return False
+        pending += set(parts) - seen
+        seen.update(parts)
+    return True
+
+
+def _deciding_parts(node: Node) -> tuple[Node, ...] | None:
+    """It is not negative unless one of these is. None if it may be anyway."""
+    match node:
+        case Const() if node.value >= 0:
+            return ()
+        case Apply() if node.op in _NEVER_NEGATIVE:
+            return ()
+        case Apply(op="float", args=(count,)):
+            return () if count.kind == "bool" or is_nonnegative(linear(count)) else None
+        case Apply(op="pow", args=(base, power)):
+            return () if isinstance(power, Const) and power.value % 2 == 0 else (base,)
+        case Apply(op="mul", args=(a, b)) if a is b:
+            return ()
+        case Apply(op="add" | "mul" | "div" | "per") | Reduce(op="sum") | Scan(op="sum"):
+            return node.children
+        case Apply(op="select", args=(_, *branches)):
+            return tuple(branches)
+        case Load(tensor=Table(op="set" | "sum", body=body)):
+            return (body,)
+    return None
