@@ -340,3 +340,20 @@ def test_a_position_is_rounded_once_as_a_float():
     count = 2**24 + 2**23 + 77
     found = f(np.broadcast_to(np.float32(0), count))
     assert np.array_equal(found, np.arange(count).astype("f"))
+
+
+@pytest.mark.parametrize("around", ["{}", "3 * ({})", "({}) ** 2", "1 / (2 * ({}))"])
+@pytest.mark.parametrize(("baseline", "c"), [("0.3", 0.3), ("eps", 1e-5), ("eps", 0), ("b", 0)])
+def test_the_logarithm_of_a_share_with_a_baseline(around, baseline, c):
+    share = f"({baseline} + sum(w[n, k] * exp(x[n, k]) for k)) / sum(exp(x[n, k]) for k)"
+    f = lossc.compile(f"""
+        op f(x: float[N, K], w: float[N, K], b: float[], eps: float = 1e-8):
+            return log({around.format(share)})
+    """).f
+    x, w = np.float32([[-120], [0], [120]]) + np.float32([0, 1, -2]), np.float32([[1, 0, 0.5]] * 3)
+    leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    exact = (c + (torch.tensor(w) * leaf.exp()).sum(1)) / leaf.exp().sum(1)
+    wanted = eval(around.format("exact"), {"exact": exact}).log()
+    value, slope = f.value_and_grad(x, w, c, c)
+    np.testing.assert_allclose(value, wanted.detach(), rtol=2e-5)
+    np.testing.assert_allclose(slope, torch.autograd.grad(wanted.sum(), leaf)[0], atol=2e-6)

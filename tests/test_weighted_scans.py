@@ -278,3 +278,12 @@ def test_a_scan_at_a_label_equals_the_same_entry_read_otherwise():
             return s[b, T - 1] - s[b, y[b]]
     """).f
     assert not f(np.random.default_rng(0).random((200, 100), "f"), np.full(200, 99)).any()
+
+
+def test_a_ratio_of_rates_has_its_gradient_long_after_an_event(backend):
+    formula = f"log((0.3 + {DECAYED}) / (1 + {DECAYED}))"
+    x, steps = np.eye(1, 120, dtype="f"), np.arange(120)
+    weights = np.tril(np.exp(steps - steps[:, None]))
+    wanted = (1 / (0.3 + weights[:, 0]) - 1 / (1 + weights[:, 0])) @ weights
+    f = lossc.compile(DECAY.replace("sum({})", formula)).f
+    np.testing.assert_allclose(backend(f.value_and_grad, x, np.ones(1, "f"))[1][0], wanted, 1e-5)

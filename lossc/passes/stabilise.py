@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program
+from lossc.passes.baselines import Baselines
 from lossc.passes.bounds import clipped_log
 from lossc.passes.floors import power_less_one
 from lossc.passes.guards import guarded_log
@@ -39,6 +40,7 @@ class _Stabiliser:
         self.note = note
         self.logs = Logarithms()
         self.splitter = Splitter(self.logs, real)
+        self.baselines = Baselines(self.splitter)
 
     def visit(self, node: Node) -> Node:
         if found := self._rewrite(node):
@@ -108,6 +110,7 @@ class _Stabiliser:
                 flipped = apply("sigmoid", apply("neg", *x.args))
                 return "sigmoid(x) - 1 is -sigmoid(-x)", apply("neg", flipped)
             case "div", _ if found := quotient(self.splitter, *node.args):
+                self.baselines.note(node, found)
                 return _QUOTIENT, found
             case "mul", (a, b) if found := self._over_sum(a, b) or self._over_sum(b, a):
                 return _QUOTIENT, found
@@ -154,7 +157,9 @@ class _Stabiliser:
             case Apply(op="softplus", args=(y,)):
                 both = select(apply("lt", y, -_NEGLIGIBLE), y, apply("log", x))
                 return "log(softplus(x)) is x far below 0", both
-            case _ if not is_a_rate(self.logs, x) and (part := self.splitter.split(x)):
+            case _ if not is_a_rate(self.logs, x) and (
+                part := self.splitter.split(self.baselines.restored(x))
+            ):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None
 
