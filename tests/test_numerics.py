@@ -343,7 +343,7 @@ def test_a_position_is_rounded_once_as_a_float():
 
 
 @pytest.mark.parametrize("around", ["{}", "3 * ({})", "({}) ** 2", "1 / (2 * ({}))"])
-@pytest.mark.parametrize(("baseline", "c"), [("0.3", 0.3), ("eps", 1e-5), ("eps", 0), ("b", 0)])
+@pytest.mark.parametrize(("baseline", "c"), [("0.3", 0.3), ("eps", 1e-8), ("eps", 0), ("b", 0)])
 def test_the_logarithm_of_a_share_with_a_baseline(around, baseline, c):
     share = f"({baseline} + sum(w[n, k] * exp(x[n, k]) for k)) / sum(exp(x[n, k]) for k)"
     f = lossc.compile(f"""
@@ -357,3 +357,19 @@ def test_the_logarithm_of_a_share_with_a_baseline(around, baseline, c):
     value, slope = f.value_and_grad(x, w, c, c)
     np.testing.assert_allclose(value, wanted.detach(), rtol=2e-5)
     np.testing.assert_allclose(slope, torch.autograd.grad(wanted.sum(), leaf)[0], atol=2e-6)
+
+
+@pytest.mark.parametrize("baseline", ["1e-20", "1e-50", "eps"])
+def test_a_vanishing_baseline_leaves_a_share_its_hessian(baseline):
+    f = lossc.compile(f"""
+        loss f(x: float[K], w: float[K], eps: float = 1e-8):
+            seen[t in K] = sum(w[k] * exp(x[k]) for k if k <= t)
+            return log(({baseline} + seen[t]) / sum(exp(x[k]) for k))
+    """).f
+    x, w, c = np.float32([-46, 0, 1, 2]), np.float32([1, 0, 1, 0]), eval(baseline, {"eps": 1e-30})
+
+    def exact(x):
+        return ((c + (torch.tensor(w) * x.exp()).cumsum(0)) / x.exp().sum()).log().mean()
+
+    wanted = torch.autograd.functional.hessian(exact, torch.tensor(x).double()).diag()
+    np.testing.assert_allclose(f.grad_and_hessian(x, w, 1e-30)[1], wanted, atol=1e-5)

@@ -6,10 +6,11 @@ Dividing has turned that baseline into an exponential, which no longer bounds th
 from __future__ import annotations
 
 from lossc.ir.build import apply
-from lossc.ir.nodes import Apply, Const, Node, Symbol
+from lossc.ir.nodes import Apply, Const, Node
 from lossc.passes.weighted import DEEPEST, Splitter
 
 _DEEPEST_FACTOR = 3
+_SMALLEST = 1e-16  # a Hessian divides by its square
 
 
 class Baselines:
@@ -33,14 +34,16 @@ class Baselines:
         return node
 
     def _has_one(self, node: Node) -> bool:
-        """A tensor will not do: where it is 0, the sum has to sink below it."""
+        """Only a known number will do: beside a vanishing one, the scale has to sink."""
         found = False
         while isinstance(node, Apply) and node.op in ("add", "sub", "neg", "mul", "div", "per"):
             exponentials = [arg for arg in node.args if self.splitter.logs.may_overflow(arg)]
             if len(exponentials) != 1:
                 return False
             if node.op in ("add", "sub"):
-                if not any(isinstance(arg, Const | Symbol) for arg in node.args):
+                if not any(
+                    isinstance(arg, Const) and abs(arg.value) >= _SMALLEST for arg in node.args
+                ):
                     return False
                 found = True
             (node,) = exponentials
