@@ -20,7 +20,7 @@ class Baselines:
 
     def note(self, written: Apply, rewritten: Node) -> None:
         numerator = written.args[0]
-        if self._has_one(numerator) and self.splitter.split(numerator, DEEPEST - 1):
+        if self._has_baseline(numerator) and self.splitter.split(numerator, DEEPEST - 1):
             self._written[rewritten] = written
 
     def restored(self, node: Node, depth: int = _DEEPEST_FACTOR) -> Node:
@@ -33,18 +33,17 @@ class Baselines:
                 return node if args == node.args else apply(node.op, *args)
         return node
 
-    def _has_one(self, node: Node) -> bool:
-        """Only a known number will do: beside a vanishing one, the scale has to sink."""
-        found = False
-        while isinstance(node, Apply) and node.op in ("add", "sub", "neg", "mul", "div", "per"):
+    def _has_baseline(self, node: Node) -> bool:
+        sums: list[Apply] = []
+        while isinstance(node, Apply):
             exponentials = [arg for arg in node.args if self.splitter.logs.may_overflow(arg)]
-            if len(exponentials) != 1:
+            if len(exponentials) != 1 or node.op not in ("add", "sub", "neg", "mul", "div", "per"):
                 return False
-            if node.op in ("add", "sub"):
-                if not any(
-                    isinstance(arg, Const) and abs(arg.value) >= _SMALLEST for arg in node.args
-                ):
-                    return False
-                found = True
+            sums += [node] if node.op in ("add", "sub") else []
             (node,) = exponentials
-        return found and not isinstance(node, Apply)
+        return bool(sums) and all(any(map(_cannot_vanish, each.args)) for each in sums)
+
+
+def _cannot_vanish(node: Node) -> bool:
+    """Beside a term that may, the sum's scale has to sink."""
+    return isinstance(node, Const) and abs(node.value) >= _SMALLEST

@@ -44,7 +44,7 @@ class Logarithms:
         """The logarithms of operands that are all nonnegative, if one is an exponential."""
         logs = [self.log(node) for node in nodes]
         if not any(logs) or not all(
-            log or _is_nonnegative(n) for log, n in zip(logs, nodes, strict=True)
+            log or _is_amount(n) for log, n in zip(logs, nodes, strict=True)
         ):
             return None
         return [log or apply("log", node) for log, node in zip(logs, nodes, strict=True)]
@@ -180,15 +180,15 @@ def _is_soft_count(node: Apply) -> bool:
     return total.op == "sum" and isinstance(term, Apply) and term.op == "sigmoid"
 
 
-def _is_nonnegative(node: Node) -> bool:
-    """True for constants, sizes and counts."""
+def _is_amount(node: Node) -> bool:
+    """True for nonnegative constants, sizes and counts."""
     match node:
         case Const():
             return node.value >= 0
         case Apply(op="float", args=(count,)):
             return is_nonnegative(linear(count))
         case Apply(op="div" | "mul", args=(Const() as factor, Apply(op="float") as count)):
-            return _is_nonnegative(factor) and _is_nonnegative(count)
+            return _is_amount(factor) and _is_amount(count)
         case Apply(op="add"):
             return _is_soft_count(node)
         case Reduce(op="sum") | Scan(op="sum"):
