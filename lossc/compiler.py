@@ -15,6 +15,7 @@ from lossc.ir.indexing import has_product
 from lossc.ir.program import Program
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
+from lossc.passes.fragile import loses_a_rewrite
 from lossc.passes.modules import Importer, Module
 from lossc.passes.pair_kernels import pair_program
 from lossc.passes.unsuited import needs_loops
@@ -87,6 +88,18 @@ def _spellings(spec: Spec, signature: Signature, assembly: Assembly) -> Iterator
         yield from with_stored_products(assembly.program)
 
 
+def _is_unsuited(spec: Spec, signature: Signature, assembly: Assembly) -> bool:
+    """True if loops have to serve some of its sized products."""
+    if needs_loops(assembly.stages["single"]):
+        return True
+    taken = set(assembly.variant.products)
+    fragile = {each.name for each in signature.sized_products if each.has_exponentials}
+    if taken.isdisjoint(fragile):
+        return False
+    in_loops = assemble(spec, signature, replace(assembly.variant, products=tuple(taken - fragile)))
+    return loses_a_rewrite(assembly.stages["stabilised"], in_loops.rewrites)
+
+
 def lower(
     spec: Spec, signature: Signature, variant: Variant
 ) -> tuple[list[Schedule], Stages | None]:
@@ -94,8 +107,9 @@ def lower(
     with _LOCK:
         assembly = assemble(spec, signature, variant)
         program = assembly.program
-        if variant.products and needs_loops(assembly.stages["single"]):
-            return lower(spec, signature, replace(variant, products=()))
+        fewer = replace(variant, products=signature.fewer_products(variant.products))
+        if variant.products and _is_unsuited(spec, signature, assembly):
+            return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):
             return [schedule(program, variant)], None
         for spelling in _spellings(spec, signature, assembly):
@@ -109,8 +123,7 @@ def lower(
             return [schedule(*each) for each in programs], replace(
                 stages, replaces_loops=replaces_loops
             )
-        fewer = replace(variant, products=()) if variant.products else replace(variant, chunks="")
-        return lower(spec, signature, fewer)
+        return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 
 def generate(

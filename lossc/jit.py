@@ -28,6 +28,8 @@ class Jit:
     def __init__(self, spec: Spec, signature: Signature) -> None:
         self.spec, self.signature = spec, signature
         self._built: dict[tuple[Variant, str], Built] = {}
+        # Where loops have to serve a variant's products, the next variant has the same source.
+        self._last: tuple[Any, list[bytes]] = None, []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jit, (self.spec, self.signature)
@@ -49,13 +51,16 @@ class Jit:
 
         generated, stages = compiler.generate(self.spec, self.signature, variant)
         sources, plans = zip(*generated, strict=True)
-        if len(sources) == 1:
+        if (last := self._last)[0] == (sources, machine):
+            binaries = last[1]
+        elif len(sources) == 1:
             binaries = [compile_source(sources[0], variant, machine)]
         else:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 binaries = list(
                     pool.map(lambda text: compile_source(text, variant, machine), sources)
                 )
+        self._last = (sources, machine), binaries
         return binaries, dataclasses.asdict(Artifact(variant, machine, plans, stages))
 
 

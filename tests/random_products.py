@@ -82,6 +82,7 @@ CONTRACTIONS = [
     "sum(tanh(y[b, j, d, e]) * x[b, n, d, e] / 3 for e, d)",
     "mean(x[b, n, d, e] * y[b, j, d, e] for d, e if on[b, d])",
     "mean(x[b, n, d, 0] * w[j, d] for d)",
+    "sum(sigmoid(x[b, n, d, e]) * exp(-y[b, j, d, e] ** 2) for d, e)",
     "sum(x[b, n, d, 0] * w[j, d] for d) * sum(x[b, n, d, e] * y[b, j, d, e] for d, e)",
 ]
 BATCH_PAIRINGS = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError
@@ -145,12 +145,12 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
     nests = [n.over for n in nodes if isinstance(n, Reduce) and n.free]
     folded = [index.size for nest in nests for index in nest]
     narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
+    plain, *with_sized = _with_more_products(entry, checked)
     met = Choices(checked.sized_products)
     single = list(postorder(met.with_single_entries(_roots(checked))))
-    if sized := tuple(each.name for each in checked.sized_products):
-        met.add_picks(_roots(check_block(entry, Knowns(has_matmul=True, products=sized))))
-    plain = check_block(entry, Knowns(has_matmul=True))
-    met.add_picks(_roots(plain))
+    for each in (*with_sized, plain):
+        met.add_followers(each.sized_products)
+        met.add_picks(_roots(each))
     has_products = any(map(has_product, _roots(plain)))
     return Signature(
         block.name.name,
@@ -178,6 +178,18 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
     )
+
+
+def _with_more_products(entry: Entry, in_loops: CheckedBlock) -> Iterator[CheckedBlock]:
+    """With the plain products, and then the sized ones in rounds: one may be another's operand."""
+    taken: set[str] = set()
+    met = {each.name for each in in_loops.sized_products}
+    while True:
+        yield (block := check_block(entry, Knowns(has_matmul=True, products=tuple(taken))))
+        met |= {each.name for each in block.sized_products}
+        if met == taken:
+            return
+        taken |= met
 
 
 def _names(indices: Iterable[Index]) -> tuple[str, ...]:

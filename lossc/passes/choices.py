@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from lossc.ir.nodes import Node
 from lossc.ir.program import Program, Result
@@ -24,6 +25,10 @@ class Choices:
             return True
 
         return [with_single_entries(_alone(root), takes, self.finder).roots[0] for root in roots]
+
+    def add_followers(self, sized: Iterable[SizedProduct]) -> None:
+        for each in sized:
+            self.finder.sized.setdefault(each.name, replace(each, follows_a_product=True))
 
     def add_picks(self, roots: list[Node]) -> None:
         def takes(found: SizedProduct) -> bool:

@@ -27,7 +27,7 @@ from lossc.passes.pools import (
 from lossc.passes.scans import up_to_a_label
 from lossc.passes.stabilise import Rewrite
 
-_RULE = "1 less a chance above a half is what the other outcomes have"
+COMPLEMENT = "1 less a chance above a half is what the other outcomes have"
 _ZERO = const(0.0)
 
 
@@ -40,11 +40,11 @@ def with_exact_complements(program: Program, note: Callable[[Rewrite], None]) ->
         if found := _from_the_others(node):
             exact[node] = found
         elif found := _log_of_the_rest(node):
-            note(Rewrite(_RULE, node, found))
+            note(Rewrite(COMPLEMENT, node, found))
             return found
         elif (steep := _steep_argument(node)) in exact:
             found = apply(node.op, *(exact[arg] if arg is steep else arg for arg in node.args))
-            note(Rewrite(_RULE, node, found))
+            note(Rewrite(COMPLEMENT, node, found))
             return found
         elif not exact.keys().isdisjoint(node.args):
             exact[node] = apply(node.op, *(exact.get(arg, arg) for arg in node.args))

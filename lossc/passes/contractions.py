@@ -19,13 +19,14 @@ Indices = frozenset[Index]
 class Contraction:
     read: Node  # the sum, as a read of a product
     is_plain: bool  # one unmasked product over one index, which is always left to the library
-    is_optional: bool  # its operands may be worth storing, and no stable rewrite spans them
+    is_optional: bool  # its operands may be worth storing, and none divides by an exponential
     sizes: tuple[Node, ...]  # of one product's rows, columns and terms, and of the batch
     is_pairing: bool
     copies: Node
     stored: Node  # the elements of those operands that may outgrow the inputs, as gathered rows may
     trailing: Node | None = None
     masks_by_zeros: bool = False
+    has_exponentials: bool = False
 
 
 def contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
@@ -54,6 +55,8 @@ def _of_factors(
     in_order = [[index for index in outer if index in side] for side in (shared, *sides)]
     batch, groups = in_order[0], sorted(in_order[1:], key=lambda side: outer.index(side[0]))
     cases = [index for index in outer if index in all_of(conditions).free - shared]
+    has_exponentials = any(_has_exponential(x) for _, x in inside)
+    is_divided = any(op == "div" and _has_exponential(x) for op, x in factors)
 
     def between(rows: list[Index], columns: list[Index], copies: list[Index]) -> Contraction:
         right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
@@ -66,7 +69,8 @@ def _of_factors(
         return replace(
             found,
             is_plain=found.is_plain and not (conditions or copies),
-            is_optional=found.is_optional and not any(_has_exponential(x) for _, x in inside),
+            is_optional=found.is_optional and not (has_exponentials and is_divided),
+            has_exponentials=has_exponentials,
         )
 
     if len(groups) == 2 and all(side.isdisjoint(cases) for side in sides):
@@ -91,6 +95,12 @@ def pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[
     )
     indices = rows, columns, over, batch
     return [_between(found.left, found.right, found.term, found.scales, indices)]
+
+
+def may_contract_exponentials(body: Node, over: Sequence[Index]) -> bool:
+    """True for each sum that has such a contraction, over any of its indices, and for a few more."""
+    factors = [x for _, x in _factors(unmask(body, const(0.0))[1], frozenset(over))]
+    return any(map(_has_exponential, factors)) and all(x.free < body.free for x in factors)
 
 
 def _between(

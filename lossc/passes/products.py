@@ -55,9 +55,11 @@ class ProductFinder:
     ) -> Node | None:
         """All indices at once, or else one after another, as within a bilinear form."""
         choices = dict.fromkeys([tuple(over), *((index,) for index in reversed(over))])
-        for recognise, inner in itertools.product((contractions, pairings), choices):
+        orders = itertools.product((False, True), (contractions, pairings), choices)
+        for has_exponentials, recognise, inner in orders:
             rest = [index for index in over if index not in inner]
             ways = recognise(inner, term, [*outer, *rest])
+            ways = [way for way in ways if way.has_exponentials == has_exponentials]
             if ways := [way for way in ways if way.is_optional and not way.trailing]:
                 ways = [replace(way, stored=apply("add", way.stored, stored)) for way in ways]
                 taken = list(filter(self._takes, ways))
@@ -86,11 +88,19 @@ class ProductFinder:
         name += f" with {show(found.trailing)} first" if found.trailing else ""
         name += f" storing {show(found.stored)}" * (found.stored is not _ZERO)
         name += " under a mask" * found.masks_by_zeros
+        has_exponentials = found.has_exponentials and not found.trailing
+        name += " of exponentials" * has_exponentials
         sizes = tuple(map(to_formula, found.sizes))
         limits = to_formula(found.copies), found.trailing and to_formula(found.trailing)
         fits = found.stored is _ZERO or to_formula(_fits(found))
         self.sized[name] = SizedProduct(
-            name, sizes, found.is_pairing, *limits, fits=fits, masks_by_zeros=found.masks_by_zeros
+            name,
+            sizes,
+            found.is_pairing,
+            *limits,
+            fits=fits,
+            masks_by_zeros=found.masks_by_zeros,
+            has_exponentials=has_exponentials,
         )
         return name in self.takes_sized
 

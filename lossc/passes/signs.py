@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lossc.ir.linear import is_nonnegative, linear
-from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table
+from lossc.ir.nodes import Apply, Const, Load, Node, Product, Reduce, Scan, Table
 
 _NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
 
@@ -37,4 +37,6 @@ def _deciding_parts(node: Node) -> tuple[Node, ...] | None:
             return tuple(branches)
         case Load(tensor=Table(op="set" | "sum", body=body)):
             return (body,)
+        case Load(tensor=Product(term=None, left=Table() as left, right=Table() as right)):
+            return left.body, right.body
     return None

@@ -21,7 +21,7 @@ from lossc.passes.weighted import Splitter, Weighted, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
 _SATURATING = ("exp", "sigmoid", "tanh", "erf", "erfc")
-_QUOTIENT = "a quotient of exponentials is one exponential"
+QUOTIENT = "a quotient of exponentials is one exponential"
 
 
 @dataclass(frozen=True)
@@ -111,9 +111,9 @@ class _Stabiliser:
                 return "sigmoid(x) - 1 is -sigmoid(-x)", apply("neg", flipped)
             case "div", _ if found := quotient(self.splitter, *node.args):
                 self.baselines.note(node, found)
-                return _QUOTIENT, found
+                return QUOTIENT, found
             case "mul", (a, b) if found := self._over_sum(a, b) or self._over_sum(b, a):
-                return _QUOTIENT, found
+                return QUOTIENT, found
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):
                 exponent = apply("mul", power, self.logs.log(base) or base)
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)

@@ -64,8 +64,12 @@ def _choose(
     if large and _leaves_it_to_loops(call, large, is_second_try):
         large = None
     budget = large and Budget(call, large, call.values)
+    if budget and _stores_too_much(call, sized, budget):
+        large = budget = None
     if large and budget and not (budget.is_asked and budget.is_cramped):
         return large
+    if may_chunk and (fewer := call.signature.fewer_products(sized)):
+        return _choose(call, provider, has_matmul, fewer, is_second_try, wanted)
     built = _built(call, provider, wanted)
     if _leaves_it_to_loops(call, built, is_second_try):
         wanted = replace(wanted, chunks="")
@@ -86,8 +90,18 @@ def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> boo
     if not (built.stages and built.stages.replaces_loops):
         return False
     budget = Budget(call, built, call.values)
-    is_too_large = budget.fixed > max(budget.total, MOST_BYTES_UNASKED)
-    return is_second_try or (not budget.is_asked and (is_too_large or are_slight(call, budget)))
+    is_unfit = _is_too_large(budget) or are_slight(call, budget)
+    return is_second_try or (is_unfit and not budget.is_asked)
+
+
+def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> bool:
+    """True if one product is stored whole for the sake of another, and is huge."""
+    follows = any(p.follows_a_product and p.name in sized for p in call.signature.sized_products)
+    return follows and not budget.is_asked and _is_too_large(budget)
+
+
+def _is_too_large(budget: Budget) -> bool:
+    return budget.fixed > max(budget.total, MOST_BYTES_UNASKED)
 
 
 def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:

@@ -81,11 +81,17 @@ class SizedProduct:
     among: Formula = None  # for rows that labels pick, how many there are to pick from
     fits: Formula = True  # its operands, such as gathered rows, are not much larger than the inputs
     masks_by_zeros: bool = False  # its filter is a factor of one operand, so NaN gets past it
+    has_exponentials: bool = False
+    follows_a_product: bool = False  # which is its operand, and may then be stored whole
 
     @property
     def needs_the_host(self) -> bool:
         """A GPU has no kernels for pairings, and cannot try again where NaN got past a filter."""
         return self.is_pairing or self.masks_by_zeros
+
+    @property
+    def gives_way_first(self) -> bool:
+        return self.has_exponentials or self.follows_a_product
 
     @property
     def replaces_loops(self) -> bool:
@@ -161,6 +167,11 @@ class Signature:
         output = self.outputs.get(name.removeprefix("$output:"), self.value)
         is_float = any("float" in dtypes.get(number, "float") for number in output.float_with)
         return "float" if is_float else output.kind
+
+    def fewer_products(self, taken: tuple[str, ...]) -> tuple[str, ...]:
+        """What to try next, where these sized products cannot all be taken."""
+        first = {each.name for each in self.sized_products if each.gives_way_first}
+        return () if first.isdisjoint(taken) else tuple(n for n in taken if n not in first)
 
     @staticmethod
     def show_result(output: Output) -> str:

@@ -132,8 +132,11 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
             yield from general(signature, wish, layout, unswitched)
         yield from general(signature, wish, layout)
     plain = dict.fromkeys(replace(layouts(signature)[0], entries=e) for e in ((), sparse.entries))
-    usual = (each for layout in plain for each in general(signature, wish, layout))
-    yield from (large for each in usual if (large := with_sized_products(signature, each)).products)
+    for usual in (each for layout in plain for each in general(signature, wish, layout)):
+        large = with_sized_products(signature, usual)
+        while large.products:
+            yield large
+            large = replace(large, products=signature.fewer_products(large.products))
 
 
 def with_sized_products(signature: Signature, plain: Variant) -> Variant:
