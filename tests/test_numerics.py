@@ -373,3 +373,17 @@ def test_a_vanishing_baseline_leaves_a_share_its_hessian(baseline):
 
     wanted = torch.autograd.functional.hessian(exact, torch.tensor(x).double()).diag()
     np.testing.assert_allclose(f.grad_and_hessian(x, w, 1e-30)[1], wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("power", [2, 4, -4])
+@pytest.mark.parametrize("w", [[0, 0], [1, 0]])
+def test_a_power_of_a_share_with_a_small_baseline(power, w):
+    f = lossc.compile(f"""
+        op f(x: float[K], w: float[K]):
+            return log(((1e-12 + sum(w[k] * exp(x[k]) for k)) / sum(exp(x[k]) for k)) ** {power})
+    """).f
+    leaf = torch.tensor([-25.0, -26.0], dtype=torch.float64, requires_grad=True)
+    wanted = power * ((1e-12 + (torch.tensor(w) * leaf.exp()).sum()) / leaf.exp().sum()).log()
+    value, slope = f.value_and_grad(np.float32([-25, -26]), np.float32(w))
+    np.testing.assert_allclose(value, wanted.item(), rtol=2e-5)
+    np.testing.assert_allclose(slope, torch.autograd.grad(wanted, leaf)[0], rtol=2e-5)

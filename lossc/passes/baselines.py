@@ -11,6 +11,7 @@ from lossc.passes.weighted import DEEPEST, Splitter
 
 _DEEPEST_FACTOR = 3
 _SMALLEST = 1e-16  # a Hessian divides by its square
+_HIGHEST_POWER = 2  # a higher one of the smallest would underflow
 
 
 class Baselines:
@@ -23,15 +24,24 @@ class Baselines:
         if self._has_baseline(numerator) and self.splitter.split(numerator, DEEPEST - 1):
             self._written[rewritten] = written
 
-    def restored(self, node: Node, depth: int = _DEEPEST_FACTOR) -> Node:
+    def restored(self, node: Node) -> Node:
         """Among factors only: beside an addend, a zero weight's gradient needs the divided form."""
-        if node in self._written or not depth:
-            return self._written.get(node, node)
+        found, power = self._restore(node, _DEEPEST_FACTOR)
+        return found if power <= _HIGHEST_POWER else node
+
+    def _restore(self, node: Node, depth: int) -> tuple[Node, float]:
+        """With the power to which that raises the baselines."""
+        if node in self._written:
+            return self._written[node], 1
         match node:
-            case Apply(op="mul" | "div" | "sqrt") | Apply(op="pow", args=(_, Const())):
-                args = tuple(self.restored(arg, depth - 1) for arg in node.args)
-                return node if args == node.args else apply(node.op, *args)
-        return node
+            case Apply(op="mul" | "div" | "sqrt") if depth:
+                times = 1.0
+            case Apply(op="pow", args=(_, Const(value=exponent))) if depth:
+                times = abs(exponent)
+            case _:
+                return node, 0
+        args, powers = zip(*(self._restore(arg, depth - 1) for arg in node.args), strict=True)
+        return node if args == node.args else apply(node.op, *args), times * sum(powers)
 
     def _has_baseline(self, node: Node) -> bool:
         sums: list[Apply] = []
