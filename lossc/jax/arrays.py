@@ -51,6 +51,9 @@ class _Algebra(Algebra):
         product = jnp.matmul(a, b, preferred_element_type=into.dtype)
         return into + product if adds else product
 
+    def multiply_in_blocks(self, a: Any, b: Any, into: Any, scratch: int) -> Any:
+        return self.multiply(a, b, into, False, scratch)  # each block would be unrolled
+
 
 class Jax(Library):
     name = "JAX"

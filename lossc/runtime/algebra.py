@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lossc.runtime.arrays import Library
 
 FOLDS = {"sum": "add", "max": "maximum", "min": "minimum", "peak": "fmax"}
+_TERMS_A_BLOCK = 2**12
 
 
 def _halves(count: int) -> tuple[slice, slice]:
@@ -85,6 +86,27 @@ class Algebra:
             for terms, is_added in zip(_halves(k), (adds, True), strict=True):
                 self.multiply(a[..., terms], b[..., terms, :], into, is_added, scratch)
         return into
+
+    def multiply_in_blocks(self, a: Any, b: Any, into: Any, scratch: int) -> Any:
+        """`into` = a @ b, with float64 subtotals: like terms lose digits in one long float32 sum."""
+        is_narrow = self.library.dtype(into) == "float32" and self.library.view(into).device is None
+        if not (is_narrow and a.shape[-1] > 2 * _TERMS_A_BLOCK):
+            return self.multiply(a, b, into, False, scratch)
+        shape = tuple(into.shape)
+        if 2 * math.prod(shape) * ITEM_BYTES["float64"] > scratch and max(shape) > 16:
+            axis = shape.index(max(shape))
+            for half in _halves(shape[axis]):
+                cut = (*[slice(None)] * axis, half)
+                left = a if axis == len(shape) - 1 else a[cut]
+                right = b if axis == len(shape) - 2 else b[cut]
+                self.multiply_in_blocks(left, right, into[cut], scratch)
+            return into
+        total = self.assign(self.empty(shape, "float64", into), ..., 0)
+        with np.errstate(all="ignore"):
+            for start in range(0, a.shape[-1], _TERMS_A_BLOCK):
+                block = slice(start, start + _TERMS_A_BLOCK)
+                total += self.multiply(a[..., block], b[..., block, :], into, False, scratch // 2)
+            return self.assign(into, ..., total)
 
     def is_native(self, a: Any, b: Any, into: Any, adds: bool) -> bool:
         return bool(a.dtype == b.dtype == into.dtype) and not adds

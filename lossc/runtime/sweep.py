@@ -139,7 +139,9 @@ class Sweep:
         room = self._room(tile.name, len(chosen)).reshape(*left.shape[:-1], right.shape[-2])
         if tile.kernel is not None:
             return self.pairings.tile(tile.kernel, left, right, room)
-        return self._multiply(left, right.swapaxes(-1, -2), room, adds=False)
+        return self.algebra.multiply_in_blocks(
+            left, right.swapaxes(-1, -2), room, self.budget.scratch
+        )
 
     def _locate(self, use: Tile | Pull, where: Any) -> tuple[Any, Any]:
         """A chunk's subscripts in the opposite operand, and in the swept one."""

@@ -127,7 +127,10 @@ class Lowering:
         inner += [i for fold in self._folds(self.sinks) for i in self._nest(fold)]
         if not self.outer or any(self.memory.is_lanes(index.size) for index in inner):
             return False
-        return not inner or self.memory.is_lanes(self.outer[-1].size)
+        if not inner:
+            return True
+        nodes = postorder(self._roots(self.sinks), self._is_inside)
+        return self.memory.is_read_across(self.outer[-1], frozenset(inner), nodes)
 
     def kernel(self, condition: Node = TRUE) -> ir.Kernel:
         """The kernel, which does nothing unless `condition` holds."""

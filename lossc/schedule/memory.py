@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from lossc.ir.nodes import Const, Index, Node, Reduce, Scan, Symbol, in_order, postorder
+from lossc.ir.nodes import (
+    Const,
+    Index,
+    Input,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Symbol,
+    in_order,
+    postorder,
+)
+from lossc.ir.program import Program
+from lossc.runtime.variant import subject
+from lossc.schedule.chunk import ROW
 
 Rows = frozenset[Index]
 
@@ -25,6 +39,17 @@ class Memory:
 
     def is_lanes(self, size: Node) -> bool:
         return self.lanes is not None and _is_along(size, self.lanes)
+
+    def is_read_across(self, row: Index, inner: Rows, nodes: Iterable[Node]) -> bool:
+        """A tile's columns are its operand's rows, and a sum over that runs along them."""
+        if not self.is_lanes(row.size):
+            return False
+        if ROW.size not in self.order:
+            return True
+        lasts = [n.subscripts[-1] for n in nodes if isinstance(n, Load) and row in n.free]
+        return any(row in last.free for last in lasts) or all(
+            inner.isdisjoint(n.free) for n in lasts
+        )
 
     def is_split(self, index: Index) -> bool:
         return any(_is_along(index.size, dim) for dim in self.split)
@@ -82,6 +107,12 @@ class Memory:
             for index in indices
             if not self.is_short(index.size)
         )
+
+
+def array_dims(program: Program) -> dict[str, tuple[Node, ...]]:
+    """By the names that a layout gives them."""
+    inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
+    return {subject(name): result.dims for name, result in program.results.items()} | inputs
 
 
 def is_few(size: Node) -> bool:

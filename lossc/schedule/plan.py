@@ -10,13 +10,13 @@ from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
-from lossc.runtime.variant import Variant, subject
+from lossc.runtime.variant import Variant
 from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.loops import Kernel, Loop, Schedule, walk
 from lossc.schedule.lower import Lowering
-from lossc.schedule.memory import Memory
+from lossc.schedule.memory import Memory, array_dims
 from lossc.schedule.retry import relax_guards
 from lossc.schedule.revisits import without_revisits
 from lossc.schedule.shifts import with_bare_bounds, without_circles
@@ -37,8 +37,7 @@ def schedule(program: Program, variant: Variant) -> Schedule:
 
 def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]]:
     """The layout in the program's own dimensions, and the sizes that it fixes."""
-    inputs = {node.name: node.dims for node in postorder(program.roots) if isinstance(node, Input)}
-    shapes = {subject(name): result.dims for name, result in program.results.items()} | inputs
+    shapes = array_dims(program)
     memory, sizes = Memory(), {}
     if variant.layout.lanes and (dims := shapes.get(variant.layout.lanes[0])):
         split = tuple(dims[i] for i in variant.layout.split)

@@ -20,6 +20,7 @@ from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import ROWS, Stage, Stages
 from lossc.runtime.variant import Layout, Variant, result_dtype
 from lossc.schedule.compared import compared_across, until_steady
+from lossc.schedule.memory import array_dims
 from lossc.schedule.samples import can_follow
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units
@@ -204,4 +205,19 @@ class _Stager:
             for number, fault in enumerate(self.program.checks)
             if (own := tables.get(f"$check{number}"))
         }
-        return Stage(), Program(results, checks, self.program.names), self.variant.layout
+        program = Program(results, checks, self.program.names)
+        return Stage(), program, self._layout(program)
+
+    def _layout(self, part: Program) -> Layout:
+        """The call's. A stage without the largest input follows another that ends in its lanes."""
+        layout, own = self.variant.layout, array_dims(part)
+        if not layout.lanes or layout.lanes[0] in own:
+            return layout
+        lead, axis = layout.lanes
+        lanes = array_dims(self.program).get(lead, ())[axis : axis + 1]
+        alike = [name for name, dims in own.items() if lanes and dims[-1:] == lanes]
+        if not alike:
+            return layout
+        name = max(alike, key=lambda each: len(own[each]))
+        lanes_of_it = name, len(own[name]) - 1
+        return replace(layout, lanes=lanes_of_it, split=(), sizes=(), inner=(), thin=())
