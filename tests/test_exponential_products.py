@@ -8,7 +8,7 @@ import torch
 from backends import assert_close
 
 import lossc
-from lossc.runtime import choice, sized
+from lossc.runtime import budget, choice, sized
 from lossc.runtime.call import Call
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -131,17 +131,47 @@ def attention_inputs():
     return [random.normal(size=(2, 200, width)) for width in (4, 4, 3)]
 
 
-@pytest.mark.parametrize(("budget", "widths"), [(None, {4, 3}), (10**7, {4, 3}), (400_000, {4})])
-def test_a_batch_of_attention_takes_the_products_that_fit(budget, widths, products):
+@pytest.mark.parametrize(("room", "widths"), [(None, {4, 3}), (10**7, {4, 3}), (400_000, {4})])
+def test_a_batch_of_attention_takes_the_products_that_fit(room, widths, products):
     f, arrays = lossc.compile(ATTENTION).f, attention_inputs()
-    value, slopes = f.value_and_grad(*arrays, wrt=("query", "key", "value"), memory_budget=budget)
+    value, slopes = f.value_and_grad(*arrays, wrt=("query", "key", "value"), memory_budget=room)
     wanted = with_pytorch(attended, *arrays)
     assert_close((value, *slopes), (wanted[0], *wanted[1]))
     assert sum(products) == 3 * sum(widths) * 2 * 200 * 200
 
 
-def test_a_huge_product_is_not_stored_for_the_sake_of_the_next(monkeypatch, products):
-    monkeypatch.setattr(choice, "_is_too_large", lambda budget: budget.fixed > 400_000)
+def test_a_large_product_is_not_stored_for_the_sake_of_the_next(monkeypatch, products):
+    monkeypatch.setattr(budget, "_DEFAULT_ON_CPU", 300_000)
     found = lossc.compile(ATTENTION).f(*attention_inputs())
     assert found == pytest.approx(with_pytorch(attended, *attention_inputs())[0])
     assert sum(products) == 2 * 200 * 200 * 4
+
+
+def test_nor_is_it_beside_a_mask_of_its_own_size(monkeypatch, products):
+    monkeypatch.setattr(budget, "_DEFAULT_ON_CPU", 300_000)
+    f = lossc.compile("""
+        loss f(h: float[N, D], w: float[V, D], g: float[N, G], ok: bool[N, V]):
+            p[n, v] = ok[n, v] * sigmoid(sum(h[n, d] * w[v, d] for d))
+            return mean(g[n, j] * p[n, v] for n) ** 2
+    """).f
+    h, w, g = np.random.default_rng(0).normal(size=(3, 300, 4))
+    found = f(h, w, g, np.ones((300, 300), bool))
+    assert found == pytest.approx(((g.T @ (1 / (1 + np.exp(-h @ w.T))) / 300) ** 2).mean())
+    assert sum(products) == 300 * 300 * 4
+
+
+def test_huge_operands_are_not_stored(monkeypatch, products):
+    monkeypatch.setattr(choice, "_is_too_large", lambda _: True)
+    assert np.isfinite(compiled(MIXED, "z ** 2")(*far_apart()))
+    assert not products
+
+
+def test_a_gated_running_sum_stays_a_scan(products):
+    f = lossc.compile("""
+        op f(g: float[T, K], x: float[T, D]):
+            o[t in T, j, d] = sum(sigmoid(g[k, j]) * x[k, d] for k if k <= t)
+            return o[t, j, d]
+    """).f
+    x = np.random.default_rng(0).normal(size=(6, 5))
+    np.testing.assert_allclose(f(np.zeros((6, 1)), x)[:, 0], x.cumsum(0) / 2)
+    assert not products

@@ -28,7 +28,8 @@ class Choices:
 
     def add_followers(self, sized: Iterable[SizedProduct]) -> None:
         for each in sized:
-            self.finder.sized.setdefault(each.name, replace(each, follows_a_product=True))
+            if each.follows_a_product or each.name not in self.finder.sized:
+                self.finder.sized[each.name] = replace(each, follows_a_product=True)
 
     def add_picks(self, roots: list[Node]) -> None:
         def takes(found: SizedProduct) -> bool:

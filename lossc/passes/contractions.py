@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, convert, mask, product, total, unmask
-from lossc.ir.indexing import load, table
+from lossc.ir.indexing import has_product, load, table
 from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
 from lossc.passes.pairings import paired
 
@@ -27,6 +27,7 @@ class Contraction:
     trailing: Node | None = None
     masks_by_zeros: bool = False
     has_exponentials: bool = False
+    follows_a_product: bool = False
 
 
 def contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
@@ -71,6 +72,7 @@ def _of_factors(
             is_plain=found.is_plain and not (conditions or copies),
             is_optional=found.is_optional and not (has_exponentials and is_divided),
             has_exponentials=has_exponentials,
+            follows_a_product=any(has_product(x) for _, x in inside),
         )
 
     if len(groups) == 2 and all(side.isdisjoint(cases) for side in sides):

@@ -101,6 +101,7 @@ class ProductFinder:
             fits=fits,
             masks_by_zeros=found.masks_by_zeros,
             has_exponentials=has_exponentials,
+            follows_a_product=has_exponentials and found.follows_a_product,
         )
         return name in self.takes_sized
 

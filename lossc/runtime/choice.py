@@ -95,9 +95,13 @@ def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> boo
 
 
 def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> bool:
-    """True if one product is stored whole for the sake of another, and is huge."""
-    follows = any(p.follows_a_product and p.name in sized for p in call.signature.sized_products)
-    return follows and not budget.is_asked and _is_too_large(budget)
+    """A product that is stored for the sake of the next may be far larger than any input."""
+    taken = [each for each in call.signature.sized_products if each.name in sized]
+    if budget.is_asked:
+        return False
+    if any(each.follows_a_product for each in taken):
+        return budget.fixed > budget.total
+    return any(each.has_exponentials for each in taken) and _is_too_large(budget)
 
 
 def _is_too_large(budget: Budget) -> bool:

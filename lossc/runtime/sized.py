@@ -15,6 +15,7 @@ from lossc.runtime.signature import SizedProduct
 
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
 _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU = 16, 2**28
+_SHORTEST_FOLLOWING_SIDE = 8  # the product before it may have to be stored
 _SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
 # Loops have lanes across one side's rows while those are short, and are then hard to beat, unless
 # both sides are one dimension.
@@ -53,7 +54,8 @@ def _pays(product: SizedProduct, call: Binding) -> bool:
     if product.trailing is not None:
         last = extent(product.trailing, call.values)
         return last < _FEWEST_LANES and last * last < columns and _is_large(product, call)
-    has_few_copies = extent(product.copies, call.values) <= _MOST_COPIES
+    most_copies = 1 if product.has_exponentials else _MOST_COPIES
+    has_few_copies = extent(product.copies, call.values) <= most_copies
     return has_few_copies and bool(evaluate(product.fits, call.values)) and _is_large(product, call)
 
 
@@ -68,5 +70,7 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
         fewest_terms = _FEWEST_SELF_PAIRED_TERMS if is_self_paired else _FEWEST_PAIRED_TERMS
         shortest_side = _SHORTEST_PAIRED_SIDE
         least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
+    elif product.follows_a_product:
+        shortest_side = _SHORTEST_FOLLOWING_SIDE
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
     return is_thick and rows * columns * terms * batch >= least_work
