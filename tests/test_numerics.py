@@ -1,5 +1,6 @@
 """The numerical rules, and the accuracy of the vector math."""
 
+import itertools
 import math
 
 import mpmath
@@ -375,15 +376,32 @@ def test_a_vanishing_baseline_leaves_a_share_its_hessian(baseline):
     np.testing.assert_allclose(f.grad_and_hessian(x, w, 1e-30)[1], wanted, atol=1e-5)
 
 
-@pytest.mark.parametrize("power", [2, 4, -4])
-@pytest.mark.parametrize("w", [[0, 0], [1, 0]])
-def test_a_power_of_a_share_with_a_small_baseline(power, w):
+@pytest.mark.parametrize("baseline", [1, 1e-12])
+@pytest.mark.parametrize(
+    ("spelling", "power"),
+    [("s ** 2", 2), ("s ** 4", 4), ("s ** -3", -3), ("s * s * s", 3), ("s ** 5 / sqrt(s)", 4.5)],
+)
+def test_a_power_of_a_share_with_a_baseline(spelling, power, baseline):
     f = lossc.compile(f"""
         op f(x: float[K], w: float[K]):
-            return log(((1e-12 + sum(w[k] * exp(x[k]) for k)) / sum(exp(x[k]) for k)) ** {power})
+            s = ({baseline} + sum(w[k] * exp(x[k]) for k)) / sum(exp(x[k]) for k)
+            return log({spelling})
     """).f
-    leaf = torch.tensor([-25.0, -26.0], dtype=torch.float64, requires_grad=True)
-    wanted = power * ((1e-12 + (torch.tensor(w) * leaf.exp()).sum()) / leaf.exp().sum()).log()
-    value, slope = f.value_and_grad(np.float32([-25, -26]), np.float32(w))
-    np.testing.assert_allclose(value, wanted.item(), rtol=2e-5)
-    np.testing.assert_allclose(slope, torch.autograd.grad(wanted, leaf)[0], rtol=2e-5)
+    for x, w in itertools.product([[-25, -26], [40, 1], [200, 199]], [[0, 0], [1, 0], [0, 1]]):
+        leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+        wanted = power * (
+            (baseline + (torch.tensor(w) * leaf.exp()).sum()).log() - leaf.logsumexp(0)
+        )
+        value, slope = f.value_and_grad(np.float32(x), np.float32(w))
+        np.testing.assert_allclose(value, wanted.item(), rtol=2e-5, atol=1e-6)
+        np.testing.assert_allclose(slope, torch.autograd.grad(wanted, leaf)[0], 2e-5, 2e-6)
+
+
+def test_a_negative_share_has_a_logarithm_only_at_even_powers():
+    f = lossc.compile("""
+        op f(x: float[K], w: float[K]):
+            s = (1 + sum(w[k] * exp(x[k]) for k)) / sum(exp(x[k]) for k)
+            return log(s ** 4) if w[1] > 0 else log(s ** 3)
+    """).f
+    assert f(np.zeros(2), np.array([-6.0, 1])) == pytest.approx(np.log(16))
+    assert np.isnan(f(np.zeros(2), np.array([-5.0, 0])))

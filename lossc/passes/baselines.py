@@ -5,13 +5,16 @@ Dividing has turned that baseline into an exponential, which no longer bounds th
 
 from __future__ import annotations
 
-from lossc.ir.build import apply
+from collections.abc import Callable
+
+from lossc.ir.build import apply, const
 from lossc.ir.nodes import Apply, Const, Node
-from lossc.passes.weighted import DEEPEST, Splitter
+from lossc.passes.weighted import DEEPEST, Splitter, Weighted, logarithm
 
 _DEEPEST_FACTOR = 3
 _SMALLEST = 1e-16  # a Hessian divides by its square
 _HIGHEST_POWER = 2  # a higher one of the smallest would underflow
+_EXPONENTS: dict[str, tuple[float, ...]] = {"mul": (1, 1), "div": (1, -1), "sqrt": (0.5,)}
 
 
 class Baselines:
@@ -26,22 +29,41 @@ class Baselines:
 
     def restored(self, node: Node) -> Node:
         """Among factors only: beside an addend, a zero weight's gradient needs the divided form."""
-        found, power = self._restore(node, _DEEPEST_FACTOR)
-        return found if power <= _HIGHEST_POWER else node
+        return self._replace(node, self._written.__getitem__)[0]
 
-    def _restore(self, node: Node, depth: int) -> tuple[Node, float]:
-        """With the power to which that raises the baselines."""
+    def log_of_a_high_power(self, node: Node) -> Node | None:
+        """Each share's logarithm by itself. Their signs stay with the other factors."""
+        rest, powers = self._replace(node, lambda share: apply("sign", self._split(share).weight))
+        if sum(abs(power) for _, power in powers) <= _HIGHEST_POWER:
+            return None
+        others = self.splitter.split(rest)
+        found = logarithm(others) if others else apply("log", rest)
+        for share, power in powers:
+            weight, log = self._split(share)
+            size = logarithm(Weighted(apply("abs", weight), log))
+            found = apply("add", found, apply("mul", power, size))
+        return found
+
+    def _split(self, share: Node) -> Weighted:
+        return self.splitter.split(self._written[share]) or Weighted(share, const(0.0))
+
+    def _replace(
+        self, node: Node, by: Callable[[Node], Node], power: float = 1, depth: int = _DEEPEST_FACTOR
+    ) -> tuple[Node, list[tuple[Node, float]]]:
+        """With the shares among its factors, and their powers."""
         if node in self._written:
-            return self._written[node], 1
+            return by(node), [(node, power)]
         match node:
             case Apply(op="mul" | "div" | "sqrt") if depth:
-                times = 1.0
+                exponents = _EXPONENTS[node.op]
             case Apply(op="pow", args=(_, Const(value=exponent))) if depth:
-                times = abs(exponent)
+                exponents = exponent, 0
             case _:
-                return node, 0
-        args, powers = zip(*(self._restore(arg, depth - 1) for arg in node.args), strict=True)
-        return node if args == node.args else apply(node.op, *args), times * sum(powers)
+                return node, []
+        pairs = zip(node.args, exponents, strict=True)
+        found = [self._replace(arg, by, power * exponent, depth - 1) for arg, exponent in pairs]
+        powers = [each for _, some in found for each in some]
+        return apply(node.op, *(arg for arg, _ in found)) if powers else node, powers
 
     def _has_baseline(self, node: Node) -> bool:
         sums: list[Apply] = []

@@ -157,9 +157,11 @@ class _Stabiliser:
             case Apply(op="softplus", args=(y,)):
                 both = select(apply("lt", y, -_NEGLIGIBLE), y, apply("log", x))
                 return "log(softplus(x)) is x far below 0", both
-            case _ if not is_a_rate(self.logs, x) and (
-                part := self.splitter.split(self.baselines.restored(x))
-            ):
+            case _ if is_a_rate(self.logs, x):
+                return None
+            case _ if log := self.baselines.log_of_a_high_power(x):
+                return "the logarithm of a power is a multiple of the logarithm", log
+            case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None
 
