@@ -57,3 +57,12 @@ def test_every_loop_over_the_pixels_is_in_lanes(masks):
     counters = [step.counter for step in steps if isinstance(step, ir.Loop)]
     assert stages
     assert {counter.is_lanes for counter in counters if show(counter.size) == "P"} == {True}
+
+
+def test_channels_last_logits_are_read_as_they_lie(products):
+    f, random = lossc.compile(DICE.format("sigmoid(x[b, q, i])")).f, np.random.default_rng(0)
+    x, y = random.random((2, 2**14, 20), "f").swapaxes(1, 2), random.random((2, 4, 2**14), "f")
+    in_loops = f(x, y)
+    assert not products
+    assert in_loops == pytest.approx(f(np.ascontiguousarray(x), y), 1e-6)
+    assert products

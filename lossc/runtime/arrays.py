@@ -96,8 +96,11 @@ class Library:
         otherwise: Callable[[], list[Any]],
     ) -> list[Any]:
         with np.errstate(all="ignore"):
-            ends = [end for x in arrays if 0 not in x.shape for end in (x.min(), x.max())]
+            ends = [end for x in arrays if 0 not in x.shape for end in self.ends(x)]
         return then() if all(map(math.isfinite, ends)) else otherwise()
+
+    def ends(self, array: Any) -> tuple[Any, Any]:
+        return array.min(), array.max()
 
     def algebra(self) -> Algebra:
         from lossc.runtime.algebra import Algebra

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from lossc.runtime.arrays import View
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget
 from lossc.runtime.formula import evaluate, extent, names_in
@@ -72,5 +73,13 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
         least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
     elif product.follows_a_product:
         shortest_side = _SHORTEST_FOLLOWING_SIDE
+    elif product.has_exponentials and _lies_across(call.views[call.lead]):
+        return False  # loops read it as it lies, and stages would transpose it twice
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
     return is_thick and rows * columns * terms * batch >= least_work
+
+
+def _lies_across(view: View) -> bool:
+    """True if its last dimension is not the nearest in memory, as with channels last."""
+    steps = [abs(step) for size, step in zip(view.shape, view.strides, strict=True) if size > 1]
+    return any(0 < step < steps[-1] for step in steps)

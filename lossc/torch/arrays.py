@@ -144,6 +144,9 @@ class Torch(Library):
     def convert(self, array: Any, dtype: str) -> Any:
         return array.to(getattr(torch, dtype))
 
+    def ends(self, array: Any) -> tuple[Any, Any]:
+        return array.amin(), array.amax()  # `min` first copies a permuted tensor
+
     def sum_to(self, array: Any, shape: tuple[int, ...]) -> Any:
         return array.sum_to_size(shape)
 
