@@ -89,8 +89,8 @@ class Algebra:
 
     def multiply_in_blocks(self, a: Any, b: Any, into: Any, scratch: int) -> Any:
         """`into` = a @ b, with float64 subtotals: like terms lose digits in one long float32 sum."""
-        is_narrow = self.library.dtype(into) == "float32" and self.library.view(into).device is None
-        if not (is_narrow and a.shape[-1] > 2 * _TERMS_A_BLOCK):
+        is_long = a.shape[-1] > 2 * _TERMS_A_BLOCK and self.library.dtype(into) == "float32"
+        if not is_long or self.library.view(into).device is not None:
             return self.multiply(a, b, into, False, scratch)
         shape = tuple(into.shape)
         if 2 * math.prod(shape) * ITEM_BYTES["float64"] > scratch and max(shape) > 16:

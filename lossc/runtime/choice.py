@@ -64,7 +64,7 @@ def _choose(
     if large and _leaves_it_to_loops(call, large, is_second_try):
         large = None
     budget = large and Budget(call, large, call.values)
-    if budget and _stores_too_much(call, sized, budget):
+    if budget and not budget.is_asked and _stores_too_much(call, sized, budget):
         large = budget = None
     if large and budget and not (budget.is_asked and budget.is_cramped):
         return large
@@ -97,8 +97,6 @@ def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> boo
 def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> bool:
     """A product that is stored for the sake of the next may be far larger than any input."""
     taken = [each for each in call.signature.sized_products if each.name in sized]
-    if budget.is_asked:
-        return False
     if any(each.follows_a_product for each in taken):
         return budget.fixed > budget.total
     return any(each.has_exponentials for each in taken) and _is_too_large(budget)

@@ -46,10 +46,9 @@ class Memory:
             return False
         if ROW.size not in self.order:
             return True
-        lasts = [n.subscripts[-1] for n in nodes if isinstance(n, Load) and row in n.free]
-        return any(row in last.free for last in lasts) or all(
-            inner.isdisjoint(n.free) for n in lasts
-        )
+        reads = (node for node in nodes if isinstance(node, Load) and row in node.free)
+        contiguous = {index for read in reads for index in read.subscripts[-1].free}
+        return row in contiguous or inner.isdisjoint(contiguous)
 
     def is_split(self, index: Index) -> bool:
         return any(_is_along(index.size, dim) for dim in self.split)
