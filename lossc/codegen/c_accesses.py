@@ -109,13 +109,14 @@ class AccessPrinter(TilePrinter):
             )
         if is_inside or access.is_gather:
             with self.braces("else" if is_inside else ""):
-                self._spill(access)
-                element = self.element(access)
-                is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
-                self.line(
-                    f"LC_BY_FOURS for (int l = 0; l < LC_TILE; ++l) {spare}[l] = {is_read} ? {element} : 0;"
-                )
+                self.read_each_lane(access, spare)
         self.tiles[var] = f"{get}({tile}, u)"
+
+    def read_each_lane(self, access: ir.Access, into: str) -> None:
+        self._spill(access)
+        is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
+        element = f"{is_read} ? {self.element(access)} : 0"
+        self.line(f"LC_BY_FOURS for (int l = 0; l < LC_TILE; ++l) {into}[l] = {element};")
 
     def element(self, access: ir.Access) -> str:
         """What the lane `l` reads alone."""

@@ -34,7 +34,10 @@ class PanelPrinter(CPrinter):
 
     def open_debts(self) -> None:
         for panel in self.payers:
-            self.line(f"char *{self.panels[panel]}_owed = NULL;")
+            name = self.panels[panel]
+            self.line(f"char *{name}_owed = NULL;")
+            self.line(f"lc_debt {name}_debt = {{0}};")
+            self.line(f"lc_real {name}_staged[LC_STAGED + LC_SIDE] LC_ALIGNED;")
 
     def pay_debts(self, loop: ir.Loop) -> None:
         for panel in (panel for panel, payer in self.payers.items() if payer is loop):
@@ -43,8 +46,14 @@ class PanelPrinter(CPrinter):
             to = f"{name}_owed + {column} * {self._along(panel)[0]} + {place} + u * LC_BYTES"
             tile = get_tile("float", f"{name}_memory + {column} * LC_PITCH(lc_real) + {place}")
             self.line(f"if ({name}_owed) LC_ALL(lc_stream({to}, {tile}));")
+            self.line(f"lc_pay(&{name}_debt, LC_COPIES);")
 
-    def settle_debts(self, unless: str = "0") -> None:
+    def settle_debts(self) -> None:
+        self._settle_columns(unless="0")
+        for name in (self.panels[panel] for panel in self.payers):
+            self.line(f"if ({name}_debt.left) lc_settle({name}_debt);")
+
+    def _settle_columns(self, unless: str) -> None:
         for panel in self.payers:
             name = self.panels[panel]
             array = f"{name}_owed, sizeof(lc_real), {self._along(panel)[0]}"
@@ -75,7 +84,8 @@ class PanelPrinter(CPrinter):
             self.line(f"char *const {name}_memory = {start};")
             start = f"{name}_memory + {self._bytes(panel)}"
         columns = " + ".join(map(self._columns, self.panels))
-        self.line(f"const int64_t panel_rows = lc_panel_rows({columns});")
+        lead = self._across(next(iter(self.panels)))
+        self.line(f"const int64_t panel_rows = lc_panel_rows({columns}, {lead});")
         for panel in self.results:
             self.line(f"const int {self.panels[panel]}_streams = {self._is_streamed(panel)};")
         return super().text() + "\n  lc_finish_streaming();" * bool(self.results)
@@ -92,7 +102,7 @@ class PanelPrinter(CPrinter):
         self.line(
             f"const int is_whole = {self.row.name}_end - {self.row.name}_first == panel_rows;"
         )
-        self.settle_debts(unless="is_whole")
+        self._settle_columns(unless="is_whole")
         super().steps(loop, head, pieced)
         for panel in self.results:
             self._close(panel)
@@ -106,14 +116,21 @@ class PanelPrinter(CPrinter):
             self._move(panel, "lc_fill", "")
 
     def _close(self, panel: Panel) -> None:
-        owed = f"{self.panels[panel]}_owed"
-        if panel in self.payers:
-            with self.braces(""):
-                self.line(f"const int64_t {self.row.name} = {self.row.name}_first;")
-                start = f"lc_if_aligned({self._row_start(panel)}, {self._along(panel)[0]})"
-                self.line(f"{owed} = is_whole && {self._has_far_columns(panel)} ? {start} : NULL;")
-        with self.provided(f"!{owed}" if panel in self.payers else ""):
-            self._move(panel, "lc_drain", f", {self.panels[panel]}_streams")
+        name, row = self.panels[panel], self.row.name
+        if panel not in self.payers:
+            self._move(panel, "lc_drain", f", {name}_streams")
+            return
+        start, along = self._row_start(panel), self._along(panel)[0]
+        block = (
+            f"{start}, {self._across(panel)}, {along}, {row}_end - {row}, {self._columns(panel)}"
+        )
+        defer = f"lc_defer_rows(&{name}_debt, {name}_staged, {name}, {block})"
+        with self.braces(""):
+            self.line(f"const int64_t {row} = {row}_first;")
+            is_owed = f"is_whole && {self._has_far_columns(panel)}"
+            self.line(f"{name}_owed = {is_owed} ? lc_if_aligned({start}, {along}) : NULL;")
+            with self.braces(f"if (!{name}_owed && !({name}_streams && {defer}))"):
+                self._move(panel, "lc_drain", f", {name}_streams")
 
     def _has_far_columns(self, panel: Panel) -> str:
         rows = self.block.extent(self.row.size)
@@ -184,6 +201,22 @@ class PanelPrinter(CPrinter):
             cell = f"{is_inside} ? {cell} : lc_no_column"
         self.tiles[var] = get_tile(var.kind, cell)
 
+    def read_each_lane(self, access: ir.Access, into: str) -> None:
+        """Labels pick among a few columns faster by comparing."""
+        panel = panel_of(access, self.kernel)
+        match [access.places[dim] for dim in panel.dims]:
+            case [ir.Place(counter=None, offset=ir.Var(is_varying=True) as label)] if (
+                panel in self.panels and access.buffer.kind == "float"
+            ):
+                name, row, columns = self.panels[panel], self.row.name, self._columns(panel)
+                tile = f"{name}.start + ({row} - {row}_first) * sizeof(lc_real), {name}.pitch"
+                pick = f"lc_pick_columns({into}, {tile}, {columns}, {label.name}, LC_COPIES);"
+                self.line(f"if ({columns} <= LC_FEW_TO_PICK) {pick}")
+                with self.braces("else"):
+                    super().read_each_lane(access, into)
+            case _:
+                super().read_each_lane(access, into)
+
     def element(self, access: ir.Access) -> str:
         """A gather within the row finds it in the panel."""
         cell = self._cell(access, "l")
@@ -229,5 +262,9 @@ class PanelPrinter(CPrinter):
             ahead = f"lc_tile_share({across}, {along}, {column}, LC_TILE)"
             is_result = panel in self.results
             ahead += "" if is_result else f" + panel_rows * {across}"
-            fetch = f"lc_prefetch({self.start(access)}, {ahead}, LC_TILE * {item_bytes(access.buffer)});"
+            size = item_bytes(access.buffer)
+            is_crowded = f"{across} == {size} && {self._columns(panel)} >= LC_FEW_COLUMNS"
+            fetch = (
+                f"lc_prefetch_tile({self.start(access)}, {ahead}, LC_TILE * {size}, {is_crowded});"
+            )
             self.line(f"if (!{self.panels[panel]}_streams) " * is_result + fetch)

@@ -1,0 +1,53 @@
+"""Kernels whose lanes are rows: labels that pick a column, and results that go out late."""
+
+import os
+
+import numpy as np
+import pytest
+
+import lossc
+from lossc.runtime.toolchain import instruction_sets
+
+PICKS = """
+op f(x: float[N, C], y: int[N]):
+    top[n] = max(x[n, c] for c if x[n, c] < inf)
+    return (x[n, y[n]] if 0 <= y[n] < C else 7) - top[n]
+"""
+SQUARES = """
+loss f(a: float[*N, C], b: float[*N, C]):
+    return sum(a[n, c] * b[n, c] for c) ** 2
+"""
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_label_picks_its_own_column_alone(dtype, instruction_set, monkeypatch):
+    monkeypatch.setenv("LOSSC_ISA", instruction_set)
+    f, random = lossc.compile(PICKS).f, np.random.default_rng(0)
+    for classes in (2, 4, 5, 8, 9, 16, 17, 32, 33):
+        x, y = random.normal(size=(333, classes)).astype(dtype), random.integers(classes, size=333)
+        x[::3, 0], x[1::3, 0] = np.nan, np.inf
+        picked = x[np.arange(333), y]
+        # The low 32 bits of some would name a column.
+        y[:5], picked[:5] = [-1, classes, 2**32 + 1, 1 - 2**32, -(2**63)], 7
+        wanted = picked - np.where(x < np.inf, x, -np.inf).max(1)
+        np.testing.assert_array_equal(f(x, y), wanted)
+        np.testing.assert_array_equal(f(np.asfortranarray(x), y), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_two_results_that_go_out_during_the_next_block(dtype, monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
+    f, random = lossc.compile(SQUARES).f, np.random.default_rng(0)
+    for rows, classes in [(64, 2), (200, 3), (257, 7), (1024, 10), (333, 64), (333, 65)]:
+        # Small whole numbers add exactly. The slice leaves pieces, some of which end mid-block.
+        a, b = random.integers(-3, 4, (2, 5, rows + 1, classes)).astype(dtype)[:, :, 1:]
+        memory = np.full(2 * (a.size + 32), np.nan, dtype)
+        out = tuple(
+            half[-half.ctypes.data % 64 // a.itemsize :][: a.size].reshape(a.shape)
+            for half in np.split(memory, 2)
+        )
+        f.value_and_grad(a, b, wrt=("a", "b"), reduction="sum", out=out)
+        twice = 2 * (a * b).sum(-1, keepdims=True)
+        np.testing.assert_array_equal(out, (twice * b, twice * a))
+        assert np.isnan(memory).sum() == 64
