@@ -253,18 +253,16 @@ class PanelPrinter(CPrinter):
         return list(walked.values())
 
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
-        """Fetches the next block's inputs, and this block's results."""
+        """Fetches this block's results and the next one's inputs, or far columns two blocks ahead."""
         super().prefetch(loop, pieced)
         for access in self._to_fetch(loop):
-            panel = panel_of(access, self.kernel)
+            panel, size = panel_of(access, self.kernel), item_bytes(access.buffer)
             across, along = self._across(panel), self._along(panel)[-1]
+            is_crowded = f"{across} == {size} && {self._columns(panel)} >= LC_FEW_COLUMNS"
             column = self._column(access, panel, "0")
             ahead = f"lc_tile_share({across}, {along}, {column}, LC_TILE)"
             is_result = panel in self.results
-            ahead += "" if is_result else f" + panel_rows * {across}"
-            size = item_bytes(access.buffer)
-            is_crowded = f"{across} == {size} && {self._columns(panel)} >= LC_FEW_COLUMNS"
-            fetch = (
-                f"lc_prefetch_tile({self.start(access)}, {ahead}, LC_TILE * {size}, {is_crowded});"
-            )
+            ahead += "" if is_result else f" + ({is_crowded} ? 2 : 1) * panel_rows * {across}"
+            tile = f"{self.start(access)}, {ahead}, LC_TILE * {size}"
+            fetch = f"lc_prefetch_tile({tile}, {is_crowded});"
             self.line(f"if (!{self.panels[panel]}_streams) " * is_result + fetch)
