@@ -15,11 +15,11 @@ RULES = {
     "Q": [
         "(w[n, {c}] * P)", "(P * w[n, {c}])", "(w[n, {c}] * P)", "w[n, {c}]", "(Q + Q)", "(Q / P)",
         "(m[n, {c}] * P)", "[sum Q]", "[sum Q]", "[mean Q]", "[some Q]", "[some Q]", "[some P]", "P",
-        "(Q * Q)",
+        "(Q * Q)", "(stop_gradient(Q))",
     ],
     "S": [
         "(u[{c}] * Q)", "(Q - Q)", "(-S)", "[sum S]", "[some S]", "(S / P)", "(S + X)", "Q",
-        "(exp(X) - 1)", "(sigmoid(X) - sigmoid(X))",
+        "(exp(X) - 1)", "(sigmoid(X) - sigmoid(X))", "(stop_gradient(S))",
     ],
     "E": ["log(P)", "log(Q)", "log(1 + Q)", "(S / P)", "(S / Q)", "log(Q / Q)", "(S * (1 / P))"],
 }  # fmt: skip

@@ -189,3 +189,26 @@ def test_a_maximum_that_is_subtracted_by_hand_changes_no_bit(result, top):
         strict=True,
     ):
         np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("result", "in_logs"),
+    [
+        ("log(sum(s[c] * exp(x[c]) for c))", lambda x, log: (x + log).logsumexp(0)),
+        ("sum(s[c] * x[c] for c) / sum(s[c] for c)", lambda x, log: log.softmax(0) @ x),
+        ("log(1 + sum(s[c] for c)) * x[1]", lambda x, log: log.logsumexp(0) * x[1]),
+    ],
+)
+def test_weights_without_a_gradient_may_leave_the_range(result, in_logs):
+    f = lossc.compile(f"""
+        op f(x: float[C], w: float[C]):
+            s[c] = stop_gradient(w[c] * (exp(x[c] - x[0]) ** 2 if x[c] > x[0] else 1))
+            return {result}
+    """).f
+    x = torch.tensor([-60.0, 1, 2, -70, 90], dtype=torch.float64, requires_grad=True)
+    w = torch.tensor([1.0, 3, 0.5, 2, 0])
+    wanted = in_logs(x, w.double().log() + 2 * (x - x[0]).relu().detach())
+    value, (by_x, by_w) = f.value_and_grad(x.detach().float(), w, wrt=("x", "w"))
+    np.testing.assert_allclose(value, wanted.item(), rtol=1e-6)
+    np.testing.assert_allclose(by_x, torch.autograd.grad(wanted, x)[0], 1e-5, 1e-6)
+    assert not by_w.any()
