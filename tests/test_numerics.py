@@ -397,6 +397,26 @@ def test_a_power_of_a_share_with_a_baseline(spelling, power, baseline):
         np.testing.assert_allclose(slope, torch.autograd.grad(wanted, leaf)[0], 2e-5, 2e-6)
 
 
+@pytest.mark.parametrize(
+    ("spelling", "power", "x", "y"),
+    [
+        ("(s / y) ** 8", 8, [0, 12], 1e-5),
+        ("(s / y) ** 4", 4, [0, 24], -1e-10),
+        ("(s / y) * (s / y) * (s / y)", 3, [-31, -32], 1e14),
+    ],
+)
+def test_a_power_of_a_share_that_another_factor_balances(spelling, power, x, y):
+    f = lossc.compile(f"""
+        op f(x: float[K], w: float[K], y: float[]):
+            s = (1 + sum(w[k] * exp(x[k]) for k)) / sum(exp(x[k]) for k)
+            return log({spelling})
+    """).f
+    share = (1 + math.exp(x[0])) / sum(map(math.exp, x))
+    value, by_y = f.value_and_grad(np.float32(x), np.float32([1, 0]), np.float32(y), wrt="y")
+    assert value == pytest.approx(power * math.log(share / abs(y)), abs=2e-5)
+    assert by_y == pytest.approx(-power / y, rel=1e-6, abs=0)
+
+
 def test_a_negative_share_has_a_logarithm_only_at_even_powers():
     f = lossc.compile("""
         op f(x: float[K], w: float[K]):

@@ -5,8 +5,6 @@ Dividing has turned that baseline into an exponential, which no longer bounds th
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from lossc.ir.build import apply, const
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.passes.weighted import DEEPEST, Splitter, Weighted, logarithm
@@ -14,7 +12,26 @@ from lossc.passes.weighted import DEEPEST, Splitter, Weighted, logarithm
 _DEEPEST_FACTOR = 3
 _SMALLEST = 1e-16  # a Hessian divides by its square
 _HIGHEST_POWER = 2  # a higher one of the smallest would underflow
-_EXPONENTS: dict[str, tuple[float, ...]] = {"mul": (1, 1), "div": (1, -1), "sqrt": (0.5,)}
+
+
+def _operands(node: Node) -> list[tuple[Node, float]]:
+    """Those of which it is a product, with their powers."""
+    match node:
+        case Apply(op="mul" | "div", args=(a, b)):
+            return [(a, 1), (b, 1 if node.op == "mul" else -1)]
+        case Apply(op="sqrt", args=(x,)):
+            return [(x, 0.5)]
+        case Apply(op="pow", args=(x, Const(value=power))):
+            return [(x, power)]
+    return []
+
+
+def _with_factors(node: Node, new: dict[Node, Node]) -> Node:
+    if node in new:
+        return new[node]
+    assert isinstance(node, Apply)
+    operands = [_with_factors(x, new) for x, _ in _operands(node)]
+    return apply(node.op, *operands, *node.args[len(operands) :])
 
 
 class Baselines:
@@ -29,41 +46,31 @@ class Baselines:
 
     def restored(self, node: Node) -> Node:
         """Among factors only: beside an addend, a zero weight's gradient needs the divided form."""
-        return self._replace(node, self._written.__getitem__)[0]
+        return _with_factors(node, {x: self._written.get(x, x) for x, _ in self._factors(node)})
 
     def log_of_a_high_power(self, node: Node) -> Node | None:
-        """Each share's logarithm by itself. Their signs stay with the other factors."""
-        rest, powers = self._replace(node, lambda share: apply("sign", self._split(share).weight))
-        if sum(abs(power) for _, power in powers) <= _HIGHEST_POWER:
+        """Each factor's logarithm by itself, since any of them alone may leave the range."""
+        factors = self._factors(node)
+        if sum(abs(power) for x, power in factors if x in self._written) <= _HIGHEST_POWER:
             return None
-        others = self.splitter.split(rest)
-        found = logarithm(others) if others else apply("log", rest)
-        for share, power in powers:
-            weight, log = self._split(share)
-            size = logarithm(Weighted(apply("abs", weight), log))
+        parts = {x: self._split(x) for x, _ in factors}
+        signs = {x: apply("sign", part.weight) for x, part in parts.items()}
+        found = apply("log", _with_factors(node, signs))
+        for x, power in factors:
+            size = logarithm(Weighted(apply("abs", parts[x].weight), parts[x].log))
             found = apply("add", found, apply("mul", power, size))
         return found
 
-    def _split(self, share: Node) -> Weighted:
-        return self.splitter.split(self._written[share]) or Weighted(share, const(0.0))
+    def _split(self, node: Node) -> Weighted:
+        return self.splitter.split(self._written.get(node, node)) or Weighted(node, const(0.0))
 
-    def _replace(
-        self, node: Node, by: Callable[[Node], Node], power: float = 1, depth: int = _DEEPEST_FACTOR
-    ) -> tuple[Node, list[tuple[Node, float]]]:
-        """With the shares among its factors, and their powers."""
-        if node in self._written:
-            return by(node), [(node, power)]
-        match node:
-            case Apply(op="mul" | "div" | "sqrt") if depth:
-                exponents = _EXPONENTS[node.op]
-            case Apply(op="pow", args=(_, Const(value=exponent))) if depth:
-                exponents = exponent, 0
-            case _:
-                return node, []
-        pairs = zip(node.args, exponents, strict=True)
-        found = [self._replace(arg, by, power * exponent, depth - 1) for arg, exponent in pairs]
-        powers = [each for _, some in found for each in some]
-        return apply(node.op, *(arg for arg, _ in found)) if powers else node, powers
+    def _factors(
+        self, node: Node, power: float = 1, depth: int = _DEEPEST_FACTOR
+    ) -> list[tuple[Node, float]]:
+        """With their powers. What holds no share stays in one piece."""
+        operands = _operands(node) if depth and node not in self._written else []
+        found = [each for x, p in operands for each in self._factors(x, power * p, depth - 1)]
+        return found if any(x in self._written for x, _ in found) else [(node, power)]
 
     def _has_baseline(self, node: Node) -> bool:
         sums: list[Apply] = []
