@@ -66,3 +66,12 @@ def test_channels_last_logits_are_read_as_they_lie(products):
     assert not products
     assert in_loops == pytest.approx(f(np.ascontiguousarray(x), y), 1e-6)
     assert products
+
+
+@pytest.mark.parametrize(("masks", "order"), [((100, 100), (0, 2, 3, 1)), ((20, 8), (0, 1, 3, 2))])
+def test_many_masks_or_turned_images_are_worth_a_product(masks, order, products):
+    f = lossc.compile(DICE.replace("P]", "*P]").format("sigmoid(x[b, q, i])")).f
+    x, y = (np.random.default_rng(0).random((2, count, 64, 128), "f") for count in masks)
+    found = f(x.transpose(order).copy().transpose(np.argsort(order)), y)
+    assert products
+    assert found == pytest.approx(f(x, y), 1e-6)

@@ -25,6 +25,7 @@ _FEWEST_TANGLED_TERMS = 32
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
+_WORK_A_TRANSPOSED_ELEMENT = 40
 
 
 def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
@@ -73,13 +74,15 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
         least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
     elif product.follows_a_product:
         shortest_side = _SHORTEST_FOLLOWING_SIDE
-    elif product.has_exponentials and _lies_across(call.views[call.lead]):
-        return False  # loops read it as it lies, and stages would transpose it twice
+    elif product.has_exponentials and _lies_across(call.views[call.lead], terms):
+        # Loops read it as it lies, and stages would transpose it twice.
+        least_work = max(least_work, _WORK_A_TRANSPOSED_ELEMENT * (rows + columns) * terms * batch)
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
     return is_thick and rows * columns * terms * batch >= least_work
 
 
-def _lies_across(view: View) -> bool:
-    """True if its last dimension is not the nearest in memory, as with channels last."""
-    steps = [abs(step) for size, step in zip(view.shape, view.strides, strict=True) if size > 1]
-    return any(0 < step < steps[-1] for step in steps)
+def _lies_across(view: View, terms: int) -> bool:
+    """True if its nearest dimension in memory comes before those of the terms, as with channels last."""
+    dims = [dim for dim, size in enumerate(view.shape) if size > 1 and view.strides[dim]]
+    nearest = min(dims, key=lambda dim: abs(view.strides[dim]), default=None)
+    return nearest is not None and nearest != dims[-1] and math.prod(view.shape[nearest:]) > terms
