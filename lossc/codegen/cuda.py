@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lossc.codegen.block import Block
+from lossc.codegen.cuda_batches import BatchPrinter
 from lossc.codegen.cuda_columns import ColumnPrinter
 from lossc.codegen.cuda_rows import ShortRowPrinter
 from lossc.codegen.cuda_scans import ScanPrinter
@@ -17,7 +18,7 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime.plan import RUNS_A_MERGE, Plan
 from lossc.schedule import loops as ir
 
-_PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter, ThreadPrinter)
+_PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter, BatchPrinter)
 
 
 def generate(schedule: ir.Schedule) -> tuple[str, Plan]:

@@ -182,19 +182,29 @@ class ThreadPrinter(KernelPrinter):
     def unrolling(self, loop: ir.Loop) -> str:
         return " 1" if self.is_tiny else " 4"
 
-    def tiles(self, loop: ir.Loop, low: str, high: str) -> str:
-        """The head of a loop over what the team takes at a time."""
+    def tile_range(self, loop: ir.Loop, low: str, high: str) -> tuple[str, str, str]:
+        """The start, the test and the step of a loop over what the team takes at a time."""
         step = f"(int64_t)({self.vector} * blockDim.x)"
         if not loop.reverse:
-            return f"for (int64_t tile = {low}; tile < {high}; tile += {step})"
+            return low, f"< {high}", step
         # Also without a scan: the end of the last pass is still in the cache.
-        last = f"{low} + lc_ifloordiv({high} - {low} - 1, {step}) * {step}"
-        return f"for (int64_t tile = {last}; tile >= {low}; tile -= {step})"
+        return f"{low} + lc_last_tile<{self.vector}>({high} - {low})", f">= {low}", f"-{step}"
+
+    def tiles(self, loop: ir.Loop, low: str, high: str) -> str:
+        start, test, step = self.tile_range(loop, low, high)
+        return f"for (int64_t tile = {start}; tile {test}; tile += {step})"
+
+    def lane(self, loop: ir.Loop, high: str) -> list[str]:
+        name = loop.counter.name
+        return [
+            f"const int64_t {name} = tile + threadIdx.x;",
+            f"const bool live = {name} < {high};",
+        ]
 
     def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
         with self.braces(self.tiles(loop, low, high)):
-            self.line(f"const int64_t {loop.counter.name} = tile + threadIdx.x;")
-            self.line(f"const bool live = {loop.counter.name} < {high};")
+            for line in self.lane(loop, high):
+                self.line(line)
             self.body(loop)
 
     def body(self, loop: ir.Loop) -> None:
