@@ -10,10 +10,12 @@ from collections.abc import Iterator, Sequence
 
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_threads import ThreadPrinter
+from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 
 _MOST_STEPS, _MOST_STEPS_IN_LANES = 8, 4
 _MOST_LOADS, _MOST_STATEMENTS = 16, 256  # in a batch, for the registers and for nvcc's time
+_STATEMENTS_A_FUNCTION = 16
 
 
 def _early_reads(loop: ir.Loop) -> list[ir.Read]:
@@ -39,7 +41,10 @@ class BatchPrinter(ThreadPrinter):
     def _count(self, loop: ir.Loop) -> int:
         reads = len(_early_reads(loop))
         most = _MOST_STEPS_IN_LANES if loop.counter.is_lanes else _MOST_STEPS
-        return reads and min(most, _MOST_LOADS // reads, _MOST_STATEMENTS // len(loop.body))
+        costly = sum(isinstance(s, ir.Let) and PRIMITIVES[s.op].is_costly for s in loop.body)
+        work = len(loop.body) + _STATEMENTS_A_FUNCTION * costly
+        words = 2 if self.block.schedule.real == "float64" else 1
+        return reads and min(most, _MOST_LOADS // reads, _MOST_STATEMENTS // work) // words
 
     def serial(self, loop: ir.Loop, low: str, high: str) -> None:
         if self._count(loop) < 2:
