@@ -1,4 +1,4 @@
-"""Loops in which a CUDA thread walks on alone: loads in batches, and a peak with its sums."""
+"""Loops in which a CUDA thread walks on alone: loads in batches, and a long scan's carries."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from backends import assert_close
 
 import lossc
 from lossc import losses
-from lossc.runtime import binding
+from lossc.runtime import binding, teams
 from lossc.runtime.variant import Layout
 
 RANDOM = np.random.default_rng(0)
@@ -25,3 +25,16 @@ def test_a_batch_of_classes_is_overwritten_by_its_gradient(cuda):
     logits = cuda.send(x.copy())
     found = losses.cross_entropy.value_and_grad(logits, cuda.send(y), axis=1, out=logits)
     assert_close(cuda.fetch(found), losses.cross_entropy.value_and_grad(x.astype(float), y, axis=1))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("tasks", [3, 37, 270])  # one thread; part of a warp; more than a warp
+def test_tasks_hand_on_the_carries_of_a_long_scan(tasks, reverse, cuda, monkeypatch):
+    monkeypatch.setattr(binding, "choose_layout", lambda _, name, *rest: Layout((name, 1), (1,)))
+    monkeypatch.setattr(teams, "_STEPS_A_THREAD", 1)
+    monkeypatch.setattr(teams, "_TASKS_A_PROCESSOR", tasks)
+    f, x = lossc.load("cumsum").cumsum, RANDOM.integers(-9, 9, (1, tasks * 2048 - 5))
+    way = slice(None, None, -1 if reverse else 1)
+    np.testing.assert_array_equal(cuda(f, x, reverse=reverse), x[:, way].cumsum(1)[:, way])
+    (call,) = f._calls.values()
+    assert max(call.bound.launch.launches.slots) == tasks
