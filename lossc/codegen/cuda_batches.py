@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_threads import ThreadPrinter
+from lossc.codegen.printer import scans_of
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
 
@@ -49,7 +50,7 @@ class BatchPrinter(ThreadPrinter):
     def serial(self, loop: ir.Loop, low: str, high: str) -> None:
         if self._count(loop) < 2:
             super().serial(loop, low, high)
-        elif loop.reverse and any(isinstance(s, ir.ScanStep) for s in loop.body):
+        elif loop.reverse and scans_of(loop):
             self._batches(loop, loop.counter.name, f"{high} - 1", f">= {low}", "-1")
         else:
             self._batches(loop, loop.counter.name, low, f"< {high}", "1")
