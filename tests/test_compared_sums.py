@@ -24,6 +24,8 @@ BODIES = {
     "nearest both ways": "return sum(min(d[n, m] for m) for n) + sum(min(d[n, m] for n) for m)",
     "rank": "return sum(1 for j if s[j] > s[n]) * x[n, 0] * y[0, 0]",
     "rank of the label": "return sum(1 for m if d[n, m] < d[n, t[n]]) * x[n, 0] * y[0, 0]",
+    "rank by differences": "return sum(1 for j if s[j] - s[n] > 0) * x[n, 0] * y[0, 0]",
+    "signs": "return sum(sign(d[n, m] - d[n, t[n]]) for m) * x[n, 0] * y[0, 0]",
     "a fixed row": "return sum(1 for j if s[j] >= s[3]) * x[n, 0] * y[0, 0]",
     "argmax": "return x[argmax(s[n] for n), 0] * y[0, 0]",
     "pairs": """e[n] = mean(tanh(s[n] - 2 * s[j]) for j)

@@ -1,11 +1,24 @@
-"""Finds the float sums that are compared with sums, where a last bit can decide."""
+"""Finds the comparisons that a last bit can decide: of a sum or a formula with itself."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from lossc.ir.nodes import WEIGHTED_SCANS, Apply, Node, Product, Reduce, Scan, postorder
+from lossc.ir.nodes import (
+    WEIGHTED_SCANS,
+    Apply,
+    Const,
+    Input,
+    Load,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    postorder,
+)
 from lossc.ir.program import Program
+
+_TESTS = ("eq", "ne", "lt", "le")
 
 
 def is_sum(node: Node) -> bool:
@@ -17,13 +30,60 @@ def exact_tests(program: Program) -> Iterator[Node]:
     """Comparisons with a sum on each side. A peak only keeps exponents in range, and is left out."""
     has_sum: dict[Node, bool] = {}
     for node in postorder(program.roots):
-        sides = [has_sum[child] for child in node.children]
-        has_sum[node] = is_sum(node) or isinstance(node, Product) or any(sides)
-        is_test = isinstance(node, Apply) and node.op in ("eq", "ne", "lt", "le") and all(sides)
-        if is_test and not any(getattr(side, "op", "") == "peak" for side in node.children):
-            yield node
+        has_sum[node] = (
+            is_sum(node) or isinstance(node, Product) or any(has_sum[x] for x in node.children)
+        )
+        sides = (test := _comparison(node)) and test.children
+        if test and sides and all(has_sum[x] and getattr(x, "op", "") != "peak" for x in sides):
+            yield test
 
 
 def compared_sums(program: Program) -> list[Node]:
     """A pass must leave their spellings alone, by which the schedule knows two for the same sum."""
     return list(filter(is_sum, postorder(exact_tests(program))))
+
+
+def sides_that_must_agree(program: Program) -> list[Node]:
+    """Those of comparisons that may meet one formula at two subscripts, as `p[k] > p[label]` does.
+
+    If there is one, the others come too: they may share a side with it.
+    """
+    tests = filter(None, map(_comparison, postorder(program.roots)))
+    related = [
+        test for test in tests if test.children[0].kind == "float" and _shares_an_input(test)
+    ]
+    reads = map(_float_reads, related)
+    is_moved = any(len(some) > len({read.tensor for read in some}) for some in reads)
+    return [side for test in related for side in test.children] if is_moved else []
+
+
+def _comparison(node: Node) -> Node | None:
+    """The node whose two children this one compares: itself, or the difference in `a - b > 0`."""
+    match node:
+        case Apply(op="sign", args=(x,)):
+            return _difference(x)
+        case Apply(args=(Const(value=0), x) | (x, Const(value=0))) if node.op in _TESTS:
+            return _difference(x)
+        case (
+            Apply(args=(Const(value=1), Apply(op="div") as x))
+            | Apply(args=(Apply(op="div") as x, Const(value=1)))
+        ) if node.op in _TESTS:
+            return x if _shares_an_input(x) else None
+    return node if isinstance(node, Apply) and node.op in _TESTS else None
+
+
+def _difference(node: Node) -> Node | None:
+    while isinstance(node, Apply) and node.op in ("abs", "neg"):
+        (node,) = node.args
+    is_difference = isinstance(node, Apply) and (node.op, node.kind) == ("sub", "float")
+    return node if is_difference and _shares_an_input(node) else None
+
+
+def _shares_an_input(pair: Node) -> bool:
+    left, right = ({read.tensor for read in _float_reads(side)} for side in pair.children)
+    return not left.isdisjoint(right)
+
+
+def _float_reads(root: Node) -> set[Load]:
+    reads = (node for node in postorder([root]) if isinstance(node, Load))
+    return {read for read in reads if read.kind == "float" and isinstance(read.tensor, Input)}

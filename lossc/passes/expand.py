@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 
 from lossc.ir.build import apply, const, equals, identity, mask, select
+from lossc.ir.comparisons import sides_that_must_agree
 from lossc.ir.indexing import load, scan
 from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.peaks import peak_and_sums
@@ -22,7 +23,11 @@ Weighted = tuple[Node, Node]  # (log(w), x), for w * exp(x)
 
 
 def expand(program: Program) -> Program:
-    return program.rewrite(_Expander().visit)
+    expander = _Expander()
+    expander.is_compared = True
+    compared = rewrite(sides_that_must_agree(program), expander.visit)
+    expander.is_compared = False
+    return program.replaced_outermost(rewrite(program.roots, expander.visit, compared))
 
 
 class _Expander:
@@ -36,6 +41,8 @@ class _Expander:
         # The logarithm of a weighted sum or of a histogram is peak + log; this holds (peak, log).
         self.shifted: dict[Node, tuple[Node, Node]] = {}
         self.finished: set[Node] = set()
+        # Such a formula must round alike at all subscripts, so no shortcut may look at those.
+        self.is_compared = False
 
     def visit(self, node: Node) -> Node:
         expanded = self._expand(node)
@@ -63,7 +70,7 @@ class _Expander:
             (expanded,) = run_rule(rule, node.args)
             expanded = self._expand_again(expanded)
             if node.op == "logaddexp" and isinstance(expanded, Apply) and expanded.op == "add":
-                self.mixtures[expanded] = [*map(_weighted, node.args)], expanded.args[1]
+                self.mixtures[expanded] = [*map(self._weighted, node.args)], expanded.args[1]
             return expanded
         match node.op, node.args:
             case "select", (kept, inner, empty) if inner in self.log_sums and empty is _EMPTY:
@@ -80,7 +87,7 @@ class _Expander:
             case "sub", (a, b) if b in self.shifted:
                 peak, log = self.shifted[b]
                 return apply("sub", self._expand(apply("sub", a, peak)), log)
-            case "add", _ if (weighted := _weighted(node))[1] in self.mixtures:
+            case "add", _ if (weighted := self._weighted(node))[1] in self.mixtures:
                 terms, excess = self.mixtures[weighted[1]]
                 self.mixtures[node] = [(apply("add", weighted[0], w), x) for w, x in terms], excess
             case "sub", (a, b) if above := self._above(b, a):
@@ -101,7 +108,7 @@ class _Expander:
                 return regrouped
             case "neg", (Apply(op="mul") as product,):  # its sign was moved out as it was built
                 return apply("neg", self._expand(product))
-            case "exp", (x,):
+            case "exp", (x,) if not self.is_compared:
                 return _exp(x)
             case "pow", (base, Const(value=power)):
                 return _constant_power(base, power) or node
@@ -120,7 +127,7 @@ class _Expander:
 
     def _gap(self, a: Node, b: Node, minus: str = "gap") -> Node:
         """Weights and normalisers come last: added first, they round a whole row the same way."""
-        (log_a, x), (log_b, y) = _weighted(a), _weighted(b)
+        (log_a, x), (log_b, y) = self._weighted(a), self._weighted(b)
         gap, offset = apply(minus, x, y), apply("gap", log_b, log_a)
         if x in self.log_shares and y in self.log_shares:
             below, rests = zip(self.log_shares[x], self.log_shares[y], strict=True)
@@ -133,7 +140,7 @@ class _Expander:
         if mixture not in self.mixtures:
             return None
         terms, excess = self.mixtures[mixture]
-        log_weight, x = _weighted(term)
+        log_weight, x = self._weighted(term)
         for way, ordered in (("sub", terms), ("add", terms[::-1])):
             if ordered[0][1] is x:
                 other = apply(way, ordered[1][0], self._gap(terms[0][1], terms[1][1], "sub"))
@@ -153,20 +160,20 @@ class _Expander:
             return apply("add", apply("sub", own_peak, peak), logs)
         gap = const(0.0) if a is peak else apply("sub", a, peak)
         result = apply("sub", gap, apply("log1p", rest))
-        if a is peak or _is_below_peak(gap):
+        if not self.is_compared and (a is peak or _is_below_peak(gap)):
             self.log_shares[result] = gap, rest
         return result
 
-
-def _weighted(node: Node) -> Weighted:
-    """Splits off a logarithm that many elements share. Being small, it is safe to move."""
-    if isinstance(node, Apply) and node.op == "add":
-        for shared, own in (node.args, node.args[::-1]):
-            is_log = isinstance(shared, Apply) and shared.op in ("log", "log1p")
-            is_small = isinstance(shared, Const) and abs(shared.value) < _LARGEST_LOG_WEIGHT
-            if (is_log or is_small) and shared.free < own.free:
-                return shared, own
-    return const(0.0), node
+    def _weighted(self, node: Node) -> Weighted:
+        """Splits off a logarithm that many elements share. Being small, it is safe to move."""
+        if isinstance(node, Apply) and node.op == "add":
+            for shared, own in (node.args, node.args[::-1]):
+                is_log = isinstance(shared, Apply) and shared.op in ("log", "log1p")
+                is_small = isinstance(shared, Const) and abs(shared.value) < _LARGEST_LOG_WEIGHT
+                is_shared = not shared.free if self.is_compared else shared.free < own.free
+                if (is_log or is_small) and is_shared:
+                    return shared, own
+        return const(0.0), node
 
 
 def _is_peak(node: Node) -> bool:

@@ -5,7 +5,7 @@ The sum cannot underflow, so it needs no logaddexp. What it rounds off near 1 is
 
 from __future__ import annotations
 
-from lossc.ir.build import TRUE, all_of, apply, const, in_range, mask
+from lossc.ir.build import TRUE, apply, const, mask
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.passes.logarithms import Logarithms
@@ -37,7 +37,6 @@ def _rest(chance: Node) -> tuple[Node, Node] | None:
         return None
     own, whole = parts
     # Only a term of the sum is sure to stay below 1.
-    place = place_of_term(whole.over, whole.body, own)
-    if not place or all_of(in_range(at, index.size) for index, at in place.items()) is not TRUE:
+    if not place_of_term(whole.over, whole.body, own):
         return None
     return apply("lt", const(LEADS), *chance.children), beside_the_peak(whole)

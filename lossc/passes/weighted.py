@@ -89,7 +89,7 @@ class Splitter:
                 [split(x), self.split(whole, depth)], node.args
             ):
                 a, b = parts
-                if b.weight is whole and x in postorder([whole]):
+                if b.weight is whole and x in postorder([whole], lambda n: isinstance(n, Apply)):
                     return None  # a share of a mixture, in which the roundings cancel
                 return Weighted(apply("div", a.weight, b.weight), subtract(a.log, b.log))
             case "select", (kept, *branches) if parts := _filled(map(split, branches), branches):
