@@ -34,6 +34,10 @@ LINEAR = {
     "float group": "log(1 + sum(exp(x[b, j]) for j if t[b, i] == t[b, j]))",
     "shared key": "sum(x[b, j] for j if u[j] <= u[i])",
     "folded key": "sum(x[b, j] for j if max(x[c, j] for c) < max(x[c, i] for c))",
+    "of each class": "sum(sum(x[b, j] for j if g[b, j] == c and t[b, j] > t[b, i]) ** 2"
+    " for c in range(3))",
+    "nucleus": "x[b, i] * sum(exp(x[b, k]) / sum(exp(x[b, j]) for j) - 0.1 for k"
+    " if sum(u[j] for j if t[b, j] > t[b, k]) < 0.5)",
     "pairs": "sum(x[b, j] * x[b, k] for j, k if t[b, j] < t[b, k] and m[b, j] and not m[b, k])",
 }
 QUADRATIC = {
@@ -85,7 +89,8 @@ def test_no_two_elements_are_compared(name):
     program = compiler.assemble(f.provider.spec, f.signature, variant).program
     folds = [node for node in postorder(program.roots) if hasattr(node, "over")]
     assert not any(map(is_quadratic, folds))
-    assert not any(len(fold.over) > 2 for fold in folds)
+    sizes = ([index.size for index in fold.over] for fold in folds)
+    assert all(len(some) == len(set(some)) for some in sizes)
 
 
 def test_the_gradient_of_a_zero_in_a_softmax_average():

@@ -117,6 +117,15 @@ def _substitute_fold(node: Reduce | Scan, mapping: dict[Index, Node]) -> Node:
     return substitute(tabulate(node), mapping)
 
 
+def reader_of(key: Node, other: Node, index: Index) -> Index | None:
+    """The index at which `other` is the same key of the data."""
+    if index in key.free and any(isinstance(node, Load) for node in postorder([key])):
+        for reader in other.free - key.free:
+            if reader.size is index.size and substitute(key, {index: reader}) is other:
+                return reader
+    return None
+
+
 def has_product(node: Node) -> bool:
     return any(isinstance(part, Product) for part in postorder([node]))
 
@@ -181,7 +190,10 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
     fold = _Filtered(op, over, conditions, value)
     found = fold.as_single_read() or fold.as_shifted_back() or fold.as_window() or fold.as_scaled()
     if not found and not _has_placeholder(body.free):
-        found = fold.as_histogram() or fold.as_scan()
+        found = fold.as_histogram()
+        if found and (running := fold.as_scan(along_itself=True)):
+            return tabulate(running)  # a histogram would still visit each pair along the scan
+        found = found or fold.as_scan()
     if found:
         return found
     canonical = fresh_indices((index.size for index in over), body.free.difference(over))
@@ -287,7 +299,7 @@ class _Filtered:
             if not (index in keys or test in used or is_tangled or self._is_read_densely(index)):
                 keys[index] = place
                 used.append(test)
-        if not keys:
+        if not keys or self._is_ordered():
             return None
         body = substitute(self._without(*used), keys)
         dims, cell = [index.size for index in free], [keys.get(index, index) for index in free]
@@ -298,6 +310,17 @@ class _Filtered:
         weight = apply("exp", apply("gap", body, load(peaks, cell)))
         weights = table("sum", dims, over, cell, weight)
         return apply("add", load(peaks, free), apply("log", load(weights, free)))
+
+    def _is_ordered(self) -> bool:
+        """True if it compares each two keys and nothing else. A sort then saves more than cells do."""
+        tests = postorder(self.conditions, lambda node: node.kind == "bool")
+        return any(
+            reader not in self.value.free
+            for test in tests
+            if isinstance(test, Apply) and test.op in ("lt", "le")
+            for sides, index in itertools.product(itertools.permutations(test.args), self.over)
+            if (reader := reader_of(sides[0], sides[1], index))
+        )
 
     def _in_integers(self, test: Node) -> list[Node]:
         """A float that equals a free index, as `floor(x)` may, is a whole number."""
@@ -315,13 +338,15 @@ class _Filtered:
             for node in postorder([self.value], lambda node: index in node.free)
         )
 
-    def as_scan(self) -> Node | None:
+    def as_scan(self, along_itself: bool = False) -> Node | None:
         """A bound index that is compared with an index that nothing else depends on."""
         for test, index in itertools.product(self._tests("lt", "le"), self.over):
             left, right = test.args
             solved = isolate(difference(right, left, -1 if test.op == "lt" else 0), index)
             rest = self._without(test)
-            if solved and solved[1].free.isdisjoint(self.over) and solved[1].free - rest.free:
+            if not (solved and solved[1].free.isdisjoint(self.over)):
+                continue
+            if any(i.size is index.size or not along_itself for i in solved[1].free - rest.free):
                 line = reduce(self.op, (i for i in self.over if i is not index), rest)
                 return self._scan_until(index, line, solved[1], reverse=solved[0] > 0)
         return None

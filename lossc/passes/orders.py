@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from lossc.ir.build import FALSE, all_of, apply, conjuncts, const, identity, select, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import fresh_indices, load, reduce, substitute, table
-from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, in_order, postorder
+from lossc.ir.indexing import fresh_indices, load, reader_of, reduce, substitute, table
+from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.ir.special import INT_MAX, INT_MIN
@@ -55,7 +55,7 @@ def _weighted_numerators(program: Program) -> Iterator[Node]:
         if isinstance(fold, Reduce) and (fold.op, fold.kind) == ("sum", "float"):
             term = unmask(fold.body, const(0.0))[1]
             ops = [n.op for n in postorder([term], is_open) if isinstance(n, Apply)]
-            if "exp" in ops[:-1]:
+            if "exp" in ops[:-1] and any(compared_dims([fold])):
                 yield fold
 
 
@@ -93,7 +93,7 @@ def _orders(test: Node, index: Index) -> Iterator[_Order]:
     match test:
         case Apply(op="lt" | "le" | "eq", args=(a, b)):
             for key, other in ((a, b), (b, a)):
-                if reader := _reader(key, other, index):
+                if reader := reader_of(key, other, index):
                     relation = "ge" if test.op == "le" else test.op
                     is_flipped = test.op != "eq" and (key is a) == (test.op == "le")
                     yield _Order(key, reader, relation, is_flipped)
@@ -102,15 +102,6 @@ def _orders(test: Node, index: Index) -> Iterator[_Order]:
                 for order in _orders(strict, index):
                     if order.relation == "lt" and (places := _tie_break(tie, order, index)):
                         yield _Order(order.key, order.reader, places, order.is_flipped, True)
-
-
-def _reader(key: Node, other: Node, index: Index) -> Index | None:
-    """The index at which `other` is the same key."""
-    if index in key.free and any(isinstance(node, Load) for node in postorder([key])):
-        for reader in other.free - key.free:
-            if reader.size is index.size and substitute(key, {index: reader}) is other:
-                return reader
-    return None
 
 
 def _tie_break(tie: Node, order: _Order, index: Index) -> str | None:
