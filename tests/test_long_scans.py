@@ -52,3 +52,29 @@ def test_a_row_that_is_left_out_still_shows_the_running_value(backend, monkeypat
     """).f
     x, m = np.random.default_rng(0).random((300, 40)), np.arange(300) % 3 == 0
     np.testing.assert_allclose(backend(f, x, m), np.cumsum(x.sum(1) * m), 1e-11)
+
+
+@pytest.mark.parametrize("lanes", [0, 1])
+@pytest.mark.in_turns
+def test_running_counts_and_extremes_of_integers(lanes, backend, monkeypatch):
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("y", lanes)))
+    f = lossc.compile("""
+        op f(y: int[T, K]):
+            before[t in T, k] = sum(y[s, k] for s if s < t)
+            return before[t, k] + max(y[s, k] for s if s >= t) * min(y[s, k] for s if s <= t)
+    """).f
+    y = np.random.default_rng(0).integers(-(2**30), 2**30, (37, 70))
+    wanted = y.cumsum(0) - y + np.maximum.accumulate(y[::-1])[::-1] * np.minimum.accumulate(y)
+    np.testing.assert_array_equal(backend(f, y), wanted)
+
+
+def test_a_running_sum_for_each_class_visits_no_pairs():
+    f = lossc.compile("""
+        op f(x: float[T], y: int[T]):
+            s[t in T, c in range(3)] = sum(x[k] for k if k <= t and y[k] == c)
+            return s[t, c]
+    """).f
+    y = np.arange(3 * 10**6) % 3
+    value, gradient = f.value_and_grad(np.ones(len(y)), y)
+    np.testing.assert_array_equal(value, (y[:, None] == np.arange(3)).cumsum(0))
+    np.testing.assert_array_equal(gradient, np.arange(len(y), 0, -1))

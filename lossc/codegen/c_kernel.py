@@ -34,8 +34,8 @@ def _is_float_sum(fold: ir.Fold) -> bool:
 
 
 def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
-    """True for a scan of floats that each lane runs along a row of its own."""
-    return scan.var.kind == "float" and scan.var.is_varying and not counter.is_lanes
+    """True for a scan that each lane runs along a row of its own."""
+    return scan.var.is_varying and not counter.is_lanes
 
 
 class CPrinter(StripPrinter):
@@ -264,26 +264,30 @@ class CPrinter(StripPrinter):
             self.assign(var, f"lc_vlane({total}, 0)" if self.type_of(var) == "int64_t" else total)
 
     def _start_scan(self, scan: ir.ScanStep, counter: ir.Counter) -> None:
-        name, is_many = f"{scan.var.name}_state", scan.var.is_varying and not counter.is_lanes
-        if _is_apart(scan, counter):
+        name = f"{scan.var.name}_state"
+        if not _is_apart(scan, counter):
+            self.line(f"lc_state {name}[1] = {{{{{{0}}}}}};")
+            if scan.carry:
+                self.line(f"if (sweep) {name}[0] = *(lc_state *)({self.start(scan.carry)});")
+        elif scan.var.kind == "int":
+            self.declare("lc_ivec", name, True, f"lc_vsplat({neutral(scan.op, 'int')})")
+        else:
             level = neutral(scan.op if scan.op in ("min", "max") else "peak", "float")
             self.declare("lc_states", name, True, f"((lc_states){{.level = lc_splat({level})}})")
-            return
-        self.line(f"lc_state {name}[{'LC_TILE' if is_many else 1}] = {{{{{{0}}}}}};")
-        if scan.carry:
-            self.line(f"if (sweep) {name}[0] = *(lc_state *)({self.start(scan.carry)});")
 
     def _scan(self, scan: ir.ScanStep) -> None:
         loop, var = self.loops[-1], scan.var
         is_along = loop.counter.is_lanes
-        state = f"{var.name}_state" + " + u * LC_LANES" * (var.is_varying and not is_along)
         level = self.name(scan.args[1]) if len(scan.args) > 1 else "lc_splat(0)"
         if _is_apart(scan, loop.counter):
             operands = f"&{var.name}_state[u], {self.vector(scan.args[0])}, {level}"
-            self.assign(var, f"lc_scan_apart_{scan.op}({operands}, {int(scan.exclusive)})")
+            self.assign(
+                var, f"lc_scan_apart_{scan.op}_{var.kind}({operands}, {int(scan.exclusive)})"
+            )
             return
         way = f"{int(is_along)}, {int(loop.reverse)}, {int(scan.exclusive)}"
-        operands = f"{state}, {self.vector(scan.args[0])}, {level}, {'LC_LIVE' if var.is_varying else 1}, {way}"
+        live = "LC_LIVE" if var.is_varying else 1
+        operands = f"{var.name}_state, {self.vector(scan.args[0])}, {level}, {live}, {way}"
         result = f"lc_scan_{scan.op}_{var.kind}({operands})"
         if is_along and loop.reverse:
             self.line(
