@@ -23,6 +23,7 @@ from lossc.passes.hessian import hessian_diagonal
 from lossc.passes.labels import pin_to_labels
 from lossc.passes.modules import Entry
 from lossc.passes.orders import find_orders
+from lossc.passes.overlaps import with_shared_overlaps
 from lossc.passes.parameters import Knowns
 from lossc.passes.picks import with_picked_operands
 from lossc.passes.poison import poison
@@ -63,6 +64,7 @@ class Assembly:
         pullbacks = () if variant.reads_early else self.request.pullbacks
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None
+        may_store = not (variant.may_be_staged or self.request.has_hessian)
         self.rewrites: list[Rewrite] = []
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
@@ -86,6 +88,7 @@ class Assembly:
             "refined": lambda program: with_exact_remainders(
                 program, variant.real, self.rewrites.append
             ),
+            "overlapped": with_shared_overlaps if may_store else lambda program: program,
             "aligned": lambda program: align_with_gradients(program, aligned),
             "differentiated": self._differentiate,
         }

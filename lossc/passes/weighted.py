@@ -125,7 +125,7 @@ class Splitter:
             return term and (all_of(conditions), term)
 
         def scale(peak: Node) -> Node:
-            return _finite(apply("max", peak, 0.0) if floored else peak)
+            return finite(apply("max", peak, 0.0) if floored else peak)
 
         match node:
             case Reduce(op="sum") if found := term_of(node.body):
@@ -190,7 +190,7 @@ def logarithm(part: Weighted) -> Node:
     return apply("add", mask(part.counts, part.log), log_weight)
 
 
-def _finite(peak: Node) -> Node:
+def finite(peak: Node) -> Node:
     return select(apply("isinf", peak), _ZERO, peak)
 
 
@@ -251,7 +251,7 @@ def _lowest(node: Scan, kept: Node, term: Weighted) -> Node:
     """The level until a term counts. At -inf, the gradients of zero weights would be lost."""
     is_finite = apply("and", kept, apply("lt", apply("abs", term.log), math.inf))
     negated = _candidate(is_finite, Weighted(term.weight, apply("neg", term.log)))
-    return apply("neg", _finite(reduce("peak", [node.index], negated)))
+    return apply("neg", finite(reduce("peak", [node.index], negated)))
 
 
 def _running_sum(node: Scan, kept: Node, term: Weighted, lowest: Node) -> Weighted:
