@@ -37,7 +37,7 @@ class TilePrinter(KernelPrinter):
         super().__init__(kernel, block)
         statements = list(ir.walk(kernel.body))
         givens = {s.var: s.source for s in statements if isinstance(s, ir.Given)}
-        self.zeros = {var for var, x in givens.items() if isinstance(x, Const) and x.value == 0}
+        self.constants = {var: x.value for var, x in givens.items() if isinstance(x, Const)}
         self.lane_numbers = {
             var: x.name for var, x in givens.items() if isinstance(x, ir.Counter) and x.is_lanes
         }
@@ -114,9 +114,9 @@ class TilePrinter(KernelPrinter):
             return f"{names[0]} {symbol} {names[1]}"
         if op in ("neg", "not"):
             return ("-" if op == "neg" else "~") + names[0]
-        if op == "select" and let.args[2] in self.zeros:
+        if op == "select" and self.constants.get(let.args[2]) == 0:
             return f"lc_keep({names[0]}, {names[1]})"
-        if op == "select" and let.args[1] in self.zeros:
+        if op == "select" and self.constants.get(let.args[1]) == 0:
             return f"lc_drop({names[0]}, {names[2]})"
         if PRIMITIVES[op].libm and not var.is_varying:
             return f"lc_{op}_of_one({', '.join(names)})"
@@ -137,6 +137,10 @@ class TilePrinter(KernelPrinter):
             return f"LC_TEST({f' {COMPARISONS[op]} '.join(sides)})"
         if op == "float" and counters:
             return f"lc_float_count({counters[0]}, u)"
+        if var.is_varying and op in ("floordiv", "mod"):
+            divisor = int(self.constants.get(let.args[1], 0))
+            if divisor > 0 and divisor.bit_count() == 1:
+                return f"lc_v{op}_by_bits({names[0]}, {divisor.bit_length() - 1})"
         if var.is_varying:
             return f"lc_v{op}({', '.join(map(self.vector, let.args))})"
         if op == "select":
