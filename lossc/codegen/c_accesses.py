@@ -74,6 +74,14 @@ class AccessPrinter(TilePrinter):
     def _is_inside(self, access: ir.Access, lane: str) -> str:
         return " && ".join(self.in_range(access, lambda place: self.subscript(place, lane)))
 
+    def reach(self, access: ir.Access) -> str:
+        """For a run that may be out of range, where it starts and how many elements there are."""
+        dim, lanes = next((i, place) for i, place in enumerate(access.places) if place.is_lanes)
+        others = tuple(ir.Place(None) if place is lanes else place for place in access.places)
+        is_inside = self._is_inside(ir.Access(access.buffer, others), "0") or "1"
+        size = self.block.extent(access.buffer.dims[dim])
+        return f"{self.subscript(lanes, '0')}, {is_inside} ? {size} : 0"
+
     def _spill(self, access: ir.Access, *more: ir.Var) -> None:
         """Copies tiles to plain arrays, for a loop over single lanes."""
         needed = [*(place.offset for place in access.places), *more]
@@ -107,7 +115,11 @@ class AccessPrinter(TilePrinter):
             self.line(
                 f"if ({is_inside} && {self._is_inside(access, '(LC_TILE - 1)')}) {tile} = {whole};"
             )
-        if is_inside or access.is_gather:
+        if is_inside and access.is_a_run:
+            within = f"{self.reach(access)}, {self.start(access)}, {self.lane_stride(access)}"
+            lanes = f"lc_imin(live, LC_TILE), {spare}, LC_TILE"
+            self.line(f"else {tile} = lc_source_within_{storage}({within}, {lanes});")
+        elif is_inside or access.is_gather:
             with self.braces("else" if is_inside else ""):
                 self.read_each_lane(access, spare)
         self.tiles[var] = f"{get}({tile}, u)"

@@ -9,7 +9,7 @@ import re
 from collections.abc import Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
-from lossc.codegen.c_strips import StripPrinter
+from lossc.codegen.c_halos import HaloPrinter
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, get_tile, put_tile
 from lossc.codegen.printer import (
     folds_of,
@@ -38,7 +38,7 @@ def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
     return scan.var.is_varying and not counter.is_lanes
 
 
-class CPrinter(StripPrinter):
+class CPrinter(HaloPrinter):
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
@@ -98,6 +98,7 @@ class CPrinter(StripPrinter):
                 self.line(f"const int64_t {self.origin(buffer, dim, counter)} = {origin};")
             for total in sums:
                 self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
+            self.open_halos(loop)
             with self.in_runs(loop), self.in_strips(loop):
                 self.steps(loop, steps, pieced)
             for total in sums:
@@ -114,7 +115,8 @@ class CPrinter(StripPrinter):
     def block_length(self, loop: ir.Loop) -> str:
         if loop.counter.is_lanes:
             return "LC_STRIP"
-        return "LC_BLOCK" if any(map(_is_float_sum, folds_of(loop))) else "LC_LONGEST_BLOCK"
+        is_short = any(map(_is_float_sum, folds_of(loop))) or self.sliding_reads(loop)
+        return "LC_BLOCK" if is_short else "LC_LONGEST_BLOCK"
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         name = loop.counter.name
@@ -150,6 +152,8 @@ class CPrinter(StripPrinter):
             self.tiles.pop(read.var, None)  # where an earlier phase found it is out of scope
             if read in self.strips:
                 self.get_from_strip(read)
+            elif read in self.halos:
+                self.get_from_halo(read)
             elif read.access.is_direct and read.access.is_varying:
                 self.read(read.var, read.access)
 

@@ -138,7 +138,8 @@ class StripPrinter(BandPrinter):
             operands += f", {strip}_spare, {whole}"
             self.line(f"{lane} {strip}_spare[LC_STRIP] LC_ALIGNED;")
             if isinstance(move, ir.Read):
-                bounds = self._bounds(move.access)
+                is_checked = any(place.is_checked for place in move.access.places)
+                bounds = f"{self.reach(move.access)}, " if is_checked else ""
                 source = f"lc_source{'_within' * bool(bounds)}_{storage}({bounds}{operands})"
                 self.line(f"const {lane} *const {strip} = {source};")
                 for owed, payer in self.deferred.values():
@@ -175,19 +176,8 @@ class StripPrinter(BandPrinter):
 
     def has_strip(self, move: ir.Read | ir.Write) -> bool:
         access = move.access
-        is_shifted = not access.is_gather and sum(place.is_lanes for place in access.places) == 1
-        is_known = access.is_direct or (is_shifted and isinstance(move, ir.Read))
+        is_known = access.is_direct or (access.is_a_run and isinstance(move, ir.Read))
         return is_known and access.is_varying and access.buffer.role != "partial"
-
-    def _bounds(self, access: ir.Access) -> str:
-        """For a read that may be out of range, where its lanes start and how many elements there are."""
-        if not any(place.is_checked for place in access.places):
-            return ""
-        dim, lanes = next((i, place) for i, place in enumerate(access.places) if place.is_lanes)
-        others = tuple(ir.Place(None) if place is lanes else place for place in access.places)
-        is_inside = self._is_inside(ir.Access(access.buffer, others), "0") or "1"
-        size = self.block.extent(access.buffer.dims[dim])
-        return f"{self.subscript(lanes, '0')}, {is_inside} ? {size} : 0, "
 
     def _streams_at_once(self, write: ir.Write) -> str | None:
         flag = self.large.get(write.access)

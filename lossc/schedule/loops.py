@@ -81,6 +81,11 @@ class Access:
         return any(place.offset and place.offset.is_varying for place in self.places)
 
     @property
+    def is_a_run(self) -> bool:
+        """True if the lanes are neighbours along one dimension."""
+        return not self.is_gather and sum(place.is_lanes for place in self.places) == 1
+
+    @property
     def is_direct(self) -> bool:
         return all(place.offset is None and not place.is_checked for place in self.places)
 

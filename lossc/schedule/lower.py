@@ -116,8 +116,9 @@ class Lowering:
         return self._order(fold.over, fold.children) if isinstance(fold, Reduce) else (fold.index,)
 
     def _order(self, indices: Iterable[Index], body: Sequence[Node]) -> Nest:
-        nested = list(filter(self._is_nested, surface(*body, stops=self.stored)))
-        return self.memory.nest(frozenset(indices), nested)
+        nodes = list(surface(*body, stops=self.stored))
+        nested = list(filter(self._is_nested, nodes))
+        return self.memory.nest(frozenset(indices), nested, self.memory.sliding(nodes))
 
     def _is_nested(self, node: Node) -> bool:
         return isinstance(node, Reduce) and self._is_inside(node) and not node.free <= self.rows

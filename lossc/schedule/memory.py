@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from lossc.ir.linear import linear
 from lossc.ir.nodes import (
     Const,
     Index,
@@ -70,12 +71,26 @@ class Memory:
         places = (self.order.index(dim) for dims in before for dim in dims if dim in self.order)
         return max(places, default=-2) + 0.5
 
-    def nest(self, indices: Rows, nested: Collection[Node] = ()) -> tuple[Index, ...]:
+    def sliding(self, nodes: Iterable[Node]) -> Rows:
+        """The indices that shift a read along the lanes' dimension, as a window's do."""
+        return Rows(
+            atom
+            for read in nodes
+            if isinstance(read, Load)
+            for place, dim in zip(read.subscripts, read.tensor.dims, strict=True)
+            if self.is_lanes(dim)
+            for atom in linear(place)
+            if isinstance(atom, Index)
+        )
+
+    def nest(
+        self, indices: Rows, nested: Collection[Node] = (), sliding: Collection[Index] = ()
+    ) -> tuple[Index, ...]:
         """The loop order, outermost first, in which no `nested` fold is computed twice."""
 
-        def depth(index: Index) -> tuple[int, bool, float]:
+        def depth(index: Index) -> tuple[int, bool, bool, float]:
             lacking = sum(index not in fold.free for fold in nested)
-            return lacking, self.is_lanes(index.size), self._nearness(index)
+            return lacking, self.is_lanes(index.size), index in sliding, self._nearness(index)
 
         return tuple(sorted(in_order(indices), key=depth))
 
