@@ -15,9 +15,11 @@ from random_indices import IndexGenerator
 from random_products import batch_case, product_case
 from random_specs import Generator
 from random_textbook import TextbookGenerator
+from random_windows import window_case
 
 import lossc
 from lossc.ir.primitives import PRIMITIVES
+from lossc.passes import assemble
 from lossc.runtime import binding, pairings, sized, teams
 from lossc.runtime.budget import Budget
 from lossc.runtime.variant import Layout
@@ -162,6 +164,20 @@ def test_random_spec_of_index_arithmetic(seed, cpu, monkeypatch, unoptimised):
             f.value_and_grad(**arguments)
         return
     found = f.value_and_grad(**arguments)
+    for ours, theirs in zip([found[0], *found[1]], [wanted[0], *wanted[1]], strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.in_turns
+def test_random_spec_over_windows(seed, backend, monkeypatch, unoptimised):
+    text, arguments = window_case(seed)
+    arguments["wrt"] = "x", "y", "g", "s"
+    print(text, {name: getattr(x, "shape", x) for name, x in arguments.items()})
+    with monkeypatch.context() as patch:
+        patch.setattr(assemble, "with_shared_overlaps", lambda program: program)
+        wanted = Reference.of(lossc.compile(text).f).value_and_grad(**arguments)
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", [2, 2, 1][seed % 3])))
+    found = backend(lossc.compile(text).f.value_and_grad, **arguments)
     for ours, theirs in zip([found[0], *found[1]], [wanted[0], *wanted[1]], strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 

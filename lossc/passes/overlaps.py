@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lossc.ir.build import all_of, apply, const, convert, mask, product, total, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import fresh_indices, reduce, substitute, tabulate
+from lossc.ir.indexing import fresh_indices, rebuild, reduce, substitute, tabulate
 from lossc.ir.linear import linear
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
 from lossc.ir.primitives import PRIMITIVES
@@ -43,7 +43,10 @@ def _shared(fold: Node) -> Node:
     if not (isinstance(fold, Reduce) and fold.kind == "float" and (slides := _slides(fold))):
         return fold
     if fold.op == "sum" and len(slides) > 1:
-        sums = (_by_lines(fold, slide) for slide in slides if slide.overlap >= _LEAST_OVERLAP)
+        # A pool's strided reads are gathers, so it adds down its columns first.
+        pooled = [slide for slide in slides[-1:] if abs(slide.stride) > 1 and slide.overlap >= 1]
+        shared = [slide for slide in slides if slide.overlap >= _LEAST_OVERLAP]
+        sums = (_by_lines(fold, slide) for slide in (*pooled, *shared))
         if found := next(filter(None, sums), None):
             return found
     return _with_costly_parts_stored(fold, slides)
@@ -82,21 +85,23 @@ def _by_position(node: Node, slides: list[_Slide]) -> tuple[Node, dict[Index, No
 def _with_costly_parts_stored(fold: Reduce, slides: list[_Slide]) -> Node:
     costly: set[Node] = set()
     for node in _surface(fold.body):
-        if isinstance(node, Apply) and not node.free.isdisjoint(fold.over):
-            is_costly = PRIMITIVES[node.op].is_costly or not costly.isdisjoint(node.args)
-            costly.update([node] * is_costly)
-    stored: dict[Node, Node] = {}
+        varies = not node.free.isdisjoint(fold.over)
+        if varies and (_is_costly(node) or not costly.isdisjoint(node.children)):
+            costly.add(node)
+    is_filtered = getattr(fold.body, "op", "") == "select"  # which has to stay in sight
+    storable = (n for n in costly if n.kind == "float" and not (is_filtered and n is fold.body))
+    stored = {node: read for node in storable if (read := _stored(node, fold, slides))}
+    return rebuild(fold, [rewrite([fold.body], lambda node: node, stored)[fold.body]])
 
-    def is_open(node: Node) -> bool:
-        is_filter = node is fold.body and getattr(node, "op", "") == "select"
-        is_storable = node in costly and node.kind == "float" and not is_filter
-        if is_storable and (read := _stored(node, fold, slides)):
-            stored[node] = read
-        return node in costly and node not in stored
 
-    if not (list(postorder([fold.body], is_open)) and stored):
-        return fold
-    return reduce(fold.op, fold.over, rewrite([fold.body], lambda node: node, stored)[fold.body])
+def _is_costly(node: Node) -> bool:
+    """As it will be once it is expanded."""
+    match node:
+        case Apply(op="pow", args=(_, Const(value=power))):
+            return power % 1 != 0
+        case Apply(op="sigmoid" | "log_sigmoid" | "softplus" | "logaddexp"):
+            return True
+    return isinstance(node, Apply) and PRIMITIVES[node.op].is_costly
 
 
 def _stored(node: Node, fold: Reduce, slides: list[_Slide]) -> Node | None:
@@ -142,20 +147,30 @@ def _factors(
             return [const(-1.0), *_factors(x, slide, others, depth - 1)]
         case Apply(op="div", args=(x, divisor)) if divisor.free.isdisjoint({slide.own, *others}):
             parts = _factors(x, slide, others, depth - 1)
-            first, *rest = sorted(parts, key=lambda part: bool(part.free & others))
-            return [apply("div", first, divisor), *rest]
+            parts.sort(key=lambda part: bool(part.free & others))
+            return [apply("div", parts[0], divisor), *parts[1:]]
         case Apply(op="exp", args=(x,)) if slide.mover not in x.free:
-            # A Gaussian. Each half is kept in range, though only their product may have been.
-            addends = _addends(x, {slide.own, *others})
-            own = total(each for each in addends if slide.own in each.free)
-            if own.free.isdisjoint(others):
-                peak = finite(reduce("peak", [slide.own], own))
-                rest = total(each for each in addends if slide.own not in each.free)
-                return [apply("exp", apply("sub", own, peak)), apply("exp", apply("add", rest, peak))]
+            return _gaussian_factors(x, slide.own, others) or [node]
     return [node]
 
 
-def _addends(node: Node, bound: set[Index], depth: int = _DEEPEST) -> list[Node]:
+def _gaussian_factors(exponent: Node, own: Index, others: frozenset[Index]) -> list[Node]:
+    """Each half under its own peak, and the largest weight. The halves alone may leave the range."""
+    bound = others | {own}
+    addends = _addends(exponent, bound)
+    first = total(each for each in addends if own in each.free)
+    second = total(each for each in addends if each.free & others)
+    # Data that a filter leaves out must not set a peak.
+    reads = (part for part in _surface(exponent) if isinstance(part, Load | Reduce))
+    if first.free & others or any(read.free & bound for read in reads):
+        return []
+    shared = total(each for each in addends if each.free.isdisjoint(bound))
+    largest = apply("sloped", reduce("max", exponent.free & bound, exponent), shared, 1.0)
+    halves = (apply("sub", x, finite(reduce("peak", x.free & bound, x))) for x in (first, second))
+    return [apply("exp", x) for x in (largest, *halves)]
+
+
+def _addends(node: Node, bound: frozenset[Index], depth: int = _DEEPEST) -> list[Node]:
     if not (depth and isinstance(node, Apply) and node.kind == "float" and node.free & bound):
         return [node]
     match node.op, [_addends(arg, bound, depth - 1) for arg in node.args]:
