@@ -17,6 +17,7 @@ from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.complements import with_exact_complements
 from lossc.passes.differentiate import gradients
 from lossc.passes.entries import with_single_entries
+from lossc.passes.entropies import with_plain_entropies
 from lossc.passes.expand import expand
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
@@ -79,6 +80,12 @@ class Assembly:
             ),
             "parted": with_reads_apart if parts_reads else lambda program: program,
             "sorted": lambda program: find_orders(program, sorted_dims),
+            # A second derivative would divide by the square of what underflows.
+            "weighed": lambda program: (
+                program
+                if self.request.has_hessian or len(self.request.pullbacks) > 1
+                else with_plain_entropies(program, variant.real, self.rewrites.append)
+            ),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,

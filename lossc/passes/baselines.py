@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from lossc.ir.build import apply, const
 from lossc.ir.nodes import Apply, Const, Node
+from lossc.passes.logarithms import SMALLEST_NUMBER
 from lossc.passes.weighted import DEEPEST, Splitter, Weighted, logarithm
 
 _DEEPEST_FACTOR = 3
-_SMALLEST = 1e-16  # a Hessian divides by its square
 _HIGHEST_POWER = 2  # a higher one of the smallest would underflow
 
 
@@ -85,4 +85,4 @@ class Baselines:
 
 def _cannot_vanish(node: Node) -> bool:
     """Beside a term that may, the sum's scale has to sink."""
-    return isinstance(node, Const) and abs(node.value) >= _SMALLEST
+    return isinstance(node, Const) and abs(node.value) >= SMALLEST_NUMBER

@@ -9,6 +9,7 @@ from lossc.ir.program import Program
 from lossc.passes.addends import addends
 from lossc.passes.complements import COMPLEMENT
 from lossc.passes.contractions import may_contract_exponentials
+from lossc.passes.entropies import ENTROPY
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.stabilise import QUOTIENT, Rewrite
 
@@ -39,7 +40,7 @@ def loses_a_rewrite(stabilised: Program, in_loops: Iterable[Rewrite]) -> bool:
         is_magnified = bool(sums) and any(map(logs.may_overflow, reached))
         return is_magnified or not _is_guarded(reached, opened)
 
-    return any(map(is_needed, in_loops))
+    return any(is_needed(rewrite) for rewrite in in_loops if rewrite.rule != ENTROPY)
 
 
 def _is_open(node: Node) -> bool:

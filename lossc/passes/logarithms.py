@@ -5,9 +5,10 @@ from __future__ import annotations
 from lossc.ir.build import all_of, apply, const, equals, identity, select, unmask
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.linear import is_nonnegative, linear
-from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table
+from lossc.ir.nodes import Apply, Const, Load, Node, Product, Reduce, Scan, Table, postorder
 
 NOTHING = identity("logsumexp", "float")
+SMALLEST_NUMBER = 1e-16  # beside which an underflow is lost; a Hessian divides by its square
 _ARITHMETIC = ("neg", "add", "sub", "mul", "div", "per", "pow", "sqrt", "select", "stop_gradient")
 
 
@@ -49,13 +50,21 @@ class Logarithms:
             return None
         return [log or apply("log", node) for log, node in zip(logs, nodes, strict=True)]
 
+    def _is_a_guarded_mean(self, node: Apply) -> bool:
+        """A number plus means of chances is safe as written, and log(count) would cost it digits."""
+        guard, rest = sorted(node.args, key=lambda arg: not isinstance(arg, Const))
+        if not (isinstance(guard, Const) and guard.value >= SMALLEST_NUMBER):
+            return False
+        parts = list(postorder([rest], lambda part: getattr(part, "op", "") in ("mul", "sum")))
+        return any(map(is_a_mean, parts)) and not self.may_overflow(rest)
+
     def _find_log(self, node: Node) -> Node | None:
         match node:
             case Apply(op="exp", args=(x,)):
                 return x
             case Apply(op="sigmoid", args=(x,)):
                 return apply("log_sigmoid", x)
-            case Apply(op="add") if _is_soft_count(node):
+            case Apply(op="add") if _is_soft_count(node) or self._is_a_guarded_mean(node):
                 return None
             case Apply(op="add") if logs := self._all(*node.args):
                 if equals(logs[0], 0) or equals(logs[1], 0):
@@ -178,6 +187,13 @@ def _is_soft_count(node: Apply) -> bool:
         return False
     term = unmask(total.body, const(0.0))[1]
     return total.op == "sum" and isinstance(term, Apply) and term.op == "sigmoid"
+
+
+def is_a_mean(node: Node) -> bool:
+    match node:
+        case Apply(op="per" | "div", args=(Reduce(op="sum") | Load(tensor=Product()), count)):
+            return _is_amount(count)
+    return False
 
 
 def _is_amount(node: Node) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
-from lossc.ir.program import Program
+from lossc.ir.program import Program, rewrite
 from lossc.passes.baselines import Baselines
 from lossc.passes.bounds import clipped_log
 from lossc.passes.floors import power_less_one
@@ -33,6 +33,10 @@ class Rewrite:
 
 def stabilise(program: Program, real: str, note: Callable[[Rewrite], None]) -> Program:
     return program.rewrite(_Stabiliser(real, note).visit)
+
+
+def stabilised(node: Node, real: str) -> Node:
+    return rewrite([node], _Stabiliser(real, lambda _: None).visit)[node]
 
 
 class _Stabiliser:
