@@ -77,6 +77,32 @@ def test_the_largest_chances_get_their_gradients(formula, twin, backend):
     assert_close(backend(f.value_and_grad, x, *rest), wanted)
 
 
+@pytest.mark.parametrize(
+    "logit",
+    [
+        "sum(x[n, k] * cos(k * c) * w[c] for k)",
+        "sum(x[n, k] * x[c, k] for k)",
+        "sum(x[n, k] for k if k <= c)",
+        "sin(1.7 * c + y[n])",
+    ],
+)
+@pytest.mark.in_turns
+def test_whatever_the_logits_are(logit, backend):
+    f = lossc.compile(f"""
+        op f(x: float[N, C], w: float[C], y: int[N]):
+            z[n, c in C] = {logit}
+            p[n, c] = w[0] * exp(z[n, c]) / sum(exp(z[n, k]) for k)
+            return sum(p[n, k] == p[n, y[n]] for k)
+    """).f
+    assert (backend(f, *arguments()) == 1).all()
+
+
+def test_a_hinge_on_chances_is_zero_at_its_label(backend):
+    f = lossc.compile(SPEC.format(KEYS[0], "sum(relu(p[n, k] - p[n, y[n]]) / 3 > 0 for k)")).f
+    x, w, y = arguments()
+    np.testing.assert_array_equal(backend(f, x, w, y), (x.T > x[range(len(y)), y]).sum(0))
+
+
 def test_a_weighted_softmax_has_a_logarithm_far_from_its_peak():
     f = lossc.compile(SPEC.format(KEYS[4], "key[n, c]")).f
     assert_close(f(np.float32([[0, 200]]), np.float32([1, 1]), [0]), np.float32([[-200, 0]]))

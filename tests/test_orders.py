@@ -93,6 +93,13 @@ def test_no_two_elements_are_compared(name):
     assert all(len(some) == len(set(some)) for some in sizes)
 
 
+def test_classes_that_are_not_sorted_get_a_histogram():
+    f = lossc.compile(SPEC.format(LINEAR["of each class"])).f
+    variant = variants.variant(f.signature, variants.Wish(), layout=Layout())
+    program = compiler.assemble(f.provider.spec, f.signature, variant).stages["sorted"]
+    assert not any(map(is_quadratic, postorder(program.roots)))
+
+
 def test_the_gradient_of_a_zero_in_a_softmax_average():
     f = lossc.compile("""
         op f(w: float[N], x: float[N], t: float[N]):

@@ -76,6 +76,12 @@ def test_neighbours_of_any_type_and_stride(dtype):
         np.testing.assert_array_equal(f(view, g), wanted)
 
 
+def test_a_window_over_its_own_corner_is_divided_last():
+    f = lossc.compile(SPEC.format("sum(g[u] * x[i + u, j + v] / x[i, j] for u, v in K)")).f
+    found = [f(np.full((5, 5), x, "f"), np.full(5, 8, "f")) for x in (0, 1e-38)]
+    np.testing.assert_allclose(found, [np.nan, 200**2], rtol=1e-5)
+
+
 def test_a_blur_may_overwrite_its_input():
     f = lossc.compile(SPEC.format(BLURS["outer product"])).f
     x, g = np.random.default_rng(0).standard_normal((40, 200), "f"), np.ones(5, "f")

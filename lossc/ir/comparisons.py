@@ -8,12 +8,11 @@ from lossc.ir.nodes import (
     WEIGHTED_SCANS,
     Apply,
     Const,
-    Input,
-    Load,
     Node,
     Product,
     Reduce,
     Scan,
+    Tensor,
     postorder,
 )
 from lossc.ir.program import Program
@@ -50,10 +49,9 @@ def sides_that_must_agree(program: Program) -> list[Node]:
     """
     tests = filter(None, map(_comparison, postorder(program.roots)))
     related = [
-        test for test in tests if test.children[0].kind == "float" and _shares_an_input(test)
+        test for test in tests if test.children[0].kind == "float" and _shares_a_source(test)
     ]
-    reads = map(_float_reads, related)
-    is_moved = any(len(some) > len({read.tensor for read in some}) for some in reads)
+    is_moved = any(len(uses) > len(dict(uses)) for uses in map(_uses, related))
     return [side for test in related for side in test.children] if is_moved else []
 
 
@@ -68,7 +66,7 @@ def _comparison(node: Node) -> Node | None:
             Apply(args=(Const(value=1), Apply(op="div") as x))
             | Apply(args=(Apply(op="div") as x, Const(value=1)))
         ) if node.op in _TESTS:
-            return x if _shares_an_input(x) else None
+            return x if _shares_a_source(x) else None
     return node if isinstance(node, Apply) and node.op in _TESTS else None
 
 
@@ -76,14 +74,20 @@ def _difference(node: Node) -> Node | None:
     while isinstance(node, Apply) and node.op in ("abs", "neg"):
         (node,) = node.args
     is_difference = isinstance(node, Apply) and (node.op, node.kind) == ("sub", "float")
-    return node if is_difference and _shares_an_input(node) else None
+    return node if is_difference and _shares_a_source(node) else None
 
 
-def _shares_an_input(pair: Node) -> bool:
-    left, right = ({read.tensor for read in _float_reads(side)} for side in pair.children)
-    return not left.isdisjoint(right)
+def _shares_a_source(pair: Node) -> bool:
+    left, right = (dict(_uses(side)) for side in pair.children)
+    return not left.keys().isdisjoint(right)
 
 
-def _float_reads(root: Node) -> set[Load]:
-    reads = (node for node in postorder([root]) if isinstance(node, Load))
-    return {read for read in reads if read.kind == "float" and isinstance(read.tensor, Input)}
+def _uses(root: Node) -> set[tuple[Node, Node]]:
+    """Each tensor of floats and each logsumexp, with a node that reads it."""
+    return {
+        (source, node)
+        for node in postorder([root])
+        for source in node.children
+        if (isinstance(source, Tensor) and source.kind == "float")
+        or getattr(source, "op", "") == "logsumexp"
+    }

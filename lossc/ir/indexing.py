@@ -190,9 +190,10 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
     fold = _Filtered(op, over, conditions, value)
     found = fold.as_single_read() or fold.as_shifted_back() or fold.as_window() or fold.as_scaled()
     if not found and not _has_placeholder(body.free):
-        found = fold.as_histogram()
+        # Under an order or a scan, a histogram would still visit each pair.
+        found = None if fold.is_ordered() else fold.as_histogram()
         if found and (running := fold.as_scan(along_itself=True)):
-            return tabulate(running)  # a histogram would still visit each pair along the scan
+            return tabulate(running)
         found = found or fold.as_scan()
     if found:
         return found
@@ -200,6 +201,12 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
     if canonical != over:
         body = substitute(body, dict(zip(over, canonical, strict=True)))
     return Reduce(body.kind, op, canonical, body)
+
+
+def unsorted(fold: Reduce) -> Node:
+    """The histogram that `reduce` held back for the sake of a sort."""
+    filtered = _Filtered(fold.op, fold.over, *unmask(fold.body, identity(fold.op, fold.kind)))
+    return (filtered.as_histogram() if filtered.is_ordered() else None) or fold
 
 
 def _repeat(op: str, value: Node, count: Node) -> Node:
@@ -299,7 +306,7 @@ class _Filtered:
             if not (index in keys or test in used or is_tangled or self._is_read_densely(index)):
                 keys[index] = place
                 used.append(test)
-        if not keys or self._is_ordered():
+        if not keys:
             return None
         body = substitute(self._without(*used), keys)
         dims, cell = [index.size for index in free], [keys.get(index, index) for index in free]
@@ -311,12 +318,12 @@ class _Filtered:
         weights = table("sum", dims, over, cell, weight)
         return apply("add", load(peaks, free), apply("log", load(weights, free)))
 
-    def _is_ordered(self) -> bool:
-        """True if it compares each two keys and nothing else. A sort then saves more than cells do."""
-        tests = postorder(self.conditions, lambda node: node.kind == "bool")
+    def is_ordered(self) -> bool:
+        """True if one condition compares each two keys, and nothing else depends on its reader."""
         return any(
-            reader not in self.value.free
-            for test in tests
+            reader not in self._without(condition).free
+            for condition in self.conditions
+            for test in postorder([condition], lambda node: node.kind == "bool")
             if isinstance(test, Apply) and test.op in ("lt", "le")
             for sides, index in itertools.product(itertools.permutations(test.args), self.over)
             if (reader := reader_of(sides[0], sides[1], index))

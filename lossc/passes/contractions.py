@@ -62,8 +62,8 @@ def _of_factors(
     def between(rows: list[Index], columns: list[Index], copies: list[Index]) -> Contraction:
         right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
         left = [factor for factor in inside if factor not in right]
-        first = mask(all_of(conditions), _multiply(left))
-        second = mask(all_of(c for c in conditions if c.free.isdisjoint(copies)), _multiply(right))
+        first = mask(all_of(conditions), multiply(left))
+        second = mask(all_of(c for c in conditions if c.free.isdisjoint(copies)), multiply(right))
         found = _between(
             first, second, None, scales, ([*copies, *rows], columns, over, batch), copies
         )
@@ -126,7 +126,7 @@ def _between(
     grown = [x for x, free in ((first, copied), (second, ())) if not _is_within_a_read(x, free)]
     stored = total(product(operand.dims) for operand in grown)
     is_optional = all(map(_is_gathered, grown))
-    read = _multiply(scales, load(whole, cell))
+    read = multiply(scales, load(whole, cell))
     is_plain = len(over) == 1 and not (batch or term)
     times = product(index.size for index in copies)
     return Contraction(read, is_plain, is_optional, sizes, bool(term), times, stored)
@@ -182,7 +182,7 @@ def _factors(body: Node, inner: Indices) -> list[Factor]:
     return found + [("mul", node) for node in pending]
 
 
-def _multiply(factors: list[Factor], start: Node | None = None) -> Node:
+def multiply(factors: list[Factor], start: Node | None = None) -> Node:
     node = start or const(1.0)
     for op, factor in sorted(factors, key=lambda factor: factor[0] == "div"):
         node = apply(op, node, factor)

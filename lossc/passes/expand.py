@@ -10,6 +10,7 @@ import functools
 from lossc.ir.build import apply, const, equals, identity, mask, select
 from lossc.ir.comparisons import sides_that_must_agree
 from lossc.ir.indexing import load, scan
+from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
@@ -23,7 +24,7 @@ Weighted = tuple[Node, Node]  # (log(w), x), for w * exp(x)
 
 
 def expand(program: Program) -> Program:
-    expander = _Expander()
+    expander = _Expander()  # one for both, since the rest builds on what is compared
     expander.is_compared = True
     compared = rewrite(sides_that_must_agree(program), expander.visit)
     expander.is_compared = False
@@ -188,7 +189,8 @@ def _is_peak(node: Node) -> bool:
 def _is_below_peak(node: Node) -> bool:
     match node:
         case Apply(op="sub", args=(term, Reduce(op="peak") as peak)):
-            return peak.body is term
+            # At a label too, so that a chance has the same bits there.
+            return peak.body is term or bool(place_of_term(peak.over, peak.body, term))
         case Apply(op="sub", args=(term, Apply(op="select", args=(is_above, higher, other)))):
             return higher is term and term.kind == "float" and is_above is apply("lt", other, term)
     return False

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lossc.ir.build import FALSE, all_of, apply, conjuncts, const, identity, select, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import fresh_indices, load, reader_of, reduce, substitute, table
+from lossc.ir.indexing import fresh_indices, load, reader_of, reduce, substitute, table, unsorted
 from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program
@@ -30,14 +30,14 @@ def compared_dims(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def find_orders(program: Program, dims: Container[str]) -> Program:
     def visit(fold: Node) -> Node:
-        if isinstance(fold, Reduce):
-            for index in (i for i in fold.over if show(i.size) in dims):
-                if found := _by_sorting(fold, index):
-                    return reduce(fold.op, (i for i in fold.over if i is not index), found)
-        return fold
+        if not isinstance(fold, Reduce):
+            return fold
+        long = [index for index in fold.over if show(index.size) in dims]
+        for index in long:
+            if found := _by_sorting(fold, index):
+                return reduce(fold.op, (i for i in fold.over if i is not index), found)
+        return fold if long else unsorted(fold)
 
-    if not dims:
-        return program
     return program.rewrite(visit, [*compared_sums(program), *_weighted_numerators(program)])
 
 

@@ -6,16 +6,17 @@ A blur over K x K elements then takes 2 K terms for each.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from lossc.ir.build import all_of, apply, const, convert, mask, product, total, unmask
+from lossc.ir.build import all_of, apply, const, mask, total, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, rebuild, reduce, substitute, tabulate
 from lossc.ir.linear import linear
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
+from lossc.passes.contractions import Factor, multiply
 from lossc.passes.weighted import finite
 
 _LEAST_OVERLAP = 4  # the windows that must share a value, for it to be worth storing
@@ -121,37 +122,31 @@ def _by_lines(fold: Reduce, slide: _Slide) -> Node | None:
     conditions, term = unmask(fold.body, const(0.0))
     factors = _factors(term, slide, others)
 
-    def part(is_inner: bool, *more: Node) -> Node:
-        def chosen(nodes: Iterable[Node]) -> list[Node]:
-            return [node for node in nodes if bool(node.free & others) == is_inner]
-
-        value = convert(product([*chosen(factors), *more]), "float")
-        return mask(all_of(chosen(conditions)), value)
+    def part(is_inner: bool, *more: Factor) -> Node:
+        own = [factor for factor in factors if bool(factor[1].free & others) == is_inner]
+        kept = all_of(test for test in conditions if bool(test.free & others) == is_inner)
+        return mask(kept, multiply([*own, *more]))
 
     if not (found := _by_position(part(True), [slide])):
         return None
-    line = _shared(reduce("sum", others, found[0]))
-    return _shared(reduce("sum", [slide.own], part(False, substitute(tabulate(line), found[1]))))
+    line = substitute(tabulate(_shared(reduce("sum", others, found[0]))), found[1])
+    return _shared(reduce("sum", [slide.own], part(False, ("mul", line))))
 
 
 def _factors(
     node: Node, slide: _Slide, others: frozenset[Index], depth: int = _DEEPEST
-) -> list[Node]:
+) -> list[Factor]:
     """Those that lack the slide's indices, or the others, stay whole."""
-    if not (depth and node.free & others and node.free & {slide.own, slide.mover}):
-        return [node]
-    match node:
+    match node if depth and node.free & others and node.free & {slide.own, slide.mover} else None:
         case Apply(op="mul", args=args):
             return [part for arg in args for part in _factors(arg, slide, others, depth - 1)]
         case Apply(op="neg", args=(x,)):
-            return [const(-1.0), *_factors(x, slide, others, depth - 1)]
+            return [("mul", const(-1.0)), *_factors(x, slide, others, depth - 1)]
         case Apply(op="div", args=(x, divisor)) if divisor.free.isdisjoint({slide.own, *others}):
-            parts = _factors(x, slide, others, depth - 1)
-            parts.sort(key=lambda part: bool(part.free & others))
-            return [apply("div", parts[0], divisor), *parts[1:]]
+            return [*_factors(x, slide, others, depth - 1), ("div", divisor)]
         case Apply(op="exp", args=(x,)) if slide.mover not in x.free:
-            return _gaussian_factors(x, slide.own, others) or [node]
-    return [node]
+            return [("mul", part) for part in _gaussian_factors(x, slide.own, others) or [node]]
+    return [("mul", node)]
 
 
 def _gaussian_factors(exponent: Node, own: Index, others: frozenset[Index]) -> list[Node]:
