@@ -15,7 +15,7 @@ from lossc.ir.indexing import has_product
 from lossc.ir.program import Program
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
-from lossc.passes.fragile import loses_a_rewrite
+from lossc.passes.fragile import loses_a_rewrite, multiplies_exponentials
 from lossc.passes.modules import Importer, Module
 from lossc.passes.pair_kernels import pair_program
 from lossc.passes.unsuited import needs_loops
@@ -100,6 +100,15 @@ def _is_unsuited(spec: Spec, signature: Signature, assembly: Assembly) -> bool:
     return loses_a_rewrite(assembly.stages["stabilised"], in_loops.rewrites)
 
 
+def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bool:
+    """True if a plain product, which the library always takes, has cost the program a rewrite."""
+    program = assembly.stages["stabilised"]
+    if not multiplies_exponentials(program):
+        return False
+    in_loops = assemble(spec, signature, replace(assembly.variant, chunks="", products=()))
+    return loses_a_rewrite(program, in_loops.rewrites)
+
+
 def lower(
     spec: Spec, signature: Signature, variant: Variant
 ) -> tuple[list[Schedule], Stages | None]:
@@ -119,10 +128,10 @@ def lower(
                 continue
             programs += [pair_program(kernel, variant) for kernel in pairings]
             is_unusual = spelling is not program or len(variant.request.pullbacks) > 1
-            replaces_loops = is_unusual and not variant.shard
-            return [schedule(*each) for each in programs], replace(
-                stages, replaces_loops=replaces_loops
-            )
+            if not variant.shard:
+                is_fragile = _may_leave_range(spec, signature, assembly)
+                stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
+            return [schedule(*each) for each in programs], stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

@@ -100,7 +100,7 @@ def test_whatever_the_logits_are(logit, backend):
 def test_a_hinge_on_chances_is_zero_at_its_label(backend):
     f = lossc.compile(SPEC.format(KEYS[0], "sum(relu(p[n, k] - p[n, y[n]]) / 3 > 0 for k)")).f
     x, w, y = arguments()
-    np.testing.assert_array_equal(backend(f, x, w, y), (x.T > x[range(len(y)), y]).sum(0))
+    np.testing.assert_array_equal(backend(f, x, w, y), (x[range(len(y)), y] < x.T).sum(0))
 
 
 def test_a_weighted_softmax_has_a_logarithm_far_from_its_peak():

@@ -109,6 +109,20 @@ def test_a_sum_that_a_rewrite_opens_stays_in_loops(entry, result, products):
     assert not products
 
 
+@pytest.mark.parametrize("spread", [1, 100])
+def test_a_plain_product_that_underflows_is_computed_again(spread, products):
+    f = lossc.compile("""
+        loss f(x: float[N, K], y: float[V, K]):
+            p[n, k] = exp(x[n, k]) / sum(exp(x[n, j]) for j)
+            return log(sum(p[n, k] * exp(y[v, k]) for k))
+    """).f
+    x, y = spread * np.random.default_rng(0).standard_normal((2, 9, 5), "f")
+    wanted = with_pytorch(lambda x, y: (x.log_softmax(1)[:, None] + y).logsumexp(2), x, y)
+    value, slopes = f.value_and_grad(x, y, wrt=("x", "y"))
+    assert_close((value, *slopes), (wanted[0], *wanted[1]))
+    assert len(products) == 3
+
+
 def test_a_guard_of_zero_is_no_guard(products, no_second_try):
     found = compiled(JOINT, "log(z + eps)")(*far_apart(), eps=0)
     assert found == pytest.approx(with_pytorch(lambda *a: joint(*a).log(), *far_apart())[0])

@@ -56,8 +56,8 @@ def _of_factors(
     in_order = [[index for index in outer if index in side] for side in (shared, *sides)]
     batch, groups = in_order[0], sorted(in_order[1:], key=lambda side: outer.index(side[0]))
     cases = [index for index in outer if index in all_of(conditions).free - shared]
-    has_exponentials = any(_has_exponential(x) for _, x in inside)
-    is_divided = any(op == "div" and _has_exponential(x) for op, x in factors)
+    has_exponentials = any(has_exponential(x) for _, x in inside)
+    is_divided = any(op == "div" and has_exponential(x) for op, x in factors)
 
     def between(rows: list[Index], columns: list[Index], copies: list[Index]) -> Contraction:
         right = [factor for factor in inside if not factor[1].free.isdisjoint(columns)]
@@ -89,7 +89,7 @@ def _of_factors(
 
 def pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
     found = paired(over, body, outer)
-    if not found or _has_exponential(found.left) or _has_exponential(found.right):
+    if not found or has_exponential(found.left) or has_exponential(found.right):
         return []
     rows, columns, batch = (
         [index for index in outer if (index in found.left.free, index in found.right.free) == has]
@@ -102,7 +102,7 @@ def pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[
 def may_contract_exponentials(body: Node, over: Sequence[Index]) -> bool:
     """True for each sum that has such a contraction, over any of its indices, and for a few more."""
     factors = [x for _, x in _factors(unmask(body, const(0.0))[1], frozenset(over))]
-    return any(map(_has_exponential, factors)) and all(x.free < body.free for x in factors)
+    return any(map(has_exponential, factors)) and all(x.free < body.free for x in factors)
 
 
 def _between(
@@ -156,7 +156,7 @@ def _reads(operand: Table) -> list[Load]:
     return [node for node in postorder([operand.body]) if isinstance(node, Load)]
 
 
-def _has_exponential(factor: Node) -> bool:
+def has_exponential(factor: Node) -> bool:
     """True if a stable spelling may need the quotient or the logarithm around it."""
     parts = postorder([factor], lambda node: isinstance(node, Apply) and node.op != "log")
     return any(isinstance(part, Apply) and part.op in ("exp", "sigmoid") for part in parts)
@@ -173,7 +173,7 @@ def _factors(body: Node, inner: Indices) -> list[Factor]:
             case Apply(op="neg", args=(a,)) if inner & node.free:
                 pending += [const(-1.0), a]
             case Apply(op="div", args=(a, b)) if inner & a.free and (
-                not b.free <= a.free or (len(a.free) > 2 and not _has_exponential(a))
+                not b.free <= a.free or (len(a.free) > 2 and not has_exponential(a))
             ):
                 found.append(("div", b))
                 pending.append(a)

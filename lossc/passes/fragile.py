@@ -8,13 +8,18 @@ from lossc.ir.nodes import Apply, Const, Node, Product, Reduce, Scan, Table, pos
 from lossc.ir.program import Program
 from lossc.passes.addends import addends
 from lossc.passes.complements import COMPLEMENT
-from lossc.passes.contractions import may_contract_exponentials
+from lossc.passes.contractions import has_exponential, may_contract_exponentials
 from lossc.passes.entropies import ENTROPY
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.stabilise import QUOTIENT, Rewrite
 
 _SMALLEST_GUARD = 1e-20  # beside it, the terms that underflow are lost in rounding
 _OPAQUE = ("exp", "sigmoid", "log", "log_sigmoid", "softplus", "logsumexp", "peak")
+
+
+def multiplies_exponentials(program: Program) -> bool:
+    products = (node for node in postorder(program.roots) if isinstance(node, Product))
+    return any(has_exponential(side.body) for each in products for side in (each.left, each.right))
 
 
 def loses_a_rewrite(stabilised: Program, in_loops: Iterable[Rewrite]) -> bool:

@@ -71,8 +71,9 @@ class Call(Binding):
             self, provider, wanted, library.has_matmul, sized, is_second_try
         )
         # Zero does not win in the library's products, and a call's size must not change its result.
-        ways = [built.stages, *(each for each in large if each.name in built.variant.products)]
-        self._checks_results = self.device is None and any(x and x.replaces_loops for x in ways)
+        ways = [each.replaces_loops for each in large if each.name in built.variant.products]
+        has_second_try = any(ways) or bool(built.stages and built.stages.has_second_try)
+        self._checks_results = self.device is None and has_second_try
         self._adapt_inputs()
         self._place_results(wanted, out)
         self.pipeline = None

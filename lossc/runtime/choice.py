@@ -88,7 +88,7 @@ def _choose(
 
 def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> bool:
     if not (built.stages and built.stages.replaces_loops):
-        return False
+        return bool(is_second_try and built.stages and built.stages.has_second_try)
     budget = Budget(call, built, call.values)
     is_unfit = _is_too_large(budget) or are_slight(call, budget)
     return is_second_try or (is_unfit and not budget.is_asked)

@@ -82,6 +82,11 @@ class Stages:
     chunks_alike: bool = False
     # Loops are the other way to this call: they let zero win, and hold no product whole.
     replaces_loops: bool = False
+    may_leave_range: bool = False  # a product of exponentials, where loops would take a logsumexp
+
+    @property
+    def has_second_try(self) -> bool:
+        return self.replaces_loops or self.may_leave_range
 
     @functools.cached_property
     def has_matmul(self) -> bool:

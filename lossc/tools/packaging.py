@@ -114,7 +114,7 @@ def _generated(
         for variant in dict.fromkeys(wanted):
             generated, stages = compiler.generate(spec, signature, variant)
             yield signature.name, variant, generated, stages
-            if stages and stages.replaces_loops and not variant.products:
+            if stages and stages.has_second_try and not variant.products:
                 loops = replace(variant, chunks="")
                 yield signature.name, loops, *compiler.generate(spec, signature, loops)
 
