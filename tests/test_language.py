@@ -275,3 +275,13 @@ def test_streaming_auc(curve, whole):
         assert np.isnan(metric.compute())
     with pytest.raises(lossc.InputError, match="num_thresholds"):
         Auc(10).merge(Auc(20))
+
+
+def test_a_short_polynomial_keeps_its_filter_and_its_slope_at_zero():
+    f = lossc.compile("""
+        op f(x: float[N], skip: int = 2):
+            return mean(x[n] ** i * (i + 1) for i in range(4) if i != skip)
+    """).f
+    value, slope = f.value_and_grad([0.0, -2.0])
+    np.testing.assert_allclose(3 * value, [1, 1 - 4 - 32])
+    np.testing.assert_allclose(3 * slope, [2, 2 + 48])
