@@ -67,6 +67,25 @@ def test_kernels_passes_and_transcendentals(name, kernels, passes, costly):
     assert all(len(table.dims) < len(schedule.results[1].dims) for table in tables)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "sum((1 - p[n, y[n]]) ** (i + 1) / (i + 1) for i in range(4))",
+        "-log(p[n, y[n]]) * sum(p[n, k] > p[n, y[n]] for k)",
+    ],
+)
+def test_a_series_or_a_rank_of_chances_takes_one_exponential(body):
+    f = lossc.compile(f"""
+        loss f(x: float[N, C], y: int[N]):
+            p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+            return {body}
+    """).f
+    (schedule,), _ = compiler.lower(
+        f.provider.spec, f.signature, variants.variant(f.signature, Wish())
+    )
+    assert sum(explain.summarise(kernel).costly.total() for kernel in schedule.kernels) == 1
+
+
 @pytest.mark.parametrize("target", ["c", "cuda"])
 @pytest.mark.parametrize("name", ["arcface", "adjusted_logits"])
 def test_a_margin_or_a_prior_costs_nothing_for_each_element(name, target):

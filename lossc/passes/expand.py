@@ -24,11 +24,24 @@ Weighted = tuple[Node, Node]  # (log(w), x), for w * exp(x)
 
 
 def expand(program: Program) -> Program:
+    sides = sides_that_must_agree(program)
     expander = _Expander()  # one for both, since the rest builds on what is compared
-    expander.is_compared = True
-    compared = rewrite(sides_that_must_agree(program), expander.visit)
-    expander.is_compared = False
+    expander.is_compared, expander.may_share = True, _has_only_own_terms(sides)
+    compared = rewrite(sides, expander.visit)
+    expander.is_compared, expander.may_share = False, True
     return program.replaced_outermost(rewrite(program.roots, expander.visit, compared))
+
+
+def _has_only_own_terms(roots: list[Node]) -> bool:
+    """True if each logsumexp is only subtracted from its terms, which then all get one form."""
+
+    def is_from_a_term(node: Node) -> bool:
+        match node:
+            case Apply(op="sub", args=(term, Reduce(op="logsumexp") as whole)):
+                return bool(place_of_term(whole.over, whole.body, term))
+        return not any(getattr(child, "op", "") == "logsumexp" for child in node.children)
+
+    return all(map(is_from_a_term, postorder(roots)))
 
 
 class _Expander:
@@ -44,6 +57,7 @@ class _Expander:
         self.finished: set[Node] = set()
         # Such a formula must round alike at all subscripts, so no shortcut may look at those.
         self.is_compared = False
+        self.may_share = True  # a softmax may take the exponentials of its logsumexp
 
     def visit(self, node: Node) -> Node:
         expanded = self._expand(node)
@@ -105,8 +119,8 @@ class _Expander:
                 is_running = isinstance(rest, Scan)  # then each element has its own, of at least 1
                 share = apply("inverse_unit", total) if is_running else apply("div", 1.0, total)
                 return share if gap is const(0.0) else apply("times", _exp(gap), share)
-            case "mul", (a, b) if regrouped := _regrouped(a, b) or _regrouped(b, a):
-                return regrouped
+            case "mul", (a, b) if not self.is_compared:
+                return _regrouped(a, b) or _regrouped(b, a) or node
             case "neg", (Apply(op="mul") as product,):  # its sign was moved out as it was built
                 return apply("neg", self._expand(product))
             case "exp", (x,) if not self.is_compared:
@@ -161,7 +175,7 @@ class _Expander:
             return apply("add", apply("sub", own_peak, peak), logs)
         gap = const(0.0) if a is peak else apply("sub", a, peak)
         result = apply("sub", gap, apply("log1p", rest))
-        if not self.is_compared and (a is peak or _is_below_peak(gap)):
+        if self.may_share and (a is peak or _is_below_peak(gap)):
             self.log_shares[result] = gap, rest
         return result
 
