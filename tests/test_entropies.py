@@ -68,12 +68,22 @@ def test_mutual_information_with_classes_that_vanish(formula, is_large, products
         ("m[2] * log(m[2])", 0),
         ("m[1] * log(m[1] * 1e-20)", (np.log(1e-20) - 70) * np.exp(-70)),
         ("m[0] * log(m[2])", -200),
+        ("log(1 + m[1])", np.exp(-70)),
+        ("m[2] / (m[2] + m[2]) * log(m[2] / m[2] / 2)", np.log(0.5) / 2),
+        ("log(m[2]) * m[2] / (m[2] + m[2])", -100),
+        ("log(1 + m[0] + exp(-y[0, 2]))", 200),
+        ("log(m[2] / (m[2] + 1e-8))", -200 - np.log(1e-8)),
+        ("log((m[2] + 1e-8) ** 6)", 6 * np.log(1e-8)),
+        (
+            "mean(p[n, 0] * y[n, 1] for n) * log(mean(p[n, 0] * y[n, 1] for n) / -7)",
+            -70 * np.log(10),
+        ),
         ("m[1] * log(m[1] / m[2])", 130 * np.exp(-70)),
     ],
 )
-def test_only_what_underflows_is_lost(formula, wanted, backend):
+def test_only_what_underflows_is_lost(formula, wanted):
     x = np.float32([[0, -70, -200]])
-    assert_close(backend(lossc.compile(SPEC.format(formula)).f, x, x), wanted)
+    assert_close(lossc.compile(SPEC.format(formula)).f(x, x), wanted)
 
 
 def test_an_entropy_has_a_hessian_where_a_class_vanishes():

@@ -7,6 +7,7 @@ digits, a pass for its peak, and the matrix product of a joint distribution.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import permutations
 
 from lossc.ir.build import apply, const, select
 from lossc.ir.matching import place_of_term
@@ -18,31 +19,37 @@ from lossc.passes.stabilise import Rewrite, stabilised
 ENTROPY = "a mean of chances that weighs its own logarithm needs no logsumexp"
 _FLOORS = {"float32": 1e-37, "float64": 1e-307}
 _SMALL = 1e-15  # from here on, other factors might take it out of range
+_EXPONENTIALS = ("exp", "sigmoid")
 _DEEPEST = 4
 
 
 def with_plain_entropies(program: Program, real: str, note: Callable[[Rewrite], None]) -> Program:
-    def visit(node: Node) -> Node:
-        if not (isinstance(node, Apply) and node.op == "mul"):
-            return node
-        for weight, other in (node.args, node.args[::-1]):
-            for mean in (x for x, op in _factors(weight) if op == "mul" and is_a_mean(x)):
-                logs = {x: log for x in _addends(other) if (log := _plain_log(x, mean, real))}
-                if logs and _is_of_chances(mean, real):
-                    found = apply("mul", weight, rewrite([other], lambda x: x, logs)[other])
-                    note(Rewrite(ENTROPY, node, found))
-                    return found
-        return node
+    nodes = list(postorder(program.roots))
+    wide: set[Node] = set()  # what holds an exponential, and so may scale an underflow up again
+    for node in nodes:
+        if getattr(node, "op", "") in _EXPONENTIALS or not wide.isdisjoint(node.children):
+            wide.add(node)
+    pairs = (node.children for node in nodes if getattr(node, "op", "") in ("mul", "div", "per"))
+    scaled = set(postorder(x for pair in pairs for x, by in permutations(pair) if by in wide))
+    plain: dict[Node, Node] = {}
+    for node in (n for n in nodes if getattr(n, "op", "") == "mul" and n not in scaled):
+        for weight, other in permutations(node.children):
+            match [factor for factor in _factors(weight) if factor[0] in wide]:
+                case [(mean, "mul")] if is_a_mean(mean):
+                    logs = {x: log for x in _addends(other) if (log := _plain_log(x, mean, real))}
+                    if logs and _is_bounded(mean, real):
+                        plain[node] = apply(
+                            "mul", weight, rewrite([other], lambda x: x, logs)[other]
+                        )
+                        note(Rewrite(ENTROPY, node, plain[node]))
+    return program.replaced_outermost(plain)
 
-    return program.rewrite(visit)
 
-
-def _is_of_chances(mean: Node, real: str) -> bool:
+def _is_bounded(mean: Node, real: str) -> bool:
     logs, nodes = Logarithms(), list(postorder([stabilised(mean, real)]))
     for node in nodes:
         logs.meet(node)
-    has_chances = any(getattr(node, "op", "") in ("exp", "sigmoid") for node in nodes)
-    return has_chances and not logs.may_overflow(nodes[-1])
+    return not logs.may_overflow(nodes[-1])
 
 
 def _addends(node: Node) -> list[Node]:
@@ -69,7 +76,7 @@ def _plain_log(log: Node, mean: Node, real: str) -> Node | None:
     share = _product((apply("sloped", apply("add", x, _FLOORS[real]), x, 1.0), op) for x, op in own)
     apart = apply("add", apply("log", share), apply("log", _product(rest)))
     whole = apply("log", _product([(share, "mul"), *rest]))
-    return select(apply("lt", mean, _SMALL), apart, whole)
+    return select(apply("and", apply("le", 0, mean), apply("lt", mean, _SMALL)), apart, whole)
 
 
 def _product(factors: Iterable[tuple[Node, str]]) -> Node:

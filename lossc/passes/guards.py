@@ -8,17 +8,17 @@ from __future__ import annotations
 from lossc.ir.build import TRUE, apply, const, mask
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Node
-from lossc.passes.logarithms import Logarithms
+from lossc.passes.logarithms import LARGEST_GUARD, Logarithms
 from lossc.passes.pools import LEADS, beside_the_peak, mirrored, softmax_parts
 
-_LEAST, _LARGEST = 1e-20, 0.1
+_LEAST = 1e-20
 
 
 def guarded_log(logs: Logarithms, total: Node) -> Node | None:
     match total:
         case Apply(op="add", args=(Const() as eps, chance) | (chance, Const() as eps)):
             found, log = _rest(chance), logs.log(chance)
-            if found and log and _LEAST <= eps.value <= _LARGEST:
+            if found and log and _LEAST <= eps.value <= LARGEST_GUARD:
                 is_known, rest = found
                 lost = apply("sub", apply("sub", eps, rest), apply("sub", total, 1.0))
                 value = apply("add", apply("log", total), mask(is_known, lost))

@@ -9,6 +9,7 @@ from lossc.ir.nodes import Apply, Const, Load, Node, Product, Reduce, Scan, Tabl
 
 NOTHING = identity("logsumexp", "float")
 SMALLEST_NUMBER = 1e-16  # beside which an underflow is lost; a Hessian divides by its square
+LARGEST_GUARD = 0.1  # beside a larger number, a small chance's own digits count
 _ARITHMETIC = ("neg", "add", "sub", "mul", "div", "per", "pow", "sqrt", "select", "stop_gradient")
 
 
@@ -50,13 +51,21 @@ class Logarithms:
             return None
         return [log or apply("log", node) for log, node in zip(logs, nodes, strict=True)]
 
-    def _is_a_guarded_mean(self, node: Apply) -> bool:
+    def is_a_guarded_mean(self, node: Node) -> bool:
         """A number plus means of chances is safe as written, and log(count) would cost it digits."""
-        guard, rest = sorted(node.args, key=lambda arg: not isinstance(arg, Const))
-        if not (isinstance(guard, Const) and guard.value >= SMALLEST_NUMBER):
-            return False
-        parts = list(postorder([rest], lambda part: getattr(part, "op", "") in ("mul", "sum")))
-        return any(map(is_a_mean, parts)) and not self.may_overflow(rest)
+
+        def is_open(part: Node) -> bool:
+            op = getattr(part, "op", "")
+            return op in ("mul", "sum") or (
+                op == "div" and self.is_a_guarded_mean(part.children[1])
+            )
+
+        match node:
+            case Apply(op="add", args=(Const() as guard, rest) | (rest, Const() as guard)):
+                is_guard = SMALLEST_NUMBER <= guard.value <= LARGEST_GUARD
+                is_safe = is_guard and not self.may_overflow(rest)
+                return is_safe and any(map(is_a_mean, postorder([rest], is_open)))
+        return False
 
     def _find_log(self, node: Node) -> Node | None:
         match node:
@@ -64,8 +73,10 @@ class Logarithms:
                 return x
             case Apply(op="sigmoid", args=(x,)):
                 return apply("log_sigmoid", x)
-            case Apply(op="add") if _is_soft_count(node) or self._is_a_guarded_mean(node):
+            case Apply(op="add") if _is_soft_count(node):
                 return None
+            case Apply(op="add") if self.is_a_guarded_mean(node) and self._all(*node.args):
+                return apply("log", node)
             case Apply(op="add") if logs := self._all(*node.args):
                 if equals(logs[0], 0) or equals(logs[1], 0):
                     return apply("softplus", apply("add", *logs))

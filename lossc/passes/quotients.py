@@ -13,7 +13,8 @@ def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | N
     logs = splitter.logs
     may_overflow = logs.may_overflow(denominator)
     is_plain = logs.log(denominator) or isinstance(denominator, Reduce)
-    if _is_sum_of_chances(denominator) or not (may_overflow or is_plain):
+    is_safe = _is_sum_of_chances(denominator) or logs.is_a_guarded_mean(denominator)
+    if is_safe or not (may_overflow or is_plain):
         return None
     if not (below := splitter.split(denominator)):
         return None

@@ -47,7 +47,7 @@ class _Stabiliser:
         self.baselines = Baselines(self.splitter)
 
     def visit(self, node: Node) -> Node:
-        if found := self._rewrite(node):
+        if (found := self._rewrite(node)) and found[1] is not node:
             self.note(Rewrite(found[0], node, found[1]))
             node = found[1]
         self.logs.meet(node)

@@ -72,8 +72,9 @@ class Call(Binding):
         )
         # Zero does not win in the library's products, and a call's size must not change its result.
         ways = [each.replaces_loops for each in large if each.name in built.variant.products]
-        has_second_try = any(ways) or bool(built.stages and built.stages.has_second_try)
-        self._checks_results = self.device is None and has_second_try
+        if stages := built.stages:  # under jax.vmap, loops would run on ordinary inputs too
+            ways.append(stages.has_second_try if library.has_values else stages.replaces_loops)
+        self._checks_results = self.device is None and any(ways)
         self._adapt_inputs()
         self._place_results(wanted, out)
         self.pipeline = None
