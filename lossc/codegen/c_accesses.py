@@ -82,6 +82,9 @@ class AccessPrinter(TilePrinter):
         size = self.block.extent(access.buffer.dims[dim])
         return f"{self.subscript(lanes, '0')}, {is_inside} ? {size} : 0"
 
+    def bounded_run(self, access: ir.Access) -> str:
+        return f"{self.reach(access)}, {self.start(access)}, {self.lane_stride(access)}"
+
     def _spill(self, access: ir.Access, *more: ir.Var) -> None:
         """Copies tiles to plain arrays, for a loop over single lanes."""
         needed = [*(place.offset for place in access.places), *more]
@@ -116,9 +119,8 @@ class AccessPrinter(TilePrinter):
                 f"if ({is_inside} && {self._is_inside(access, '(LC_TILE - 1)')}) {tile} = {whole};"
             )
         if is_inside and access.is_a_run:
-            within = f"{self.reach(access)}, {self.start(access)}, {self.lane_stride(access)}"
-            lanes = f"lc_imin(live, LC_TILE), {spare}, LC_TILE"
-            self.line(f"else {tile} = lc_source_within_{storage}({within}, {lanes});")
+            operands = f"{self.bounded_run(access)}, lc_imin(live, LC_TILE), {spare}, LC_TILE"
+            self.line(f"else {tile} = lc_source_within_{storage}({operands});")
         elif is_inside or access.is_gather:
             with self.braces("else" if is_inside else ""):
                 self.read_each_lane(access, spare)

@@ -33,9 +33,8 @@ class HaloPrinter(StripPrinter):
             return {}
         shifts, found = _shifts(loop), {}
         for read in (s for s in loop.body if isinstance(s, ir.Read) and self.has_strip(s)):
-            match [
-                p for p in read.access.places if p.offset in shifts or p.counter is loop.counter
-            ]:
+            places = read.access.places
+            match [p for p in places if p.offset in shifts or p.counter is loop.counter]:
                 case [ir.Place(offset=ir.Var() as offset) as place] if place.is_lanes:
                     if (shift := shifts[offset]) and abs(shift.slope) == 1:
                         found[read] = shift
@@ -52,7 +51,7 @@ class HaloPrinter(StripPrinter):
             self.line(f"const {lane} *{halo};")
             with self.braces(""):
                 self.line(f"const int64_t {step} = {lowest}, {offset.name} = {shift.text};")
-                where = f"{self.reach(access)}, {self.start(access)}, {self.lane_stride(access)}"
+                where = self.bounded_run(access)
                 more = f"(int)({step}_end - 1 - {step}_first)"
                 storage = f"{access.buffer.kind}_{access.buffer.dtype}"
                 self.line(f"{halo} = lc_halo_{storage}({where}, {halo}_spare, LC_TILE, {more});")

@@ -27,13 +27,12 @@ def is_sum(node: Node) -> bool:
 
 def exact_tests(program: Program) -> Iterator[Node]:
     """Comparisons with a sum on each side. A peak only keeps exponents in range, and is left out."""
-    has_sum: dict[Node, bool] = {}
+    with_sums: set[Node] = set()
     for node in postorder(program.roots):
-        has_sum[node] = (
-            is_sum(node) or isinstance(node, Product) or any(has_sum[x] for x in node.children)
-        )
-        sides = (test := _comparison(node)) and test.children
-        if test and sides and all(has_sum[x] and getattr(x, "op", "") != "peak" for x in sides):
+        if is_sum(node) or isinstance(node, Product) or not with_sums.isdisjoint(node.children):
+            with_sums.add(node)
+        test = _comparison(node) if node in with_sums else None
+        if test and all(x in with_sums and getattr(x, "op", "") != "peak" for x in test.children):
             yield test
 
 
