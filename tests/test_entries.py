@@ -150,3 +150,14 @@ def test_a_label_beyond_the_table_is_reported(backend):
     given["c"][7, 1] = 5000
     with pytest.raises(lossc.InputError, match=r"c\[7, 1\] is 5000"):
         backend(lossc.compile(text_of("product", READS["pairs"])).f.value_and_grad, **given)
+
+
+def test_a_size_may_be_an_option_at_its_default(products):
+    f = lossc.compile("""
+        loss f(x: float[N, D], w: float[V, D], c: int[N, S], tried: int = 2):
+            z[n, v] = sum(x[n, d] * w[v, d] for d)
+            return logsumexp(z[n, c[n, s]] for s in range(tried))
+    """).f
+    given = arguments(40, 5000, 16)
+    f.value_and_grad(given["x"], given["w"], given["c"])
+    assert not products

@@ -37,6 +37,7 @@ from lossc.passes.scope import Definition, Faults, Size, anywhere, merge
 from lossc.passes.shard import localise
 from lossc.passes.stabilise import Rewrite, stabilise
 from lossc.runtime import variant as names
+from lossc.runtime.formula import names_in
 from lossc.runtime.signature import Signature
 from lossc.runtime.variant import VALUE, Variant
 
@@ -56,7 +57,8 @@ class Assembly:
         self.wanted = {*self.request.results, *(n for p in self.request.pullbacks for n in p.of)}
         absent = {p.name: p.default or 0 for p in signature.tensors if p.name not in self.dtypes}
         integers = frozenset(name for name, dtype in variant.dtypes if "float" not in dtype)
-        constants = absent | dict(variant.baked)
+        sizes = _sizes_in_names(signature, variant)
+        constants = absent | {name: value for name, value in variant.baked if name not in sizes}
         knowns = Knowns(constants, integers, bool(variant.chunks), variant.products)
         self.block = check_block(entry, knowns)
         self.generic = check_block(entry, Knowns())
@@ -195,6 +197,17 @@ class Assembly:
             factor = apply("per", known[_GUESS].node, known[_DENOMINATOR].node)
             corrections = {name: factor for name in results if name.startswith(("$grad", "$hess"))}
         return replace(program, results=results, corrections=corrections)
+
+
+def _sizes_in_names(signature: Signature, variant: Variant) -> set[str]:
+    """The variant names its choices by their sizes, so an option among those cannot be a constant."""
+    formulas = [dim.size for dim in signature.sortable if dim.text in variant.layout.sorted_dims]
+    for entries in signature.entries:
+        formulas += [entries.picks, entries.cells] * (entries.name in variant.layout.entries)
+    for each in signature.sized_products:
+        if each.name in variant.products:
+            formulas += [*each.sizes, each.copies, each.trailing, each.among, each.fits]
+    return set().union(*map(names_in, formulas))
 
 
 def _inputs(block: CheckedBlock) -> dict[str, Input]:
