@@ -6,10 +6,10 @@ Loops run in blocks. A block lies within one piece of a group, and bounds a floa
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
-from lossc.codegen.c_halos import HaloPrinter
+from lossc.codegen.c_sums import SumPrinter, has_cheap_sums
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, get_tile, put_tile
 from lossc.codegen.printer import (
     folds_of,
@@ -38,7 +38,7 @@ def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
     return scan.var.is_varying and not counter.is_lanes
 
 
-class CPrinter(HaloPrinter):
+class CPrinter(SumPrinter):
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
@@ -82,6 +82,7 @@ class CPrinter(HaloPrinter):
         if self.can_span_runs(loop):
             run = f"lc_has_short_runs({run}) ? NULL : {run}"
         first, end = f"{name}_first", f"{name}_end"
+        ends = f"{first} == {low}", f"{end} == {high}"
         if loop.reverse and scans:
             blocks = f"for (int64_t {end} = {high}, {first}; {end} > {low}; {end} = {first})"
             split = f"{first} = lc_block_first({low}, {end}, {length}, {grain}, {run});"
@@ -102,7 +103,7 @@ class CPrinter(HaloPrinter):
             with self.in_runs(loop), self.in_strips(loop):
                 self.steps(loop, steps, pieced)
             for total in sums:
-                self._add_block(total, counter, f"{first} == {low} && {end} == {high}")
+                self._add_block(total, counter, *(ends[::-1] if loop.reverse and scans else ends))
         self.defer(loop)
         for fold in folds:
             self._finish_fold(fold, counter)
@@ -119,6 +120,18 @@ class CPrinter(HaloPrinter):
         return "LC_BLOCK" if is_short else "LC_LONGEST_BLOCK"
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
+        is_cheap = has_cheap_sums(loop)
+        self._steps(loop, head, pieced, self.cheap_step if is_cheap else self.statements)
+        if is_cheap:
+            self.again_if_nan(loop, lambda: self._steps(loop, head, pieced, self.statements))
+
+    def _steps(
+        self,
+        loop: ir.Loop,
+        head: str,
+        pieced: Container[tuple[ir.Buffer, int]],
+        print_step: Callable[[list[ir.Statement]], None],
+    ) -> None:
         name = loop.counter.name
         for let, label in self._label_tests(loop):
             place = f"lc_vplace({self.name(label)}, {name}_first)"
@@ -141,7 +154,7 @@ class CPrinter(HaloPrinter):
                 for var in phase.takes:
                     self.fresh[var] = get_tile(var.kind, saved[var])
                     self.assign(var, self.fresh[var])
-                self.statements(phase.body)
+                print_step(phase.body)
                 for step in phase.body:
                     if isinstance(step, ir.Let | ir.Read) and step.var in saved:
                         self.line(put_tile(step.var.kind, saved[step.var], self.name(step.var)))
@@ -245,17 +258,19 @@ class CPrinter(HaloPrinter):
             self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
             self.line(f"{total} = {join}(LC_JOINED({join}, terms), {total});")
 
-    def _add_block(self, total: ir.Var, counter: ir.Counter, is_only_block: str) -> None:
+    def _add_block(self, total: ir.Var, counter: ir.Counter, is_first: str, is_last: str) -> None:
         """Adds a block's sum to the wide one, which a short row can do without."""
         whole, part = self._total(total, "all"), self._total(total, "part")
         add = f"{whole} = lc_wide_add({whole}, {part})"
         if counter.is_lanes:
             self.each(total.is_varying, add)
             return
-        with self.braces(f"if ({is_only_block})"):
+        with self.braces(f"if ({is_first} && {is_last})"):
             self.each(total.is_varying, f"{self.name(total)} = {part}")
         with self.braces("else"):
-            self.each(total.is_varying, f"{self.name(total)} = lc_wide_narrow({add})")
+            self.each(total.is_varying, add)
+            with self.braces(f"if ({is_last})"):
+                self.each(total.is_varying, f"{self.name(total)} = lc_wide_narrow({whole})")
 
     def _finish_fold(self, fold: ir.Fold, counter: ir.Counter) -> None:
         var, total = fold.var, self._total(fold.var, "all")

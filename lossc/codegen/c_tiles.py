@@ -53,14 +53,16 @@ class TilePrinter(KernelPrinter):
     def truth(self, condition: ir.Var) -> str:
         return f"{condition.name}[0]"
 
+    def has_nan(self, tiles: list[str]) -> str:
+        names = [f"{tile}[{u}]" for tile in tiles for u in range(self.copies)]
+        pairs = ((names * 2)[i : i + 2] for i in range(0, len(names), 2))
+        return f"lc_any_nan({' | '.join(f'lc_either_nan({a}, {b})' for a, b in pairs)})"
+
     def retry(self, retry: ir.Retry) -> None:
         """A vector at a time, to keep it small, and from the tiles in memory."""
-        names = [f"{var.name}[{u}]" for var in retry.suspects for u in range(self.copies)]
-        pairs = ((names * 2)[i : i + 2] for i in range(0, len(names), 2))
-        has_nan = " | ".join(f"lc_either_nan({a}, {b})" for a, b in pairs)
         own = {let.var for let in retry.body}
         given = [arg for let in retry.body for arg in let.args if arg.is_varying and arg not in own]
-        with self.braces(f"if (LC_RARELY(lc_any_nan({has_nan})))"):
+        with self.braces(f"if (LC_RARELY({self.has_nan([var.name for var in retry.suspects])}))"):
             for var in retry.suspects:
                 self.line(f"lc_vec {var.name}_again[LC_COPIES];")
             for var in dict.fromkeys(given):

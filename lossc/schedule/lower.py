@@ -228,8 +228,7 @@ class Lowering:
             scope = self._enter(scope, index, self.inner_counters[key], reverse)
         loops = [inner.loop for inner in scope.chain()[len(row.chain()) :] if inner.loop]
         self.folded += [(item, loops) for item in work if not isinstance(item, Sink)]
-        for item in work:
-            self.value(item if isinstance(item, Scan) else _term(item), scope)
+        self._values([item if isinstance(item, Scan) else _term(item) for item in work], scope)
         accesses = {
             item: self._access(item.buffer, item.keys, scope)
             for item in work
@@ -287,11 +286,19 @@ class Lowering:
         return ir.Var(self._name(node, stem), node.kind, is_varying)
 
     def value(self, root: Node, scope: Scope) -> ir.Var:
+        self._values([root], scope)
+        found = scope.find(root)
+        assert found
+        return found
+
+    def _values(self, roots: list[Node], scope: Scope) -> None:
+        """Together, so that their nested folds can share loops."""
+
         def needs_operands(node: Node) -> bool:
             is_computed = isinstance(node, Apply | Scan) and self._is_inside(node)
             return is_computed and not scope.find(node) and not self._is_worth_keeping(node, scope)
 
-        wanted = list(postorder([root], needs_operands))
+        wanted = list(postorder(roots, needs_operands))
         for node in wanted:
             if scope.find(node):
                 continue
@@ -300,9 +307,6 @@ class Lowering:
                 self._nested_pass(node, wanted, home)
             else:
                 home.values[node] = self._compute(node, home)
-        found = scope.find(root)
-        assert found
-        return found
 
     def _nested_pass(self, first: Node, wanted: list[Node], scope: Scope) -> None:
         """Computes a nested fold, and in the same loops those that need not wait for another."""
