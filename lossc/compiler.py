@@ -17,7 +17,7 @@ from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.fragile import loses_a_rewrite, multiplies_exponentials
 from lossc.passes.modules import Importer, Module
-from lossc.passes.pair_kernels import pair_program
+from lossc.passes.pair_kernels import pair_form, pair_program
 from lossc.passes.unsuited import needs_loops
 from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
@@ -126,12 +126,14 @@ def lower(
                 stages, programs, pairings = stage(spelling, variant)
             except UnchunkableError:
                 continue
-            programs += [pair_program(kernel, variant) for kernel in pairings]
+            paired = [schedule(*pair_program(kernel, variant)) for kernel in pairings]
+            paired = [replace(each, fuses_sums=True) for each in paired]
+            stages = replace(stages, pair_forms=tuple(map(pair_form, pairings)))
             is_unusual = spelling is not program or len(variant.request.pullbacks) > 1
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            return [schedule(*each) for each in programs], stages
+            return [schedule(*each) for each in programs] + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

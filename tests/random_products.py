@@ -24,6 +24,9 @@ PAIRINGS = [
     "mean(abs(x[n, k] - 2 * y[m, k]) for k)",
     "sum(log(1 + (y[m, k] * x[n, k]) ** 2) / (2 + y[0, 0] ** 2) for k)",
     "sum(min(x[n, k], tanh(y[m, k])) for k) / 4",
+    "mean(((x[n, k] - y[m, k]) / (1 + y[m, k] ** 2)) ** 2 - y[m, k] for k)",
+    "mean(sigmoid(x[n, k]) * (x[n, k] - x[m, k]) for k if y[m, k] < 0.2)",
+    "mean(abs(x[n, k] - y[m, k]) * y[0, k] / exp(y[n, 1]) + (x[n, k] - x[m, k]) ** 3 for k)",
 ]
 
 
@@ -91,6 +94,8 @@ BATCH_PAIRINGS = [
     "sum(abs(x[b, n, d, 0] - w[j, d]) * 0.5 for d)",
     "sum(cos(w[j, d] - x[b, n, d, 0]) for d) * sum(x[b, n, d, e] * y[b, j, d, e] for d, e)",
     "sum(x[b, n, d, 0] + y[b, j, d, 0] for d if x[b, n, d, 0] > y[b, j, d, 0])",
+    "sum(abs(x[b, n, d, e] - y[b, j, d, e]) * w[j, d] for d, e if on[b, d])",
+    "mean((x[b, n, d, 0] - w[j, d]) ** 2 / exp(y[b, j, d, 0]) for d)",
 ]
 BATCH_RESULTS = [
     "logsumexp(z[b, n, j] for j) - z[b, n, t[b, n]] where t[b, n] > 0",

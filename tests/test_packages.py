@@ -173,6 +173,17 @@ def test_a_stored_package_of_format_1_opens_and_runs(tmp_path):
     assert functions["head"].value_and_grad([[1, 2]], [[3, 4]])[1].tolist() == [[66, 88]]
 
 
+def test_a_stored_pairing_of_format_1_opens_and_runs(tmp_path):
+    command = toolchain.c_command("baseline")
+    functions = stored_package(
+        "format1-pairing.zip", tmp_path, lambda text: toolchain.compile_c(text, command)
+    )
+    z = np.random.default_rng(0).standard_normal((201, 113))
+    gaps = z[:, None] - z
+    wanted = abs(gaps).sum(2).mean(), 2 * np.sign(gaps).sum(1) / 201**2
+    assert_close(functions["spread"].value_and_grad(z), wanted)
+
+
 def test_compile_keeps_what_it_did_not_write(tmp_path, monkeypatch, capsys):
     folder = compiled(tmp_path, SMALL)
     (folder / "notes.txt").write_text("mine")

@@ -59,7 +59,7 @@ def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("rows", "budget", "count"), [(20, None, 0), (130, None, 1), (130, 900_000, 2)]
+    ("rows", "budget", "count"), [(12, None, 0), (130, None, 1), (130, 900_000, 2)]
 )
 def test_only_many_pairs_are_taken_in_tiles(cpu, tiles, rows, budget, count):
     codes, known = CODES.copy(), np.arange(600) % 7 > 0
@@ -102,6 +102,26 @@ def test_short_vectors_stay_in_loops_unless_they_pair_with_themselves(tiles):
     assert not tiles
     OWN.distances(CODES[:, :64])
     assert tiles
+
+
+def test_a_few_coordinates_join_the_sweep_of_a_larger_pairing(cpu, tiles):
+    f = lossc.compile("""
+        loss f(y: float[N, E], x: float[N, D]):
+            far[i, j] = sum((x[i, d] - x[j, d]) ** 2 for d)
+            return (sqrt(sum((y[i, e] - y[j, e]) ** 2 for e)) - sqrt(far[i, j])) ** 2
+    """).f
+    cpu.agrees(f, CODES[:200, :2], CODES[:200])
+    assert tiles == 2 * [(200, 200)]
+
+
+def test_a_size_may_be_an_option_at_its_default(cpu, tiles):
+    f = lossc.compile("""
+        loss f(x: float[N, D], support: float[M, D], y: int[M], ways: int = 50):
+            centre[k in range(ways), d] = mean(support[m, d] for m if y[m] == k)
+            return logsumexp(-sum((x[n, d] - centre[k, d]) ** 2 for d) for k)
+    """).f
+    cpu.agrees(f, CODES, X, np.arange(130) % 50, wrt=("x", "support"))
+    assert tiles == [(600, 50)]
 
 
 def test_explain_shows_the_pairings():

@@ -119,3 +119,16 @@ def test_a_few_columns_or_a_band_take_no_product(cpu, result, products):
     cpu.agrees(f, X, U, Y, W, ON, LABELS, wrt=EVERY)
     assert not products
     assert next(iter(f._calls.values())).built.variant.layout.entries
+
+
+@pytest.mark.parametrize(("rows", "is_stored"), [(64, True), (8200, False)])
+def test_a_quadratic_form_of_differences_stores_them_while_they_are_few(rows, is_stored, products):
+    f = lossc.compile("""
+        loss f(x: float[N, D], mu: float[K, D], w: float[D, D]):
+            gap[n, k, d] = x[n, d] - mu[k, d]
+            return logsumexp(-sum(gap[n, k, a] * w[a, b] * gap[n, k, b] for a, b) for k)
+    """).f
+    x, mu, w = np.resize(X[:, :32], (rows, 32)), Y[:33, :32], W[:32, :32]
+    gaps = torch.tensor(x[:, None] - mu)
+    assert_close(f(x, mu, w), (-(gaps @ torch.tensor(w) * gaps).sum(2)).logsumexp(1).mean())
+    assert bool(products) == is_stored

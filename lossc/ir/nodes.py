@@ -100,9 +100,6 @@ class Input(Tensor):
     name: str
 
 
-OPERANDS = Input("float", (), "$left"), Input("float", (), "$right")
-
-
 SORTS = "rank", "place"
 
 
@@ -136,8 +133,8 @@ class Product(Tensor):
     product for each place in their first `batch` dimensions. In the roles "left" and
     "right" it is that operand's gradient, from the product's gradient and the opposite operand.
 
-    A *pairing*, such as a distance, sums some other `term` of the two `OPERANDS`, in kernels of its
-    own. It is not linear, so an operand's gradient needs that operand as well: its `own`.
+    A *pairing*, such as a distance, sums some other `term` of the two operands (`operands.py`), in
+    kernels of its own. It is not linear, so an operand's gradient needs that operand as well: its `own`.
     """
 
     role: Literal["outer", "left", "right"]

@@ -104,7 +104,7 @@ _TABLE = [
     Primitive("pow", 2, np.power, lambda m, a, b: (b * a ** (b - 1), a**b * m.log(a)),
               is_costly=True, keeps_nan=False, is_public=False),
     # IEEE's product, for where zero need not win.
-    Primitive("times", 2, np.multiply, is_public=False),
+    Primitive("times", 2, np.multiply, lambda m, a, b: (b, a), is_public=False),
     Primitive("fma", 3, lambda a, b, c: a * b + c, is_public=False),
     # a * (1 / b) with zero winning, but without the overflow of 1 / b.
     Primitive("ratio", 2, special.ratio, lambda m, a, b: (1 / b, -m.ratio(m.ratio(a, b), b)),

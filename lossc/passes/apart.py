@@ -9,8 +9,9 @@ from __future__ import annotations
 import functools
 
 from lossc.ir.indexing import load
-from lossc.ir.nodes import OPERANDS, Apply, Index, Load, Node, Product, Tensor, in_order, postorder
-from lossc.ir.program import Program, rewrite
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Tensor, in_order, postorder
+from lossc.ir.operands import with_sides_swapped
+from lossc.ir.program import Program
 from lossc.passes.picks import inlined, picked_operand, read_of_picked, reads_of
 
 _JUMPS = ("sign", "floor", "ceil", "floordiv", "mod")
@@ -86,7 +87,5 @@ def _turned(read: Load) -> Node:
     whole = read.tensor
     assert isinstance(whole, Product)
     dims, places = (whole.along(1, x) + whole.across(1, x) for x in (whole.dims, read.subscripts))
-    swap = dict[Node, Node](zip(OPERANDS, reversed(OPERANDS), strict=True))
-    term = whole.term and rewrite([whole.term], lambda node: node, swap)[whole.term]
-    form = whole.batch, whole.inner, term, None
+    form = whole.batch, whole.inner, whole.term and with_sides_swapped(whole.term), None
     return load(Product("float", dims, "outer", whole.right, whole.left, *form), places)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, convert, mask, product, total, unmask
-from lossc.ir.indexing import has_product, load, table
+from lossc.ir.indexing import fresh_indices, has_product, load, table
 from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
-from lossc.passes.pairings import paired
+from lossc.passes.pairings import has_exponential, operands_of, paired
 
 _MOST_FACTORS = 16
 Factor = tuple[str, Node]  # "mul" or "div", and by what
@@ -28,6 +28,8 @@ class Contraction:
     masks_by_zeros: bool = False
     has_exponentials: bool = False
     follows_a_product: bool = False
+    is_stacked: bool = False
+    stores_differences: bool = False  # an operand has one for each two points, as `x[n] - mean[k]`
 
 
 def contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
@@ -65,7 +67,7 @@ def _of_factors(
         first = mask(all_of(conditions), multiply(left))
         second = mask(all_of(c for c in conditions if c.free.isdisjoint(copies)), multiply(right))
         found = _between(
-            first, second, None, scales, ([*copies, *rows], columns, over, batch), copies
+            [first], [second], None, scales, ([*copies, *rows], columns, over, batch), copies
         )
         return replace(
             found,
@@ -79,7 +81,8 @@ def _of_factors(
         rows, (*others, last) = groups
         ways = [between(rows, [*others, last], cases)]
         if others:
-            ways.append(replace(between(rows, [last, *others], cases), trailing=last.size))
+            moved = between(rows, [last, *others], cases)
+            ways.append(replace(moved, trailing=last.size, stores_differences=False))
         return ways
     if len(groups) == 3 and not cases:
         rest = [[other for other in groups if other is not third] for third in groups]
@@ -88,48 +91,68 @@ def _of_factors(
 
 
 def pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[Contraction]:
-    found = paired(over, body, outer)
-    if not found or has_exponential(found.left) or has_exponential(found.right):
+    if not (found := paired(over, body, outer)):
         return []
+    left, right = (Indices().union(*(x.free for x in side)) for side in (found.left, found.right))
     rows, columns, batch = (
-        [index for index in outer if (index in found.left.free, index in found.right.free) == has]
+        [index for index in outer if (index in left, index in right) == has]
         for has in ((True, False), (False, True), (True, True))
     )
-    indices = rows, columns, over, batch
-    return [_between(found.left, found.right, found.term, found.scales, indices)]
+    way = _between(found.left, found.right, found.term, found.scales, (rows, columns, over, batch))
+    has_exponentials = any(map(has_exponential, found.left + found.right))
+    if has_exponentials and any(op == "div" and has_exponential(x) for op, x in found.scales):
+        return []
+    return [replace(way, has_exponentials=has_exponentials, is_stacked=found.is_stacked)]
 
 
 def may_contract_exponentials(body: Node, over: Sequence[Index]) -> bool:
     """True for each sum that has such a contraction, over any of its indices, and for a few more."""
-    factors = [x for _, x in _factors(unmask(body, const(0.0))[1], frozenset(over))]
-    return any(map(has_exponential, factors)) and all(x.free < body.free for x in factors)
+    term = unmask(body, const(0.0))[1]
+    return any(
+        any(map(has_exponential, parts)) and all(x.free < body.free for x in parts)
+        for parts in ([x for _, x in _factors(term, frozenset(over))], operands_of(body))
+    )
 
 
 def _between(
-    left: Node,
-    right: Node,
+    left: list[Node],
+    right: list[Node],
     term: Node | None,
     scales: list[Factor],
     indices: tuple[Sequence[Index], ...],
     copies: Sequence[Index] = (),
 ) -> Contraction:
+    """Each side has one slot, unless it is a pairing's."""
     rows, columns, over, batch = indices
-    first, second = (
-        table("set", [index.size for index in keys], keys, keys, body)
-        for keys, body in (([*batch, *rows, *over], left), ([*batch, *columns, *over], right))
-    )
+    is_stacked = len(left) + len(right) > 2
+    first = _operand(left, [*batch, *rows], over, is_stacked)
+    second = _operand(right, [*batch, *columns], over, is_stacked)
     cell = [*batch, *rows, *columns]
-    dims = tuple(index.size for index in cell)
-    whole = Product("float", dims, "outer", first, second, len(batch), len(over), term, None)
+    dims, inner = tuple(index.size for index in cell), len(over) + is_stacked
+    whole = Product("float", dims, "outer", first, second, len(batch), inner, term, None)
     sizes = tuple(product(index.size for index in some) for some in indices)
-    copied = first.keys[len(batch) : len(batch) + len(copies)]
-    grown = [x for x, free in ((first, copied), (second, ())) if not _is_within_a_read(x, free)]
-    stored = total(product(operand.dims) for operand in grown)
-    is_optional = all(map(_is_gathered, grown))
+    sides = (first, left, {*batch, *rows, *over}), (second, right, {*batch, *columns, *over})
+    grown = [side for side in sides if not _is_within_a_read(side[2].difference(copies), side[1])]
+    stored = total(product(operand.dims) for operand, _, _ in grown)
+    computed = [(keys, slots) for _, slots, keys in grown if not _is_gathered(keys, slots)]
+    is_optional = not (computed and term) and all(_holds_differences(*each) for each in computed)
     read = multiply(scales, load(whole, cell))
     is_plain = len(over) == 1 and not (batch or term)
     times = product(index.size for index in copies)
-    return Contraction(read, is_plain, is_optional, sizes, bool(term), times, stored)
+    found = Contraction(read, is_plain, is_optional, sizes, bool(term), times, stored)
+    return replace(found, stores_differences=bool(computed))
+
+
+def _operand(
+    slots: list[Node], rows: list[Index], over: Sequence[Index], is_stacked: bool
+) -> Table:
+    place = fresh_indices([const(len(slots))] * is_stacked, {*rows, *over})
+    body = total(
+        mask(all_of(apply("eq", index, slot) for index in place), convert(node, "float"))
+        for slot, node in enumerate(slots)
+    )
+    keys = [*rows, *place, *over]
+    return table("set", [index.size for index in keys], keys, keys, body)
 
 
 def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
@@ -143,23 +166,27 @@ def _sides(owns: list[Indices]) -> tuple[Indices, list[Indices]]:
     return shared, sides
 
 
-def _is_within_a_read(operand: Table, copied: Sequence[Node]) -> bool:
-    return any(set(operand.keys) <= {*read.subscripts, *copied} for read in _reads(operand))
+def _is_within_a_read(keys: set[Index], slots: list[Node]) -> bool:
+    return any(keys <= {*read.subscripts} for read in _reads(slots))
 
 
-def _is_gathered(operand: Table) -> bool:
+def _is_gathered(keys: set[Index], slots: list[Node]) -> bool:
     """True for picked rows, slices and patches. False for the mask of a scan or a histogram."""
-    return any(set(operand.keys) <= read.free for read in _reads(operand))
+    return any(keys <= read.free for read in _reads(slots))
 
 
-def _reads(operand: Table) -> list[Load]:
-    return [node for node in postorder([operand.body]) if isinstance(node, Load)]
+def _holds_differences(keys: set[Index], slots: list[Node]) -> bool:
+    """Not under a test of each two: that may be a scan, a sort or a histogram, which costs less."""
+    nodes = [n for n in postorder(slots) if isinstance(n, Apply)]
+    pairs = [n for n in nodes if len(n.free) > 1 and not _is_gathered(set(n.free), [n])]
+    is_tested = any(node.kind != "float" for node in pairs)
+    return not is_tested and any(
+        n.op in ("add", "sub") and n.free == keys and _reads([n]) for n in pairs
+    )
 
 
-def has_exponential(factor: Node) -> bool:
-    """True if a stable spelling may need the quotient or the logarithm around it."""
-    parts = postorder([factor], lambda node: isinstance(node, Apply) and node.op != "log")
-    return any(isinstance(part, Apply) and part.op in ("exp", "sigmoid") for part in parts)
+def _reads(slots: list[Node]) -> list[Load]:
+    return [node for node in postorder(slots) if isinstance(node, Load)]
 
 
 def _factors(body: Node, inner: Indices) -> list[Factor]:

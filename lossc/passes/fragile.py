@@ -8,9 +8,10 @@ from lossc.ir.nodes import Apply, Const, Node, Product, Reduce, Scan, Table, pos
 from lossc.ir.program import Program
 from lossc.passes.addends import addends
 from lossc.passes.complements import COMPLEMENT
-from lossc.passes.contractions import has_exponential, may_contract_exponentials
+from lossc.passes.contractions import may_contract_exponentials
 from lossc.passes.entropies import ENTROPY
 from lossc.passes.logarithms import Logarithms
+from lossc.passes.pairings import has_exponential
 from lossc.passes.stabilise import QUOTIENT, Rewrite
 
 _SMALLEST_GUARD = 1e-20  # beside it, the terms that underflow are lost in rounding

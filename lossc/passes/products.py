@@ -18,6 +18,7 @@ from lossc.runtime.signature import SizedProduct
 
 _ZERO, _ONE = const(0), const(1)
 _MOST_GROWTH = 2  # of stored operands, over the inputs that they come from
+_MOST_DIFFERENCES, _FEWEST_USES = 2**23, 32  # of each, if they are stored
 
 
 class ProductFinder:
@@ -48,45 +49,46 @@ class ProductFinder:
         return found
 
     def find_sized(self, over: Sequence[Index], term: Node, outer: Sequence[Index]) -> Node | None:
-        return self._sized(over, term, outer) or self._sized_addends(over, term, outer)
+        """The whole term, or else each addend that costs as much, or else with stacked operands."""
+        parts = addends(term)
+        mixed = [part for part in parts if part.free == term.free]
+        found = self._sized(over, term, outer)
+        if not found and len(parts) > 1 and mixed and all(_ways(over, x, outer) for x in mixed):
+            sums = {part: self._sized(over, part, outer) for part in parts}
+            is_taken = all(sums[part] for part in mixed)
+            return total(sums[x] or reduce("sum", over, x) for x in parts) if is_taken else None
+        if found or _ways(over, term, outer):
+            return found
+        # An addend that lacks a side would only take a slot. Several that have both share work.
+        parts, core = (parts, mixed[0]) if len(mixed) == 1 else ([term], term)
+        found = self._sized(over, core, outer, may_stack=True)
+        return found and total(found if x is core else reduce("sum", over, x) for x in parts)
 
     def _sized(
-        self, over: Sequence[Index], term: Node, outer: Sequence[Index], stored: Node = _ZERO
+        self,
+        over: Sequence[Index],
+        term: Node,
+        outer: Sequence[Index],
+        stored: Node = _ZERO,
+        may_stack: bool = False,
     ) -> Node | None:
-        """All indices at once, or else one after another, as within a bilinear form."""
-        choices = dict.fromkeys([tuple(over), *((index,) for index in reversed(over))])
-        orders = itertools.product((False, True), (contractions, pairings), choices)
-        for has_exponentials, recognise, inner in orders:
-            rest = [index for index in over if index not in inner]
-            ways = recognise(inner, term, [*outer, *rest])
-            ways = [way for way in ways if way.has_exponentials == has_exponentials]
-            if ways := [way for way in ways if way.is_optional and not way.trailing]:
-                ways = [replace(way, stored=apply("add", way.stored, stored)) for way in ways]
-                taken = list(filter(self._takes, ways))
-                first = (taken or ways)[0]
-                rows, columns, _, batch = first.sizes
-                cells = product([rows, columns, batch])
-                onward = self._sized(rest, first.read, outer, cells) if rest else None
-                return (onward or reduce("sum", rest, first.read)) if taken else None
-        return None
-
-    def _sized_addends(
-        self, over: Sequence[Index], term: Node, outer: Sequence[Index]
-    ) -> Node | None:
-        """Only if that leaves to loops no addend that costs as much as the whole term."""
-        if len(parts := addends(term)) < 2:
+        if not (found := _ways(over, term, outer, may_stack)):
             return None
-        sums = [(part, self._sized(over, part, outer)) for part in parts]
-        is_taken = [bool(found) for part, found in sums if part.free == term.free]
-        if not (is_taken and all(is_taken)):
-            return None
-        return total(found or reduce("sum", over, part) for part, found in sums)
+        ways, rest = found
+        ways = [replace(way, stored=apply("add", way.stored, stored)) for way in ways]
+        taken = list(filter(self._takes, ways))
+        first = (taken or ways)[0]
+        rows, columns, _, batch = first.sizes
+        cells = product([rows, columns, batch])
+        onward = self._sized(rest, first.read, outer, cells) if rest else None
+        return (onward or reduce("sum", rest, first.read)) if taken else None
 
     def _takes(self, found: Contraction) -> bool:
         name = "pairs of " * found.is_pairing + " x ".join(map(show, found.sizes))
         name += f" in {show(found.copies)} copies" * (found.copies is not _ONE)
         name += f" with {show(found.trailing)} first" if found.trailing else ""
         name += f" storing {show(found.stored)}" * (found.stored is not _ZERO)
+        name += " differences" * found.stores_differences
         name += " under a mask" * found.masks_by_zeros
         has_exponentials = found.has_exponentials and not found.trailing
         name += " of exponentials" * has_exponentials
@@ -106,7 +108,28 @@ class ProductFinder:
         return name in self.takes_sized
 
 
+def _ways(
+    over: Sequence[Index], term: Node, outer: Sequence[Index], may_stack: bool = False
+) -> tuple[list[Contraction], list[Index]] | None:
+    """Over all indices at once, or else over one, as within a bilinear form; and those left."""
+    choices = dict.fromkeys([tuple(over), *((index,) for index in reversed(over))])
+    orders = itertools.product((False, True), (contractions, pairings), choices)
+    for has_exponentials, recognise, inner in orders:
+        rest = [index for index in over if index not in inner]
+        if ways := [
+            way
+            for way in recognise(inner, term, [*outer, *rest])
+            if way.has_exponentials == has_exponentials and way.is_optional and not way.trailing
+            if may_stack or not way.is_stacked
+        ]:
+            return ways, rest
+    return None
+
+
 def _fits(found: Contraction) -> Node:
+    if found.stores_differences:
+        is_reused = apply("le", _FEWEST_USES, apply("min", *found.sizes[:2]))
+        return apply("and", is_reused, apply("le", found.stored, _MOST_DIFFERENCES))
     inputs = (node for node in postorder([found.read]) if isinstance(node, Input))
     room = total(product(each.dims) for each in inputs)
     return apply("le", found.stored, apply("mul", _MOST_GROWTH, room))

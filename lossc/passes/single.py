@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 
 from lossc.ir.build import all_of, apply, in_range, mask
-from lossc.ir.indexing import fresh_indices, load, reduce, substitute
-from lossc.ir.nodes import OPERANDS, Index, Load, Node, Product, Reduce, in_order
+from lossc.ir.indexing import fresh_indices, reduce, substitute
+from lossc.ir.nodes import Index, Load, Node, Product, Reduce, in_order
+from lossc.ir.operands import summed_dims, with_operands
 from lossc.ir.program import rewrite
 from lossc.passes.picks import entry_of
 from lossc.passes.products import ProductFinder
@@ -50,12 +51,12 @@ def _place_within(line: Load, read: Load) -> dict[Index, Node] | None:
 def _computed(read: Load) -> Node:
     if not isinstance(whole := read.tensor, Product):
         return entry_of(read)
-    terms = fresh_indices(whole.left.dims[-whole.inner :], read.free)
-    factors = [
-        entry_of(Load("float", operand, (*whole.along(side, read.subscripts), *terms)))
-        for side, operand in enumerate([whole.left, whole.right])
-    ]
-    given = dict(zip((load(operand, ()) for operand in OPERANDS), factors, strict=True))
-    term = whole.term and rewrite([whole.term], lambda node: node, given)[whole.term]
+    terms = fresh_indices(summed_dims(whole), read.free)
+
+    def entry(side: int, slot: tuple[Node, ...] = ()) -> Node:
+        places = *whole.along(side, read.subscripts), *slot, *terms
+        return entry_of(Load("float", whole.right if side else whole.left, places))
+
+    term = whole.term and with_operands(whole.term, lambda side, x: entry(side, x.subscripts))
     inside = all_of(map(in_range, read.subscripts, whole.dims))
-    return mask(inside, reduce("sum", terms, term or apply("mul", *factors)))
+    return mask(inside, reduce("sum", terms, term or apply("mul", entry(0), entry(1))))

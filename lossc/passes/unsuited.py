@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lossc.ir.linear import solve
 from lossc.ir.nodes import Apply, Index, Input, Load, Node, Product, Reduce, postorder
+from lossc.ir.operands import summed_dims
 from lossc.ir.program import Program
 
 
@@ -31,7 +32,7 @@ def _compares_with_a_loop(test: Node) -> bool:
         return False
     nodes = list(postorder([test], lambda node: not isinstance(node, Product)))
     return any(
-        {index.size for index in fold.over} >= {*whole.left.dims[-whole.inner :]}
+        {index.size for index in fold.over} >= {*summed_dims(whole)}
         and _may_be_an_entry(fold, whole)
         for whole in nodes
         if isinstance(whole, Product)

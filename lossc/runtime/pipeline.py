@@ -111,7 +111,7 @@ class _Run:
 
     def _sweep(self, number: int, partner: Sweep | None = None) -> Sweep:
         step = self.stages.steps[number]
-        pairings = Pairings(self.library, self.budget.real, self._pair)
+        pairings = Pairings(self.library, self.budget.real, self.stages.pair_forms, self._pair)
         launch = functools.partial(self._launch, self.pipeline.built.kernels[number])
         return Sweep(
             step, self.budget, self.algebra, pairings, self.get, launch, self.like, partner

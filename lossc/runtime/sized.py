@@ -17,10 +17,12 @@ from lossc.runtime.signature import SizedProduct
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
 _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU = 16, 2**28
 _SHORTEST_FOLLOWING_SIDE = 8  # the product before it may have to be stored
-_SHORTEST_PAIRED_SIDE = 48  # a pairing's lanes run across each side in turn
-# Loops have lanes across one side's rows while those are short, and are then hard to beat, unless
-# both sides are one dimension.
-_FEWEST_PAIRED_TERMS, _FEWEST_SELF_PAIRED_TERMS = 112, 32
+# The shortest side, fewest terms and least work of each kind of pairing that pays. Loops have lanes
+# across one side's rows while those are short, and are then hard to beat, unless both sides are one
+# dimension. A pairing's lanes run across each side in turn.
+_LARGE_PAIRINGS = (16, 112, 2**21), (128, 32, 2**24)
+_LARGE_SELF_PAIRINGS = (48, 32, 2**21), (48, 16, 2**23)
+_FEWEST_PAIRS = 48**2  # in each of a batch
 _FEWEST_TANGLED_TERMS = 32
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
@@ -29,15 +31,22 @@ _WORK_A_TRANSPOSED_ELEMENT = 40
 
 
 def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
-    known = (
+    known = [
         each
         for each in (() if call.shard else call.signature.sized_products)
         if takes_pairings or not each.is_pairing
         if call.device is None or not each.needs_the_host
         if None not in each.sizes
         if names_in(["mul", *each.sizes, each.fits]) <= call.values.keys()
-    )
-    return [each for each in known if _pays(each, call)]
+    ]
+    large = [each for each in known if _pays(each, call)]
+    # Within a sweep, loops would take a few coordinates' distance again and again, across a vector.
+    swept = [each.sizes[:2] for each in large if each.is_pairing]
+    return [
+        each
+        for each in known
+        if each in large or (each.is_pairing and each.sizes[:2] in swept and _fits(each, call))
+    ]
 
 
 def are_slight(call: Binding, budget: Budget) -> bool:
@@ -58,7 +67,11 @@ def _pays(product: SizedProduct, call: Binding) -> bool:
         return last < _FEWEST_LANES and last * last < columns and _is_large(product, call)
     most_copies = 1 if product.has_exponentials else _MOST_COPIES
     has_few_copies = extent(product.copies, call.values) <= most_copies
-    return has_few_copies and bool(evaluate(product.fits, call.values)) and _is_large(product, call)
+    return has_few_copies and _fits(product, call) and _is_large(product, call)
+
+
+def _fits(product: SizedProduct, call: Binding) -> bool:
+    return bool(evaluate(product.fits, call.values))
 
 
 def _is_large(product: SizedProduct, call: Binding) -> bool:
@@ -67,11 +80,7 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
     if call.device is not None:
         shortest_side, least_work = _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU
     elif product.is_pairing:
-        every = call.signature.sized_products
-        is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
-        fewest_terms = _FEWEST_SELF_PAIRED_TERMS if is_self_paired else _FEWEST_PAIRED_TERMS
-        shortest_side = _SHORTEST_PAIRED_SIDE
-        least_work = max(least_work, _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape))
+        return _is_a_large_pairing(product, call)
     elif product.follows_a_product:
         shortest_side = _SHORTEST_FOLLOWING_SIDE
     elif product.has_exponentials and _lies_across(call.views[call.lead], terms):
@@ -79,6 +88,21 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
         least_work = max(least_work, _WORK_A_TRANSPOSED_ELEMENT * (rows + columns) * terms * batch)
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
     return is_thick and rows * columns * terms * batch >= least_work
+
+
+def _is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
+    rows, columns, terms, batch = (extent(formula, call.values) for formula in pairing.sizes)
+    every, work = call.signature.sized_products, rows * columns * terms * batch
+    is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
+    if rows * columns < _FEWEST_PAIRS or work < _WORK_AN_ELEMENT * math.prod(
+        call.views[call.lead].shape
+    ):
+        return False
+    return any(
+        min(rows, columns) >= shortest_side and terms >= fewest_terms and work >= least_work
+        for shortest_side, fewest_terms, least_work in _LARGE_PAIRINGS
+        + _LARGE_SELF_PAIRINGS * is_self_paired
+    )
 
 
 def _lies_across(view: View, terms: int) -> bool:

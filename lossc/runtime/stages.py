@@ -18,6 +18,19 @@ NEAR, FAR, UPSTREAM, SO_FAR, PAIRED = "$near", "$far", "$upstream", "$so_far", "
 PAIR_SIZES = "$batch", "$near_rows", "$far_rows", "$terms"
 
 
+def part_name(name: str, slot: int, half: int) -> str:
+    return f"{name}{slot}_{half}" if slot or half else name
+
+
+@dataclass(frozen=True)
+class PairForm:
+    """How many arrays a pairing's kernel takes of each operand."""
+
+    near_slots: int = 1
+    far_slots: int = 1
+    halves: int = 1  # of the far rows for a tile, and of the terms for a gradient
+
+
 @dataclass(frozen=True)
 class Tile:
     """A chunk of the rows of `own`, times the transpose of `other`."""
@@ -83,6 +96,7 @@ class Stages:
     # Loops are the other way to this call: they let zero win, and hold no product whole.
     replaces_loops: bool = False
     may_leave_range: bool = False  # a product of exponentials, where loops would take a logsumexp
+    pair_forms: tuple[PairForm, ...] = ()  # for each kernel of a pairing; if none, the defaults
 
     @property
     def has_second_try(self) -> bool:
