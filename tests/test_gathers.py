@@ -152,3 +152,34 @@ def test_a_histogram_takes_floats_as_keys(test, backend):
     variant = variants.variant(f.signature, variants.Wish())
     program = compiler.assemble(f.provider.spec, f.signature, variant).program
     assert not any(map(is_quadratic, postorder(program.roots)))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "sum((v[b, t[f, 0], d] - v[b, t[f, 1], d]) * sin(v[b, t[f, 2], d]) for d) ** 2",
+        "sum(v[b, t[f, 0], d] * v[b, t[f, 1], (d + 1) % D] + v[b, t[f, 0], d] for d) ** 2",
+    ],
+)
+def test_gathers_from_one_input_scatter_to_one_table(result, backend):
+    header = "loss f(v: float[B, V, D], t: int[F, 3]):"
+    f, random = lossc.compile(f"{header}\n    return {result}\n").f, np.random.default_rng(0)
+    v, t = random.normal(size=(2, 9, 4)), random.integers(9, size=(150, 3))
+    backend.agrees(f, v, t)
+    tables = list(f._calls.values())[-1].bound.plan.temporaries
+    assert sum("V" in table.dims for table in tables) == 1
+
+
+def test_a_sum_of_histograms_that_is_needed_twice_keeps_both(backend):
+    f = lossc.compile("""
+        op f(w: float[N], a: int[N], b: int[N], K: int = 5):
+            net[k in range(K)] = sum(w[n] for n if a[n] == k) - sum(w[n] ** 2 for n if b[n] == k)
+            twice[k] = 2 * net[k]
+            output twice
+            return 3 * net[k]
+    """).f
+    random = np.random.default_rng(0)
+    w, (a, b) = random.normal(size=50), random.integers(5, size=(2, 50))
+    net = np.bincount(a, w) - np.bincount(b, w**2)
+    assert_close(backend(f, w, a, b), 3 * net)
+    assert_close(backend(f, w, a, b, outputs=("twice",)), (3 * net, {"twice": 2 * net}))

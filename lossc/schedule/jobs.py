@@ -39,6 +39,7 @@ class Job:
     result: str | None = None
     after: list[Job] = field(default_factory=list)
     own_cells: Rows = frozenset()  # tasks should share these out, rather than each have a copy
+    host: Job | None = None  # another of its kernel's, to whose cells it adds
 
     @property
     def domain(self) -> Rows:

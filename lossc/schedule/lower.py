@@ -36,9 +36,10 @@ from lossc.schedule.memory import Memory
 from lossc.schedule.storage import Storage, identifier
 
 Nest = tuple[Index, ...]
+Cell = tuple[ir.Buffer, tuple[Node, ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sink:
     """What a job adds to memory at each point of a row's `nest`."""
 
@@ -46,6 +47,10 @@ class Sink:
     keys: tuple[Node, ...]
     value: Node
     nest: Nest
+
+    @property
+    def cell(self) -> Cell:
+        return self.buffer, self.keys
 
 
 @dataclass(eq=False)
@@ -146,7 +151,7 @@ class Lowering:
             scope = self._enter(scope, index, counter, is_back)
         # A sum that the innermost loop adds to stays in a register until that loop ends.
         held = {
-            sink.buffer: self._var("total", sink.value, scope.parent or scope)
+            sink.cell: self._var("total", sink.value, scope.parent or scope)
             for sink in self.sinks
             if self.outer and not sink.nest and sink.buffer.role == "partial"
             if not any(self.outer[-1] in key.free for key in sink.keys)
@@ -157,13 +162,12 @@ class Lowering:
             assert inner.parent
             assert inner.loop
             inner.parent.body.append(inner.loop)
-            for sink in self.sinks if inner is scope else ():
-                if sink.buffer in held:
-                    self._write(sink, held[sink.buffer], inner.parent)
+            for cell, total in held.items() if inner is scope else ():
+                self._write(cell, total, inner.parent)
         body = [ir.Branch(wanted, start.body, [])] if wanted else start.body
         return ir.Kernel(self.name, counters, [*top.body, *body])
 
-    def _rows(self, row: Scope, held: dict[ir.Buffer, ir.Var]) -> None:
+    def _rows(self, row: Scope, held: dict[Cell, ir.Var]) -> None:
         values = [sink.value for sink in self.sinks]
         is_plain = not self._folds([replace(s, value=TRUE) for s in self.sinks])
         can_skip = self.outer and not (self.is_across or self.chain) and is_plain
@@ -181,7 +185,7 @@ class Lowering:
             self._row(sides[-1], sinks, held)
         row.body.append(ir.Branch(condition, sides[0].body, sides[1].body))
 
-    def _row(self, row: Scope, sinks: list[Sink], held: dict[ir.Buffer, ir.Var]) -> None:
+    def _row(self, row: Scope, sinks: list[Sink], held: dict[Cell, ir.Var]) -> None:
         ready: dict[Node, int] = {}  # the first pass in which a node can be computed
         passes: dict[int, dict[Nest, list[Reduce | Scan | Sink]]] = defaultdict(dict)
         for node in postorder(self._roots(sinks), self._is_inside):
@@ -210,10 +214,10 @@ class Lowering:
                 self._pass(row, nest, work, reverse=number % 2 == 1)
         values = {sink: self.value(sink.value, row) for sink in sinks if not sink.nest}
         for sink, value in values.items():
-            if sink.buffer in held:
-                self._fold(held[sink.buffer], sink.buffer.op, sink.value, row)
+            if sink.cell in held:
+                self._fold(held[sink.cell], sink.buffer.op, sink.value, row)
             else:
-                self._write(sink, value, row)
+                self._write(sink.cell, value, row)
 
     def _pass(
         self, row: Scope, nest: Nest, work: list[Reduce | Scan | Sink], reverse: bool
@@ -268,8 +272,8 @@ class Lowering:
                 when = self.value(condition, scope) if other is identity(op, "int") else None
         scope.body.append(ir.Fold(total, op, self.value(term, scope), when))
 
-    def _write(self, sink: Sink, value: ir.Var, scope: Scope) -> None:
-        access = self._access(sink.buffer, sink.keys, scope)
+    def _write(self, cell: Cell, value: ir.Var, scope: Scope) -> None:
+        access = self._access(*cell, scope)
         scope.body.append(ir.Write(access, value))
 
     def _when(self, demand: Demand, scope: Scope) -> ir.Var | None:

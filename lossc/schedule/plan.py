@@ -19,6 +19,7 @@ from lossc.schedule.lower import Lowering
 from lossc.schedule.memory import Memory, array_dims
 from lossc.schedule.retry import relax_guards
 from lossc.schedule.revisits import without_revisits
+from lossc.schedule.scatters import share_scatters
 from lossc.schedule.shifts import with_bare_bounds, without_circles
 from lossc.schedule.sparse import with_sparse_scatters
 from lossc.schedule.storage import Storage
@@ -91,7 +92,9 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
         values_of.update(lowering.values_of)
 
     jobs = complete([*results, *check_jobs, *for_patches], cutter)
-    for group in fuse(jobs, may_wait=not variant.reads_early):
+    groups = fuse(jobs, may_wait=not variant.reads_early)
+    share_scatters(groups, program.roots)
+    for group in groups:
         lower(group)
     for job in patches:
         lower(Group(0, job.domain if job.rows is None else job.rows, [job]))

@@ -41,6 +41,10 @@ class Storage:
         if job.result:
             self.dtypes[job.result] = result_dtype(job.result, table.kind, self.dtypes, self.real)
             return self.buffer(Input(table.kind, table.dims, job.result))
+        if job.host:
+            return self.destination(job.host, outer)
+        if table in self._tables:
+            return self._tables[table]
         is_scattered = not all(isinstance(key, Index) for key in table.keys)
 
         def nearness(dim: int) -> tuple[bool, bool]:
