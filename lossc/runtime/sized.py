@@ -7,6 +7,7 @@ over its least work as the host does to launch the stages.
 from __future__ import annotations
 
 import math
+import operator
 
 from lossc.runtime.arrays import View
 from lossc.runtime.binding import Binding
@@ -17,11 +18,11 @@ from lossc.runtime.signature import SizedProduct
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
 _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU = 16, 2**28
 _SHORTEST_FOLLOWING_SIDE = 8  # the product before it may have to be stored
-# The shortest side, fewest terms and least work of each kind of pairing that pays. Loops have lanes
-# across one side's rows while those are short, and are then hard to beat, unless both sides are one
-# dimension. A pairing's lanes run across each side in turn.
-_LARGE_PAIRINGS = (16, 112, 2**21), (128, 32, 2**24)
-_LARGE_SELF_PAIRINGS = (48, 32, 2**21), (48, 16, 2**23)
+# The fewest rows, columns and terms, and the least work, of each kind of pairing that pays. Loops
+# have lanes across one side's rows while those are short, and are then hard to beat, unless both
+# sides are one dimension.
+_LARGE_PAIRINGS = (48, 48, 112, 2**21), (32, 8, 112, 2**22), (128, 128, 32, 2**24)
+_LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
 _FEWEST_PAIRS = 48**2  # in each of a batch
 _FEWEST_TANGLED_TERMS = 32
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
@@ -94,15 +95,10 @@ def _is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
     rows, columns, terms, batch = (extent(formula, call.values) for formula in pairing.sizes)
     every, work = call.signature.sized_products, rows * columns * terms * batch
     is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
-    if rows * columns < _FEWEST_PAIRS or work < _WORK_AN_ELEMENT * math.prod(
-        call.views[call.lead].shape
-    ):
-        return False
-    return any(
-        min(rows, columns) >= shortest_side and terms >= fewest_terms and work >= least_work
-        for shortest_side, fewest_terms, least_work in _LARGE_PAIRINGS
-        + _LARGE_SELF_PAIRINGS * is_self_paired
-    )
+    kinds = _LARGE_PAIRINGS + _LARGE_SELF_PAIRINGS * is_self_paired
+    is_large = any(all(map(operator.ge, (rows, columns, terms, work), least)) for least in kinds)
+    outweighs_copies = work >= _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape)
+    return is_large and outweighs_copies and rows * columns >= _FEWEST_PAIRS
 
 
 def _lies_across(view: View, terms: int) -> bool:
