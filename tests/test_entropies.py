@@ -90,3 +90,25 @@ def test_an_entropy_has_a_hessian_where_a_class_vanishes():
     x = np.float32([[0, 0, -60]])
     f = lossc.compile(SPEC.format("sum(m[c] * log(m[c]) for c)")).f
     np.testing.assert_allclose(f.grad_and_hessian(x, x)[1], [[0.25, 0.25, 0]], atol=1e-6)
+
+
+@pytest.mark.parametrize("formula", INFORMATION)
+def test_mutual_information_over_parzen_windows_with_empty_bins(formula, products):
+    f = lossc.compile(f"""
+        loss f(x: float[N], y: float[N], bins: int = 16, width: float = 0.5):
+            p[n, c in range(bins)] = exp(-(x[n] - c) ** 2 / (2 * width ** 2))
+            q[n, c in range(bins)] = exp(-0.5 * ((y[n] - c) / width) ** 2)
+            joint[i, j] = mean(p[n, i] * q[n, j] for n)
+            both[i, j] = sum(joint[i, k] for k) * sum(joint[k, j] for k)
+            return {formula}
+    """).f
+    x, noise = np.random.default_rng(0).random((2, 9000), "f")
+    x, y, eps = 6 * x, 6 * x + noise, INFORMATION[formula]
+    leaf = torch.tensor(x).double().requires_grad_()
+    p, q = (
+        (-2 * (z[:, None] - torch.arange(16)) ** 2).exp() for z in (leaf, torch.tensor(y).double())
+    )
+    joint = p.T @ q / len(p)
+    value = (joint * (joint / (joint.sum(1).outer(joint.sum(0)) + eps) + eps).log()).sum()
+    assert_close(f.value_and_grad(x, y), (value.item(), torch.autograd.grad(value, leaf)[0]))
+    assert sum(products) == 2 * 9000 * 16 * 16

@@ -49,7 +49,7 @@ def _is_bounded(mean: Node, real: str) -> bool:
     logs, nodes = Logarithms(), list(postorder([stabilised(mean, real)]))
     for node in nodes:
         logs.meet(node)
-    return not logs.may_overflow(nodes[-1])
+    return logs.is_bounded(nodes[-1])
 
 
 def _addends(node: Node) -> list[Node]:

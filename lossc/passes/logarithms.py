@@ -6,6 +6,7 @@ from lossc.ir.build import all_of, apply, const, equals, identity, select, unmas
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.linear import is_nonnegative, linear
 from lossc.ir.nodes import Apply, Const, Load, Node, Product, Reduce, Scan, Table, postorder
+from lossc.passes.signs import is_never_positive
 
 NOTHING = identity("logsumexp", "float")
 SMALLEST_NUMBER = 1e-16  # beside which an underflow is lost; a Hessian divides by its square
@@ -18,7 +19,7 @@ class Logarithms:
 
     def __init__(self) -> None:
         self._logs: dict[Node, Node | None] = {}
-        self._overflows: dict[Node, bool] = {}
+        self._found: dict[Node, frozenset[Node]] = {}
 
     def meet(self, node: Node) -> None:
         self.log(node)
@@ -31,16 +32,25 @@ class Logarithms:
 
     def may_overflow(self, node: Node) -> bool:
         """True if it is built from an exponential other than a sigmoid or a softmax."""
-        if node not in self._overflows:
+        return bool(self._exponents(node))
+
+    def is_bounded(self, node: Node) -> bool:
+        """The opposite, but also true for bell curves. Those may all underflow, unlike a softmax."""
+        return all(map(is_never_positive, self._exponents(node)))
+
+    def _exponents(self, node: Node) -> frozenset[Node]:
+        if node not in self._found:
             match node:
                 case Apply(op="exp" | "expm1", args=(x,)):
-                    found = not _is_log_of_chance(x)
+                    found = frozenset([] if _is_log_of_chance(x) else [x])
                 case Apply() if node.op not in _ARITHMETIC:
-                    found = False
+                    found = frozenset()
+                case _ if node.kind != "float" or getattr(node, "op", "") in ("logsumexp", "peak"):
+                    found = frozenset()
                 case _:
-                    found = node.kind == "float" and any(map(self.may_overflow, node.children))
-            self._overflows[node] = found and getattr(node, "op", "") not in ("logsumexp", "peak")
-        return self._overflows[node]
+                    found = frozenset().union(*map(self._exponents, node.children))
+            self._found[node] = found
+        return self._found[node]
 
     def _all(self, *nodes: Node) -> list[Node] | None:
         """The logarithms of operands that are all nonnegative, if one is an exponential."""
@@ -63,7 +73,7 @@ class Logarithms:
         match node:
             case Apply(op="add", args=(Const() as guard, rest) | (rest, Const() as guard)):
                 is_guard = SMALLEST_NUMBER <= guard.value <= LARGEST_GUARD
-                is_safe = is_guard and not self.may_overflow(rest)
+                is_safe = is_guard and self.is_bounded(rest)
                 return is_safe and any(map(is_a_mean, postorder([rest], is_open)))
         return False
 

@@ -18,7 +18,8 @@ from lossc.runtime.signature import SizedProduct
 
 _ZERO, _ONE = const(0), const(1)
 _MOST_GROWTH = 2  # of stored operands, over the inputs that they come from
-_MOST_DIFFERENCES, _FEWEST_USES = 2**23, 32  # of each, if they are stored
+# How often each stored difference must be used, and how many there may be.
+_DIFFERENCES, _DIFFERENCES_IN_EXPONENTIALS = (32, 2**23), (8, 2**26)
 
 
 class ProductFinder:
@@ -128,8 +129,9 @@ def _ways(
 
 def _fits(found: Contraction) -> Node:
     if found.stores_differences:
-        is_reused = apply("le", _FEWEST_USES, apply("min", *found.sizes[:2]))
-        return apply("and", is_reused, apply("le", found.stored, _MOST_DIFFERENCES))
+        uses, most = _DIFFERENCES_IN_EXPONENTIALS if found.has_exponentials else _DIFFERENCES
+        is_reused = apply("le", uses, apply("min", *found.sizes[:2]))
+        return apply("and", is_reused, apply("le", found.stored, most))
     inputs = (node for node in postorder([found.read]) if isinstance(node, Input))
     room = total(product(each.dims) for each in inputs)
     return apply("le", found.stored, apply("mul", _MOST_GROWTH, room))

@@ -1,4 +1,4 @@
-"""Proves from its form alone that an expression is never negative."""
+"""Proves from its form alone that an expression is never negative, or never positive."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from lossc.ir.linear import is_nonnegative, linear
 from lossc.ir.nodes import Apply, Const, Load, Node, Product, Reduce, Scan, Table
 
 _NEVER_NEGATIVE = ("abs", "relu", "sqrt", "rsqrt", "exp", "softplus", "sigmoid")
+_DEEPEST = 4
 
 
 def is_never_negative(root: Node) -> bool:
@@ -16,6 +17,17 @@ def is_never_negative(root: Node) -> bool:
         pending += set(parts) - seen
         seen.update(parts)
     return True
+
+
+def is_never_positive(node: Node, depth: int = _DEEPEST) -> bool:
+    match node:
+        case Const():
+            return node.value <= 0
+        case Apply(op="neg", args=(x,)):
+            return is_never_negative(x)
+        case Apply(op="mul" | "div", args=(a, b)) if depth:
+            return is_never_positive(a, depth - 1) and is_never_negative(b)
+    return False
 
 
 def _deciding_parts(node: Node) -> tuple[Node, ...] | None:
