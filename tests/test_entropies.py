@@ -112,3 +112,20 @@ def test_mutual_information_over_parzen_windows_with_empty_bins(formula, product
     value = (joint * (joint / (joint.sum(1).outer(joint.sum(0)) + eps) + eps).log()).sum()
     assert_close(f.value_and_grad(x, y), (value.item(), torch.autograd.grad(value, leaf)[0]))
     assert sum(products) == 2 * 9000 * 16 * 16
+
+
+@pytest.mark.parametrize("curve", ["exp(-2 * ({}[n] - 6 * k) ** 2)", "sigmoid({}[n] - 70 * k)"])
+@pytest.mark.parametrize(
+    "result", ["log(o[k] * m[k] ** -1 + 1e-8)", "log(-sum(m[k] * log(m[k]) for k if k > 0))"]
+)
+def test_a_mean_that_underflows_counts_under_a_negative_power_or_a_logarithm(curve, result):
+    f = lossc.compile(f"""
+        loss f(x: float[N], y: float[N]):
+            m[k in range(3)] = mean({curve.format("x")} for n)
+            o[k in range(3)] = mean({curve.format("y")} for n)
+            return {result}
+    """).f
+    x, y = np.array([[-1, -0.5, -2], [-1.1, -0.4, -1.9]]) - 20 * curve.startswith("sigmoid")
+    found = f.value_and_grad(x.astype("f"), y.astype("f"))
+    for ours, theirs in zip(found, f.value_and_grad(x, y), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4)

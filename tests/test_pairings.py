@@ -104,6 +104,14 @@ def test_short_vectors_stay_in_loops_unless_they_pair_with_themselves(tiles):
     assert tiles
 
 
+def test_few_centres_stay_in_loops_if_those_run_across_the_rows(tiles):
+    x, known = np.resize(X, (4000, 113)), np.ones(10, bool)
+    OWN.nearest(np.asfortranarray(x), CODES[:10], known)
+    assert not tiles
+    OWN.nearest(x, CODES[:10], known)
+    assert tiles
+
+
 def test_a_few_coordinates_join_the_sweep_of_a_larger_pairing(cpu, tiles):
     f = lossc.compile("""
         loss f(y: float[N, E], x: float[N, D]):

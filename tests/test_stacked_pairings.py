@@ -124,3 +124,8 @@ def test_a_mixture_through_autograd():
     cotangent = torch.linspace(-1, 1, len(x)).double()
     ours, theirs = (torch.autograd.grad(v, leaves, cotangent) for v in (found, wanted.logsumexp(1)))
     assert_close(ours, theirs)
+
+
+def test_a_budget_that_no_way_keeps_gives_a_warning(cpu):
+    with pytest.warns(RuntimeWarning, match="'memory_budget' is 64 bytes, but this call needs"):
+        cpu.agrees(loss(GAUSSIAN), *arguments(), wrt=EVERY, memory_budget=64)

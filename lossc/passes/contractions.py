@@ -140,7 +140,7 @@ def _between(
     is_plain = len(over) == 1 and not (batch or term)
     times = product(index.size for index in copies)
     found = Contraction(read, is_plain, is_optional, sizes, bool(term), times, stored)
-    return replace(found, stores_differences=bool(computed))
+    return replace(found, stores_differences=bool(computed) and is_optional)
 
 
 def _operand(

@@ -31,6 +31,7 @@ def with_plain_entropies(program: Program, real: str, note: Callable[[Rewrite], 
             wide.add(node)
     pairs = (node.children for node in nodes if getattr(node, "op", "") in ("mul", "div", "per"))
     scaled = set(postorder(x for pair in pairs for x, by in permutations(pair) if by in wide))
+    scaled |= set(postorder(x for n in nodes if getattr(n, "op", "") == "log" for x in n.children))
     plain: dict[Node, Node] = {}
     for node in (n for n in nodes if getattr(n, "op", "") == "mul" and n not in scaled):
         for weight, other in permutations(node.children):

@@ -6,7 +6,7 @@ from lossc.ir.build import all_of, apply, const, equals, identity, select, unmas
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.linear import is_nonnegative, linear
 from lossc.ir.nodes import Apply, Const, Load, Node, Product, Reduce, Scan, Table, postorder
-from lossc.passes.signs import is_never_positive
+from lossc.passes.signs import is_never_negative, is_never_positive
 
 NOTHING = identity("logsumexp", "float")
 SMALLEST_NUMBER = 1e-16  # beside which an underflow is lost; a Hessian divides by its square
@@ -35,7 +35,7 @@ class Logarithms:
         return bool(self._exponents(node))
 
     def is_bounded(self, node: Node) -> bool:
-        """The opposite, but also true for bell curves. Those may all underflow, unlike a softmax."""
+        """True if its exponentials are chances, or bell curves, which may all underflow at once."""
         return all(map(is_never_positive, self._exponents(node)))
 
     def _exponents(self, node: Node) -> frozenset[Node]:
@@ -73,9 +73,17 @@ class Logarithms:
         match node:
             case Apply(op="add", args=(Const() as guard, rest) | (rest, Const() as guard)):
                 is_guard = SMALLEST_NUMBER <= guard.value <= LARGEST_GUARD
-                is_safe = is_guard and self.is_bounded(rest)
+                is_safe = is_guard and self.is_bounded(rest) and not self._may_invert(rest)
                 return is_safe and any(map(is_a_mean, postorder([rest], is_open)))
         return False
+
+    def _may_invert(self, node: Node) -> bool:
+        """A negative power makes much of what underflows."""
+        return any(
+            self.log(step.args[0]) and not is_never_negative(step.args[1])
+            for step in postorder([node], lambda n: getattr(n, "op", "") in (*_ARITHMETIC, "sum"))
+            if isinstance(step, Apply) and step.op == "pow"
+        )
 
     def _find_log(self, node: Node) -> Node | None:
         match node:

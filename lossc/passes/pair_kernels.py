@@ -82,20 +82,20 @@ def _pull(kernel: PairKernel, term: Result, half: int) -> dict[str, Result]:
 
 
 def _sum_over_far(share: Node) -> Node:
-    share, scale = _unscaled(share)
+    share, scale = _split_factors(share)
     return apply("mul", scale, reduce("sum", [_FAR], share))
 
 
-def _unscaled(share: Node) -> tuple[Node, Node]:
+def _split_factors(share: Node) -> tuple[Node, Node]:
     """Its factors that depend on the far row, and the product of the others."""
     if _FAR not in share.free:
         return const(1.0), share
     match share:
         case Apply(op="neg", args=(x,)):
-            rest, scale = _unscaled(x)
+            rest, scale = _split_factors(x)
             return rest, apply("neg", scale)
         case Apply(op="mul", args=(a, b)):
-            rests, scales = zip(_unscaled(a), _unscaled(b), strict=True)
+            rests, scales = zip(_split_factors(a), _split_factors(b), strict=True)
             return apply("mul", *rests), apply("mul", *scales)
     return share, const(1.0)
 

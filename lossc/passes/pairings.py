@@ -15,7 +15,7 @@ from lossc.passes.logarithms import Logarithms
 # A stable spelling of what lies around the sum may need to see these.
 _EXPONENTIALS = ("exp", "expm1", "sigmoid", "erf", "erfc")
 # No stable spelling and no jump depends on how the operands of these were computed.
-_PLAIN = ("add", "sub", "neg", "mul", "times", "abs", "relu", "min", "max", "select")
+_PIECEWISE_POLYNOMIAL = ("add", "sub", "neg", "mul", "times", "abs", "relu", "min", "max", "select")
 _MOST_SLOTS = 4  # each has a panel, and a tile of sums in a gradient's kernel
 
 
@@ -72,23 +72,27 @@ def _is_mixed(node: Node, term: Node) -> bool:
     return isinstance(node, Apply) and node.free == term.free
 
 
+def _mixed_steps(term: Node) -> list[Node]:
+    return [n for n in postorder([term], lambda n: _is_mixed(n, term)) if _is_mixed(n, term)]
+
+
 def _is_constant(node: Node) -> bool:
     """True for what options and sizes alone make up."""
     return not any(isinstance(part, Index | Input) for part in postorder([node]))
 
 
-def _is_plain(node: Node) -> bool:
+def _is_polynomial(node: Node) -> bool:
     match node:
         case Apply(op="pow", args=(_, Const(value=power))):
             return power >= 1
-    return isinstance(node, Apply) and node.op in _PLAIN
+    return isinstance(node, Apply) and node.op in _PIECEWISE_POLYNOMIAL
 
 
 def _needs_a_rewrite(term: Node) -> bool:
-    steps = [n for n in postorder([term], lambda n: _is_mixed(n, term)) if _is_mixed(n, term)]
+    steps = _mixed_steps(term)
     if any(isinstance(step, Apply) and step.op in _EXPONENTIALS for step in steps):
         return True
-    within = postorder((n for n in steps if not _is_plain(n)), lambda n: _is_mixed(n, term))
+    within = postorder((n for n in steps if not _is_polynomial(n)), lambda n: _is_mixed(n, term))
     return any(has_exponential(node) for node in within if not _is_mixed(node, term))
 
 
@@ -111,9 +115,9 @@ def _respelled(term: Node) -> Node:
                     return apply("sub" if op == "div" else "add", apply("log", a), apply("log", b))
         return node
 
-    steps = [n for n in postorder([term], lambda n: _is_mixed(n, term)) if _is_mixed(n, term)]
-    odd = (step for step in steps if not (_is_plain(step) or is_quotient(step)))
-    exact = set(postorder(x for step in odd for x in step.children))
+    steps = _mixed_steps(term)
+    others = (step for step in steps if not (_is_polynomial(step) or is_quotient(step)))
+    exact = set(postorder(x for step in others for x in step.children))
     return rewrite([term], respell, {node: node for node in operands_of(term)})[term]
 
 

@@ -96,6 +96,9 @@ class ProductFinder:
         sizes = tuple(map(to_formula, found.sizes))
         limits = to_formula(found.copies), found.trailing and to_formula(found.trailing)
         fits = found.stored is _ZERO or to_formula(_fits(found))
+        is_bulky = (
+            found.is_stacked or found.stores_differences or (found.is_pairing and has_exponentials)
+        )
         self.sized[name] = SizedProduct(
             name,
             sizes,
@@ -105,6 +108,7 @@ class ProductFinder:
             masks_by_zeros=found.masks_by_zeros,
             has_exponentials=has_exponentials,
             follows_a_product=has_exponentials and found.follows_a_product,
+            is_bulky=is_bulky and (name not in self.sized or self.sized[name].is_bulky),
         )
         return name in self.takes_sized
 

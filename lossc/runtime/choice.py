@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from dataclasses import replace
 
 from lossc.errors import InputError
@@ -78,9 +79,12 @@ def _choose(
         is_roomier = budget and budget.fewest_rows > Budget(call, built, call.values).fewest_rows
         return large if large and is_roomier else built
     if refusal := _refusal_of_the_budget(call, built):
-        if not large:
+        only_warns = _has_only_bulky_ways(call, built)
+        if large and budget and (budget.fewest_rows >= 1 or not only_warns):
+            return large
+        if not only_warns:
             raise InputError(refusal)
-        return large
+        warnings.warn(refusal, RuntimeWarning, stacklevel=2)
     if call.has_out and call.device is None and not built.kernels[0].plan.checks_first:
         return provider.built(replace(wanted, checks_first=True), call.device)
     return built
@@ -119,6 +123,12 @@ def _with_sized(
     wanted = replace(wanted, products=sized, layout=replace(wanted.layout, sizes=()))
     built = _built(call, provider, wanted)
     return built if built.stages and built.variant.products else None
+
+
+def _has_only_bulky_ways(call: Binding, loops: Built) -> bool:
+    """Those are there for speed. That they cannot keep a budget either is no reason to refuse it."""
+    has_others = call.signature.has_products or loops.variant.layout.entries
+    return not has_others and all(each.is_bulky for each in call.signature.sized_products)
 
 
 def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:

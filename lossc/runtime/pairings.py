@@ -62,6 +62,7 @@ class Pairings:
         return total
 
     def _form(self, kernel: int) -> PairForm:
+        """A package may list none."""
         return self.forms[kernel] if self.forms else PairForm()
 
     def _run(self, kernel: int, inputs: Arrays, out: Arrays) -> None:

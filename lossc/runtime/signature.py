@@ -83,6 +83,7 @@ class SizedProduct:
     masks_by_zeros: bool = False  # its filter is a factor of one operand, so NaN gets past it
     has_exponentials: bool = False
     follows_a_product: bool = False  # which is its operand, and may then be stored whole
+    is_bulky: bool = False  # its operands are stacked, differences, or a pairing's exponentials
 
     @property
     def needs_the_host(self) -> bool:

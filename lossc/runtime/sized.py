@@ -21,8 +21,9 @@ _SHORTEST_FOLLOWING_SIDE = 8  # the product before it may have to be stored
 # The fewest rows, columns and terms, and the least work, of each kind of pairing that pays. Loops
 # have lanes across one side's rows while those are short, and are then hard to beat, unless both
 # sides are one dimension.
-_LARGE_PAIRINGS = (48, 48, 112, 2**21), (32, 8, 112, 2**22), (128, 128, 32, 2**24)
+_LARGE_PAIRINGS = (48, 48, 112, 2**21), (128, 128, 32, 2**24)
 _LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
+_NARROW_PAIRING, _NARROW_BULKY_PAIRING = (32, 8, 112, 2**22), (32, 24, 112, 2**22)
 _FEWEST_PAIRS = 48**2  # in each of a batch
 _FEWEST_TANGLED_TERMS = 32
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
@@ -95,7 +96,9 @@ def _is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
     rows, columns, terms, batch = (extent(formula, call.values) for formula in pairing.sizes)
     every, work = call.signature.sized_products, rows * columns * terms * batch
     is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
-    kinds = _LARGE_PAIRINGS + _LARGE_SELF_PAIRINGS * is_self_paired
+    kinds = [*_LARGE_PAIRINGS, *_LARGE_SELF_PAIRINGS * is_self_paired]
+    if not _lies_across(call.views[call.lead], terms):  # else loops have lanes across its rows
+        kinds.append(_NARROW_BULKY_PAIRING if pairing.is_bulky else _NARROW_PAIRING)
     is_large = any(all(map(operator.ge, (rows, columns, terms, work), least)) for least in kinds)
     outweighs_copies = work >= _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape)
     return is_large and outweighs_copies and rows * columns >= _FEWEST_PAIRS
