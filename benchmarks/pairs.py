@@ -1,0 +1,105 @@
+"""Losses over all pairs, against PyTorch with a formula written for it: python -m benchmarks.pairs"""
+
+from __future__ import annotations
+
+import os
+
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, cdist, rand, randn
+
+import lossc
+from benchmarks import report
+from lossc.tools import timing
+
+OWN = lossc.load(Path(__file__).with_name("pairs.loss"))
+
+
+def hardest_triplet(x: Tensor, label: Tensor) -> Tensor:
+    d, is_same = cdist(x, x), label[:, None] == label
+    gaps = d.masked_fill(~is_same, 0).amax(1) - d.masked_fill(is_same, math.inf).amin(1)
+    return (gaps + 0.3).relu().mean()
+
+
+def k_means(x: Tensor, centre: Tensor) -> Tensor:
+    return cdist(x, centre).min(1).values.square().mean()
+
+
+def gaussian_mixture(x: Tensor, mu: Tensor, sigma: Tensor) -> Tensor:
+    own = ((mu / sigma) ** 2 / 2 + sigma.log()).sum(1)
+    return -(x @ (mu / sigma**2).T - x**2 @ (0.5 / sigma**2).T - own).logsumexp(1).mean()
+
+
+def contrasted_divergences(x: Tensor, y: Tensor) -> Tensor:
+    p = x.softmax(1)
+    kl = (p * x.log_softmax(1)).sum(1, keepdim=True) - p @ y.log_softmax(1).T
+    return (kl.diag() + (-kl).logsumexp(1)).mean()
+
+
+def neighbour_embedding(y: Tensor, x: Tensor) -> Tensor:
+    near, t = (-(cdist(x, x) ** 2) / x.shape[1]).exp(), 1 / (1 + cdist(y, y) ** 2)
+    return -(near * (t / t.sum()).log()).mean()
+
+
+def parzen_information(a: Tensor, b: Tensor) -> Tensor:
+    u, w = ((-((each[:, None] * 32 - torch.arange(32)) ** 2)).exp() for each in (a, b))
+    p = u.T @ w / len(a)
+    return -(p * (p / (p.sum(1).outer(p.sum(0)) + 1e-6) + 1e-6).log()).sum()
+
+
+def row(eager: Callable[..., Tensor], shape: str, learned: int, *inputs: Tensor) -> list[str]:
+    """The first `learned` inputs get gradients."""
+    own = getattr(OWN, eager.__name__)
+    wrt = tuple(parameter.name for parameter in own.signature.tensors[:learned])
+
+    def with_pytorch(*arrays: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        leaves = [array.detach().requires_grad_() for array in arrays[:learned]]
+        value = eager(*leaves, *arrays[learned:])
+        return value.detach(), torch.autograd.grad(value, leaves)
+
+    runs = {
+        "lossc": lambda: own.value_and_grad(*inputs, wrt=wrt),
+        "eager": lambda: with_pytorch(*inputs),
+    }
+    _, exact = with_pytorch(*(x.double() if x.is_floating_point() else x for x in inputs))
+    errors = [
+        max(float((g - e).norm() / e.norm()) for g, e in zip(run()[1], exact, strict=True))
+        for run in runs.values()
+    ]
+    ours, theirs = timing.seconds(runs, budget=2, rounds=8).values()
+    times = map(report.milliseconds, (ours, theirs))
+    return [
+        f"`{eager.__name__}`",
+        shape,
+        *times,
+        f"{theirs / ours:.2f}",
+        "{:.0e} / {:.0e}".format(*errors),
+    ]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    mixture = randn(4096, 128), randn(128, 128), rand(128, 128) + 0.5
+    rows = [
+        row(hardest_triplet, "512 x 512 x 512", 1, randn(512, 512), torch.arange(512) // 8),
+        row(k_means, "8192 x 256 x 64", 2, randn(8192, 64), randn(256, 64)),
+        row(gaussian_mixture, "4096 x 128 x 128", 3, *mixture),
+        row(contrasted_divergences, "1024 x 1024 x 128", 2, randn(1024, 128), randn(1024, 128)),
+        row(neighbour_embedding, "1024 x 1024 x (2 and 50)", 1, randn(1024, 2), randn(1024, 50)),
+        row(parzen_information, "32 x 32 x 131072", 1, image := rand(2**17), image.sqrt()),
+    ]
+    header = [
+        "Loss",
+        "Rows x columns x terms",
+        "lossc, ms",
+        "Eager, ms",
+        "Lead",
+        "Errors: lossc / eager",
+    ]
+    print(text := report.table(header, rows))
+    report.publish("pairs", text)
