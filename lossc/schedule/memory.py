@@ -64,12 +64,19 @@ class Memory:
         )
 
     def _nearness(self, index: Index) -> float:
-        """A dimension of another input lies within those that it follows there."""
+        """A dimension of another input lies within those that it follows there.
+
+        If it follows none, it lies just outside those that it precedes, as centres lie within the
+        points: the smaller input is then the one that is read again.
+        """
         if (place := self._place(index)) >= 0:
             return place
-        before = (dims[: dims.index(index.size)] for dims in self.others if index.size in dims)
-        places = (self.order.index(dim) for dims in before for dim in dims if dim in self.order)
-        return max(places, default=-2) + 0.5
+        own = [dims for dims in self.others if index.size in dims]
+        before = (dim for dims in own for dim in dims[: dims.index(index.size)])
+        if places := [self.order.index(dim) for dim in before if dim in self.order]:
+            return max(places) + 0.5
+        after = (self.order.index(dim) for dims in own for dim in dims if dim in self.order)
+        return min(after, default=-1) - 0.5
 
     def sliding(self, nodes: Iterable[Node]) -> Rows:
         """The indices that shift a read along the lanes' dimension, as a window's do."""
