@@ -190,7 +190,7 @@ COLUMNS = lossc.compile("""
 """)
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(0, 50), (701, 50), (300, 1027)])
+@pytest.mark.parametrize(("rows", "columns"), [(0, 50), (701, 50), (261, 1027)])
 def test_folds_down_columns(rows, columns, cuda):
     x = RANDOM.standard_normal((2, rows, columns), "f")
     scale, shift = RANDOM.standard_normal(columns, "f"), RANDOM.standard_normal(rows, "f")

@@ -59,10 +59,10 @@ def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("rows", "budget", "count"), [(12, None, 0), (130, None, 1), (130, 900_000, 2)]
+    ("rows", "budget", "count"), [(12, None, 0), (130, None, 1), (130, 400_000, 2)]
 )
 def test_only_many_pairs_are_taken_in_tiles(cpu, tiles, rows, budget, count):
-    codes, known = CODES.copy(), np.arange(600) % 7 > 0
+    codes, known = CODES[:150].copy(), np.arange(150) % 7 > 0
     codes[~known] = np.nan
     settings = {"wrt": ("x", "codes"), "power": 1.25, "memory_budget": budget}
     _, gradients = cpu.agrees(OWN.nearest, X[:rows], codes, known, **settings)

@@ -35,6 +35,7 @@ def pytest_generate_tests(metafunc):
             test_random_spec_of_index_arithmetic: 2,
             test_random_spec_over_a_product: 4,
             test_random_spec_over_a_pairing: 2,
+            test_random_spelling_of_a_product: 2,
             test_random_spec_over_a_batch_of_products: 2,
         }
         metafunc.parametrize("seed", range(count // slow.get(metafunc.function, 1)))

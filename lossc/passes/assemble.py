@@ -108,8 +108,10 @@ class Assembly:
             passes["sharded"] = lambda program: localise(program, split)
         self.program = self._forward()
         for stage, run in passes.items():
-            self.program = self.stages[stage] = run(self.program)
-            verify(self.program, stage)
+            before = self.program
+            self.program = self.stages[stage] = run(before)
+            if stage == "checked" or self.program != before:
+                verify(self.program, stage)
 
     def _size(self, name: str) -> Symbol:
         meaning = self.block.inputs[name]

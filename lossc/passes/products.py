@@ -51,15 +51,18 @@ class ProductFinder:
 
     def find_sized(self, over: Sequence[Index], term: Node, outer: Sequence[Index]) -> Node | None:
         """The whole term, or else each addend that costs as much, or else with stacked operands."""
+        if len(term.free) < 3:  # a row, a column and a term
+            return None
+        if found := self._sized(over, term, outer):
+            return found
         parts = addends(term)
         mixed = [part for part in parts if part.free == term.free]
-        found = self._sized(over, term, outer)
-        if not found and len(parts) > 1 and mixed and all(_ways(over, x, outer) for x in mixed):
+        if len(parts) > 1 and mixed and all(_ways(over, x, outer) for x in mixed):
             sums = {part: self._sized(over, part, outer) for part in parts}
             is_taken = all(sums[part] for part in mixed)
             return total(sums[x] or reduce("sum", over, x) for x in parts) if is_taken else None
-        if found or _ways(over, term, outer):
-            return found
+        if _ways(over, term, outer):
+            return None
         # An addend that lacks a side would only take a slot. Several that have both share work.
         parts, core = (parts, mixed[0]) if len(mixed) == 1 else ([term], term)
         found = self._sized(over, core, outer, may_stack=True)
