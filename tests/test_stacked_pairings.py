@@ -129,3 +129,20 @@ def test_a_mixture_through_autograd():
 def test_a_budget_that_no_way_keeps_gives_a_warning(cpu):
     with pytest.warns(RuntimeWarning, match="'memory_budget' is 64 bytes, but this call needs"):
         cpu.agrees(loss(GAUSSIAN), *arguments(), wrt=EVERY, memory_budget=64)
+
+
+def test_a_fold_may_be_as_long_as_there_are_slots(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, 2, 2], mu: float[K, 2], s: float[K, 2]):
+            size[n, d] = sqrt(sum(x[n, d, e] ** 2 for e))
+            return max(sum(abs(size[n, d] - mu[k, d]) * x[n, d, 0] / s[k, d] for d) for k)
+    """).f
+    x, mu, s, _ = arguments(terms=4)
+    cpu.agrees(f, x.reshape(-1, 2, 2), mu[:, :2], s[:, :2], wrt=EVERY)
+    assert is_paired(f)
+
+
+def test_one_that_loops_serve_better_leaves_the_products_to_the_library(cpu, products):
+    result = "z[n, 0] + logsumexp(mean(x[n, d] * mu[k, d] for d) for k)"
+    cpu.agrees(loss(GAUSSIAN, result), *arguments(columns=9))
+    assert products

@@ -92,7 +92,7 @@ class SizedProduct:
 
     @property
     def gives_way_first(self) -> bool:
-        return self.has_exponentials or self.follows_a_product
+        return self.has_exponentials or self.follows_a_product or self.is_bulky
 
     @property
     def replaces_loops(self) -> bool:
