@@ -181,3 +181,15 @@ loss spread(x: float[N, C]):
         x = np.random.default_rng(0).normal(size=(600, columns))
         assert_close(spread(x), np.mean((x.T @ x / 600) ** 2))
         assert len(multiplied) == products
+
+
+def test_a_product_of_differences_goes_to_a_devices_library(cuda, as_on_the_cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, D], mu: float[K, D], a: float[K, E, D]):
+            y[n, k, e] = sum(a[k, e, d] * (x[n, d] - mu[k, d]) for d)
+            return logsumexp(-mean(y[n, k, e] ** 2 for e) for k)
+    """).f
+    random = np.random.default_rng(0)
+    x, mu, a = (random.normal(size=shape) / 4 for shape in [(600, 32), (4, 32), (4, 32, 32)])
+    cuda.agrees(f, x, mu, a, wrt=("x", "mu", "a"))
+    assert staged(f) == [True]

@@ -102,7 +102,7 @@ def pairings(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> list[
     has_exponentials = any(map(has_exponential, found.left + found.right))
     if has_exponentials and any(op == "div" and has_exponential(x) for op, x in found.scales):
         return []
-    return [replace(way, has_exponentials=has_exponentials, is_stacked=found.is_stacked)]
+    return [replace(way, has_exponentials=has_exponentials)]
 
 
 def may_contract_exponentials(body: Node, over: Sequence[Index]) -> bool:
@@ -140,7 +140,7 @@ def _between(
     is_plain = len(over) == 1 and not (batch or term)
     times = product(index.size for index in copies)
     found = Contraction(read, is_plain, is_optional, sizes, bool(term), times, stored)
-    return replace(found, stores_differences=bool(computed) and is_optional)
+    return replace(found, is_stacked=is_stacked, stores_differences=bool(computed) and is_optional)
 
 
 def _operand(

@@ -25,10 +25,6 @@ class Paired(NamedTuple):
     right: list[Node]
     scales: list[tuple[str, Node]]  # "mul" or "div", and by what
 
-    @property
-    def is_stacked(self) -> bool:
-        return len(self.left) + len(self.right) > 2
-
 
 def paired(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> Paired | None:
     """Of the indices that only one side has, the left one has the first in `outer`."""

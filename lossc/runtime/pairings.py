@@ -46,18 +46,22 @@ class Pairings:
 
     def pull(self, kernel: int, upstream: Any, near: Any, far: Any, total: Any) -> Any:
         """Adds to `total`."""
-        form = self._form(kernel)
+        form, launches = self._form(kernel), []
         upstream, near, far, sums = _as_batches(upstream, near, far, total)
+        for halves in _halves(near.shape[-1] // form.near_slots, form.halves):
+            own, out = Arrays(), Arrays()
+            for half, terms in enumerate(halves):
+                own |= _slots(NEAR, near, form.near_slots, half, terms)
+                own |= _slots(SO_FAR, sums, form.near_slots, half, terms)
+                out |= _slots(PAIRED, sums, form.near_slots, half, terms)
+            launches.append((halves, own, out))
         for block in _blocks(far):
             rows = far[:, block]
             rows = self.library.repack(rows, dense_view(self.real, rows.shape, (0, 2, 1), None))
-            for halves in _halves(near.shape[-1] // form.near_slots, form.halves):
-                inputs, out = {UPSTREAM: upstream[..., block]}, Arrays()
+            for halves, own, out in launches:
+                inputs = own | {UPSTREAM: upstream[..., block]}
                 for half, terms in enumerate(halves):
-                    inputs |= _slots(NEAR, near, form.near_slots, half, terms)
                     inputs |= _slots(FAR, rows, form.far_slots, half, terms)
-                    inputs |= _slots(SO_FAR, sums, form.near_slots, half, terms)
-                    out |= _slots(PAIRED, sums, form.near_slots, half, terms)
                 self._run(kernel, inputs, out)
         return total
 
