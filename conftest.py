@@ -9,6 +9,7 @@ pytest_plugins = ["lossc.tools.pytest_plugin"]
 # Workers run side by side, so an idle OpenMP thread must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "test-cache"))
+QUICK_FLAGS = ["-O0", "-pipe", "-fno-asynchronous-unwind-tables", "-Dalways_inline=unused"]
 
 
 def pytest_addoption(parser):
@@ -19,7 +20,8 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
+    """On small arrays, most of a test's time would go to the C optimiser."""
     with pytest.MonkeyPatch.context() as patch:
-        if item.path.suffix == ".loss" and not item.config.getoption("--thorough"):
-            patch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, "-O0"])
+        if not (item.get_closest_marker("optimised") or item.config.getoption("--thorough")):
+            patch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, *QUICK_FLAGS])
         return (yield)

@@ -6,8 +6,6 @@ import numpy as np
 
 from lossc.tools.reference import Reference
 
-QUICK_FLAGS = ["-O0", "-pipe", "-fno-asynchronous-unwind-tables", "-Dalways_inline=unused"]
-
 
 @functools.cache
 def has_gpu():

@@ -5,9 +5,9 @@ import shutil
 
 import emulation
 import pytest
-from backends import QUICK_FLAGS, Backend, RealDevice, has_gpu
+from backends import Backend, RealDevice, has_gpu
 
-from lossc.runtime import teams, toolchain
+from lossc.runtime import teams
 from lossc.runtime.algebra import Algebra
 
 
@@ -66,12 +66,6 @@ def backend(request, monkeypatch):
 def fresh_environment(tmp_path):
     """For a child process with an empty cache."""
     return os.environ | {"LOSSC_CACHE_DIR": str(tmp_path / "cache")}
-
-
-@pytest.fixture
-def unoptimised(monkeypatch):
-    """For tests of schedules on small arrays, whose time would all go to the C optimiser."""
-    monkeypatch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, *QUICK_FLAGS])
 
 
 @pytest.fixture

@@ -13,10 +13,7 @@ import lossc
 from lossc import losses
 from lossc.torch import functional
 
-pytestmark = [
-    pytest.mark.usefixtures("unoptimised"),
-    pytest.mark.filterwarnings("ignore::UserWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REDUCTIONS = ("none", "sum", "mean")
 
 

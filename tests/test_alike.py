@@ -8,8 +8,6 @@ import lossc
 from lossc.runtime import call
 from lossc.tools.reference import Reference
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEAD = "loss f(x: float[B, T, C], y: float[B, T], k: int[B, T], u: float[C]):\n    "
 RANDOM = np.random.default_rng(0)
 X, Y, U = (RANDOM.standard_normal(shape) for shape in [(9, 7, 5), (9, 7), 5])

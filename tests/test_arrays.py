@@ -127,6 +127,7 @@ def test_a_mean_is_corrected_when_something_was_ignored(backend):
         backend.agrees(losses.binary_cross_entropy_with_logits, X, y)
 
 
+@pytest.mark.optimised
 def test_offsets_past_two_billion_elements():
     memory = mmap.mmap(-1, 2**33 + 4096, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
     logits = np.ndarray((3, 45), "f", memory, strides=(2**32, 4))
@@ -216,6 +217,7 @@ def test_out_may_be_the_input(name, backend):
     assert_close(backend.fetch((value, x)), f.value_and_grad(X, *rest))
 
 
+@pytest.mark.optimised
 def test_in_place_with_zero_winning_reads_no_overwritten_element():
     f = lossc.compile(
         "loss f(x: float[N, C], y: float[N, C]):\n return sum(x[n, 0] * y[n, c] * x[n, c] for c)"
@@ -254,7 +256,7 @@ HESSIANS = {
 
 @pytest.mark.parametrize("name", HESSIANS)
 @pytest.mark.in_turns
-def test_the_hessians_diagonal(name, backend, unoptimised):
+def test_the_hessians_diagonal(name, backend):
     f, (x, *rest) = getattr(losses, name), HESSIANS[name]
     x = x.astype(float)
     gradient, hessian = backend(f.grad_and_hessian, x, *rest)
@@ -273,6 +275,7 @@ def test_the_hessians_diagonal(name, backend, unoptimised):
     # Transposed, also through a buffer; copied; used where it lies.
     [((300, 10), 1), ((300, 3), 1), ((300, 70), 1), ((10, 300), 0), ((3, 300), 0)],
 )
+@pytest.mark.optimised
 def test_panels_of_short_rows_also_in_place(shape, axis, dtype, cpu):
     random = np.random.default_rng(0)
     x, y = random.normal(size=shape).astype(dtype), random.integers(shape[axis], size=300)
@@ -331,6 +334,7 @@ def test_an_elementwise_loss_over_a_few_classes(shape, backend):
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 2**18 + 80), (2, 2**12, 2**10), (2, 2**8, 2**14 + 3)])
+@pytest.mark.optimised
 def test_a_result_that_goes_around_the_cache_is_the_same_as_its_parts(shape):
     random, axis = np.random.default_rng(0), 1 if shape[1] < 10 else 2
     x, y = random.standard_normal(shape, "f"), random.integers(9, size=(2, shape[3 - axis]))

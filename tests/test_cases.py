@@ -20,6 +20,7 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 @pytest.mark.in_turns
+@pytest.mark.optimised
 def test_case(case, backend):
     f = lossc.compile(case["spec"]).f if "spec" in case else getattr(lossc.losses, case["loss"])
     inputs = {name: np.array(x["data"], x["dtype"]) for name, x in case["inputs"].items()}

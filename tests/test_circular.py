@@ -10,8 +10,6 @@ from lossc import compiler
 from lossc.schedule import loops as ir
 from lossc.tools import variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 CASES = {
     "x[h, (w + s) % W]": lambda x, s, t: x.roll(-s, 1),
     "x[(h - 1) % H, (w - s) % W] * x[h, (w + W + 1) % W]": (

@@ -9,8 +9,6 @@ import lossc
 from lossc import compiler
 from lossc.tools import explain, variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 LOGITS = [-60, -25, -15, -12, -3, 0.25, 3, 12, 15, 25, 60]
 SPEC = """
 def g(x, eps):

@@ -8,8 +8,6 @@ from backends import assert_close
 
 import lossc
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 SPEC = """
 op f(x: float[N, C], w: float[C], y: int[N]):
     p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)

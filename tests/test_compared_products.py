@@ -7,8 +7,6 @@ from backends import assert_close
 
 import lossc
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEADER = "loss f(x: float[N, D], y: float[N, D]):\n    z[n, m] = sum(x[n, k] * y[m, k] for k)\n"
 
 

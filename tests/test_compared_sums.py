@@ -10,8 +10,6 @@ from lossc.runtime import binding
 from lossc.runtime.variant import Layout
 from lossc.tools import variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEADER = """
 loss f(x: float[N, D], y: float[M, D], t: int[N]):
     s[n] = sum(sin(x[n, k]) for k)

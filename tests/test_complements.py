@@ -8,8 +8,6 @@ import lossc
 from lossc import compiler
 from lossc.tools import explain, variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 SIZE = 4
 SPEC = """
 op f(x: float[N, C], y: int[N]):

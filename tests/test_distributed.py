@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from backends import QUICK_FLAGS
 
 import lossc
 from lossc import losses
@@ -44,12 +43,12 @@ def check(f, dim, axes, inputs, result_axis=None, cut=3, **options):
         torch.testing.assert_close(own[i].grad, share(whole[i].grad, axes.get(i)))
 
 
-def worker(rank, store, device):
+def worker(rank, store, device, flags):
     os.environ["LOSSC_CHECK"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     lossc.set_num_threads(1)
-    toolchain.C_FLAGS += QUICK_FLAGS
+    toolchain.C_FLAGS = flags
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     torch.set_default_device(device)
@@ -102,12 +101,12 @@ def worker(rank, store, device):
 
 
 def test_two_processes(tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store", "cpu"), nprocs=2)
+    torch.multiprocessing.spawn(worker, (tmp_path / "store", "cpu", toolchain.C_FLAGS), nprocs=2)
 
 
 @pytest.mark.gpu
 def test_two_processes_on_one_device(gpu, tmp_path):
-    torch.multiprocessing.spawn(worker, (tmp_path / "store", "cuda"), nprocs=2)
+    torch.multiprocessing.spawn(worker, (tmp_path / "store", "cuda", toolchain.C_FLAGS), nprocs=2)
 
 
 @pytest.mark.gpu

@@ -8,8 +8,6 @@ import lossc
 from lossc.runtime import choice, gathers, sized
 from lossc.tools.reference import Reference
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEADER = "loss f(x: float[N, D], w: float[V, D], a: int[N], c: int[N, S], shared: int[S]):\n"
 TABLES = {
     "product": "sum(x[n, d] * w[v, d] for d) / 2",

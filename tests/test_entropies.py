@@ -9,8 +9,6 @@ import lossc
 from lossc.runtime import sized
 from lossc.runtime.call import Call
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 SPEC = """
 loss f(x: float[N, C], y: float[N, C]):
     p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)

@@ -11,8 +11,6 @@ import lossc
 from lossc.runtime import budget, choice, sized
 from lossc.runtime.call import Call
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 SPEC = """
 loss f(x: float[B, N, D], y: float[B, M, D], eps: float = 1e-8):
     p[b, n, d] = exp(x[b, n, d]) / sum(exp(x[b, n, k]) for k)

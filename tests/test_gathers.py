@@ -129,7 +129,7 @@ def test_checking_a_histograms_bins_is_not_quadratic():
         f([0.5, np.nan], 2)
 
 
-def test_random_spec_over_gathers(seed, backend, monkeypatch, unoptimised):
+def test_random_spec_over_gathers(seed, backend, monkeypatch):
     text, arguments, layout = gather_case(seed)
     print(text, layout, {name: x.shape for name, x in arguments.items()})
     monkeypatch.setattr(binding, "choose_layout", lambda *_: layout)

@@ -8,8 +8,6 @@ import pytest
 import lossc
 from lossc.runtime.formula import extent
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 B, T, H, V, K = 3, 7, 6, 53, 5
 HEADER = """\
 loss f(

@@ -7,8 +7,6 @@ import lossc
 from lossc import losses
 from lossc.jax import arrays, ffi
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 RANDOM = np.random.default_rng(0)
 X, Y = (
     jnp.asarray(RANDOM.normal(size=(3, 6, 5)), "float32"),

@@ -15,8 +15,6 @@ from lossc.metrics import Auc
 from lossc.runtime.sources import library_names, library_path
 from lossc.tools import explain, variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 X = np.arange(6.0).reshape(2, 3)
 
 

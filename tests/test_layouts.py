@@ -90,6 +90,7 @@ def test_the_layout_for_a_shape(name, shape, lanes, split, inner):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("shape", [(1, 9, 113), (1, 9, 128), (1, 9, 1103), (1, 520, 150)])
+@pytest.mark.optimised
 def test_running_extremes_share_their_gradient_among_ties(shape, dtype, cpu):
     random = np.random.default_rng(0)
     x = (random.integers(3, size=shape) + np.arange(shape[-1]) // 21).astype(dtype)
@@ -182,6 +183,7 @@ def test_a_package_has_the_layout_for_few_tall_columns():
         ("running", (1001, 10, 8)),
     ],
 )
+@pytest.mark.optimised
 def test_folds_down_columns_also_in_place(name, shape, cpu):
     f, x = getattr(SPEC, name), np.random.default_rng(0).random(shape, "f")
     x *= np.arange(1, shape[-1] + 1) / 4  # like columns would leave `balance` no gradient

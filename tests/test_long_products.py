@@ -11,8 +11,6 @@ from lossc.runtime.algebra import Algebra
 from lossc.runtime.arrays import NUMPY
 from lossc.schedule import loops as ir
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 DICE = """
 loss f(x: float[B, Q, P], y: float[B, G, P]):
     s[b, q, i] = {}

@@ -36,6 +36,7 @@ def test_terms_that_keep_values_between_passes(terms, order, lanes, backend, mon
 
 
 @pytest.mark.parametrize("shape", [(70001, 3), (1100, 113)])
+@pytest.mark.optimised
 def test_in_the_layouts_of_real_sizes(shape):
     x = np.random.default_rng(0).normal(size=shape)
     p = np.exp(x)

@@ -38,6 +38,7 @@ def test_channels_last_against_channels_first(dtype, is_last_first):
 
 @pytest.mark.parametrize("shape", [(3, 200), (5, 113), (67, 1001), (900, 130), (40, 70001)])
 @pytest.mark.parametrize("name", ["soft_cross_entropy", "mse_loss"])
+@pytest.mark.optimised
 def test_a_transposed_target_also_in_place(name, shape):
     f, (x, y) = getattr(losses, name), values((2, *shape))
     _, wanted = f.value_and_grad(x, y)

@@ -211,6 +211,7 @@ def test_a_wide_mixture_is_more_accurate_than_in_pytorch(beta, noise, backend):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.optimised
 def test_a_library_function_of_a_rows_own_value_has_the_bits_that_it_has_in_lanes(dtype):
     f = lossc.compile("""
         op f(x: float[N, C]):
@@ -259,12 +260,14 @@ def test_a_running_log_mean_exp_does_not_overflow():
     )
 
 
+@pytest.mark.optimised
 def test_a_sum_past_two_billion_terms_stays_accurate():
     count, tenth = 2**31 + 77, np.float32(0.1)
     x, y = (np.broadcast_to(np.float32(value), (count,)) for value in (tenth, 0))
     assert losses.l1_loss(x, y, reduction="sum") == pytest.approx(count * float(tenth), rel=3e-7)
 
 
+@pytest.mark.optimised
 def test_long_scans_stay_accurate(cpu):
     rising = np.linspace(0, 5, 3_000_000, dtype="f")
     cpu.agrees(losses.cumsum, rising)
@@ -275,6 +278,7 @@ def test_long_scans_stay_accurate(cpu):
     )
 
 
+@pytest.mark.optimised
 def test_results_repeat_for_any_thread_count():
     random, before = np.random.default_rng(0), lossc.get_num_threads()
     x, y = random.standard_normal((3000, 300), "f"), random.integers(300, size=3000)
@@ -299,6 +303,7 @@ def test_a_power_at_the_edge_of_overflow(dtype):
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize(("dtype", "count"), [("float32", 60_000), ("float64", 240)])
+@pytest.mark.optimised
 def test_math_functions_in_ulps(dtype, count, instruction_set, monkeypatch):
     from benchmarks import accuracy
 

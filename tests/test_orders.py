@@ -63,7 +63,7 @@ def arguments(rows, length, dtype):
 
 @pytest.mark.parametrize("name", LINEAR | QUADRATIC)
 @pytest.mark.in_turns
-def test_sorting_changes_no_result(name, backend, monkeypatch, unoptimised):
+def test_sorting_changes_no_result(name, backend, monkeypatch):
     number = [*LINEAR, *QUADRATIC].index(name)
     text, dtype = SPEC.format((LINEAR | QUADRATIC)[name]), ["float64", "float32"][number % 2]
     calls = [arguments(*shape, dtype) for shape in [(3, 70), (35, 1), (2, 0), (70, 9)]]

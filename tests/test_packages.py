@@ -57,7 +57,7 @@ def compiled(folder, text, *flags):
 SMALL = "loss f(x: float[N]):\n    return x[n] ** 2\n"
 
 
-def test_a_package_serves_any_call_without_a_compiler(tmp_path, unoptimised):
+def test_a_package_serves_any_call_without_a_compiler(tmp_path):
     assert main(["compile", "cross_entropy", "-o", str(tmp_path), "--dtype", "float32"]) == 0
     code = f"""if True:
         import pickle, sys, numpy as np, pytest, torch, lossc
@@ -87,7 +87,7 @@ def test_a_package_serves_any_call_without_a_compiler(tmp_path, unoptimised):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def test_awkward_names_and_text_stay_harmless(tmp_path, emulated, unoptimised):
+def test_awkward_names_and_text_stay_harmless(tmp_path, emulated):
     folder = compiled(tmp_path, AWKWARD, "--outputs", "lc_exp")
     code = "import mine; print(mine.double([[1, 5]], [1], outputs='lc_exp')[0], repr(mine.double.signature.doc))"
     doc = r'Ends */ a comment, "quotes" \n and {{ braces }} ' + "\\"

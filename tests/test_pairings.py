@@ -13,8 +13,6 @@ from lossc.runtime.pairings import Pairings
 from lossc.tools import variants
 from lossc.tools.explain import explain
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 TEXT = """
 op distances(z: float[N, D]):
     return sqrt(sum((z[i, k] - z[j, k]) ** 2 for k))

@@ -6,8 +6,6 @@ import torch
 
 import lossc
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEADER = """\
 loss f(x: float[T, H], w: float[V, H], d: float[V, H], y: int[T], k: int = 2):
     z[t, v] = sum(x[t, h] * w[v, h] for h)

@@ -18,8 +18,6 @@ from lossc.runtime import choice, recycle
 from lossc.runtime.cpu import CpuKernel
 from lossc.tools import explain, variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 OWN = lossc.compile("""
 loss shifted(hidden: float[B, T, H], weight: float[H, V], token: int[B, T]):
     z[b, t, v] = sum(weight[h, v] * hidden[b, t, h] for h)
@@ -321,6 +319,7 @@ def test_a_sweep_borrows_the_room_of_a_later_sweeps_result(emulated, products):
 
 
 @pytest.mark.parametrize("case", ["usual", "crosswise", "transposed", "sliced"])
+@pytest.mark.optimised
 def test_the_budget_bounds_the_working_memory(case, monkeypatch):
     monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
     f = copy.copy(losses.linear_cross_entropy)

@@ -67,15 +67,16 @@ def check(generator, backends, monkeypatch):
             np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.optimised
 def test_random_spec(seed, cpu, cuda, monkeypatch):
     check(Generator(seed), [cpu, cuda], monkeypatch)
 
 
-def test_random_spec_over_blocks(seed, cpu, monkeypatch, unoptimised):
+def test_random_spec_over_blocks(seed, cpu, monkeypatch):
     check(BlockGenerator(seed), [cpu], monkeypatch)
 
 
-def test_random_spec_in_a_chain(seed, cpu, monkeypatch, unoptimised):
+def test_random_spec_in_a_chain(seed, cpu, monkeypatch):
     check(ChainGenerator(seed), [cpu], monkeypatch)
 
 
@@ -85,7 +86,7 @@ def any_size(monkeypatch):
     monkeypatch.setattr(pairings, "_BLOCK", 30)
 
 
-def test_random_spec_over_a_product(seed, unoptimised):
+def test_random_spec_over_a_product(seed):
     text, arrays, budget = product_case(seed)
     print(text)
     f, wrt = lossc.compile(text).f, ("x", "y")
@@ -98,21 +99,21 @@ def test_random_spec_over_a_product(seed, unoptimised):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
-def test_random_spec_over_a_pairing(seed, cpu, monkeypatch, unoptimised, any_size):
+def test_random_spec_over_a_pairing(seed, cpu, monkeypatch, any_size):
     text, arrays, _ = product_case(seed, is_pairing=True)
     print(text)
     monkeypatch.setattr(Budget, "rows", lambda *_: [20, 1000][seed % 2])
     cpu.agrees(lossc.compile(text).f, *arrays, wrt=("x", "y"))
 
 
-def test_random_spelling_of_a_product(seed, cpu, monkeypatch, unoptimised, any_size):
+def test_random_spelling_of_a_product(seed, cpu, monkeypatch, any_size):
     text, arrays, _ = product_case(seed, is_respelled=True)
     print(text)
     monkeypatch.setattr(Budget, "rows", lambda *_: [20, 1000][seed % 2])
     cpu.agrees(lossc.compile(text).f, *arrays, wrt=("x", "y"))
 
 
-def test_random_spec_over_a_batch_of_products(seed, backend, monkeypatch, unoptimised, any_size):
+def test_random_spec_over_a_batch_of_products(seed, backend, monkeypatch, any_size):
     is_pairing = seed // 8 % 2
     text, arrays = batch_case(seed, is_pairing)
     print(text)
@@ -151,7 +152,7 @@ def check_literally(generator, seed):
         np.testing.assert_allclose(np.ravel(ours), theirs, rtol=1e-9, atol=1e-10)
 
 
-def test_random_spec_of_index_arithmetic(seed, cpu, monkeypatch, unoptimised):
+def test_random_spec_of_index_arithmetic(seed, cpu, monkeypatch):
     generator = IndexGenerator(seed)
     text, arguments = generator.spec(), generator.arguments() | {"wrt": ("x", "y", "u")}
     layout = Layout(("x", generator.pick([0, 1])), generator.pick([(), (), (0,), (1,)]))
@@ -170,7 +171,7 @@ def test_random_spec_of_index_arithmetic(seed, cpu, monkeypatch, unoptimised):
 
 
 @pytest.mark.in_turns
-def test_random_spec_over_windows(seed, backend, monkeypatch, unoptimised):
+def test_random_spec_over_windows(seed, backend, monkeypatch):
     text, arguments = window_case(seed)
     arguments["wrt"] = "x", "y", "g", "s"
     print(text, {name: getattr(x, "shape", x) for name, x in arguments.items()})
@@ -183,8 +184,8 @@ def test_random_spec_over_windows(seed, backend, monkeypatch, unoptimised):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
-def test_a_row_condition_that_would_turn_a_fold_into_a_table(cpu, monkeypatch, unoptimised):
-    test_random_spec_of_index_arithmetic(414, cpu, monkeypatch, unoptimised)
+def test_a_row_condition_that_would_turn_a_fold_into_a_table(cpu, monkeypatch):
+    test_random_spec_of_index_arithmetic(414, cpu, monkeypatch)
 
 
 def test_random_spec_keeps_its_meaning_when_stabilised(seed):

@@ -12,8 +12,6 @@ from lossc.runtime import recycle
 from lossc.runtime.chunks import cut_samples
 from lossc.tools import variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEAD = """
 loss f(x: float[B, T, H], w: float[V, H], y: int[B, T], mate: int[B]):
     z[b, t, v] = sum(x[b, t, h] * w[v, h] for h)

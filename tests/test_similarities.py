@@ -14,8 +14,6 @@ from lossc.runtime import sized
 from lossc.runtime.budget import Budget
 from lossc.runtime.formula import extent
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 N, D, M = 41, 6, 3
 HEADER = "loss f(q: float[N, D], k: float[N, D], keep: float[M, D], ends: int[M], y: int[N]):\n"
 INFO_NCE = "return logsumexp(s[m, i, j] for j) - s[m, i, i]"

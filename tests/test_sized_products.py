@@ -15,8 +15,6 @@ from lossc.runtime import sized
 from lossc.runtime.algebra import Algebra
 from lossc.tools.reference import Reference
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 TEXT = """
 loss style(x: float[B, C, H, W], goal: float[B, C, C]):
     gram[b, i, j] = mean(x[b, i, h, w] * x[b, j, h, w] for h, w)

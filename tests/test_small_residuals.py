@@ -10,8 +10,6 @@ import torch
 import lossc
 from lossc import cli
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 SPEC = """
 def g(x, c):
     return {}

@@ -8,8 +8,6 @@ from backends import assert_close
 import lossc
 from lossc.runtime import sized
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 N, M, D = 96, 400, 64
 HEADER = """
 loss f(

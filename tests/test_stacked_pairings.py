@@ -9,8 +9,6 @@ import lossc
 from lossc.runtime import pairings, sized
 from lossc.runtime.arrays import Library
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEADER = """
 loss f(x: float[N, D], mu: float[K, D], s: float[K, D], on: bool[N, D], width: float = 3):
     p[n, d] = exp(x[n, d]) / sum(exp(x[n, e]) for e)

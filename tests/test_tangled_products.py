@@ -15,8 +15,6 @@ from lossc.runtime.arrays import library_of
 from lossc.runtime.variant import VALUE, Request, gradient_name, seed_name
 from lossc.tools.reference import Reference
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HEADER = """\
 loss f(x: float[N, D], y: float[N, D], a: int[K], b: int[K], on: bool[N]):
     z[i, j] = sum(x[i, d] * y[j, d] for d)

@@ -10,8 +10,6 @@ from backends import assert_close
 
 import lossc
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 SIZE = 4
 TOTAL = "sum(exp(x[k]) for k in C)"
 # Each is an element c, and is valid Python as well.

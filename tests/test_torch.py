@@ -15,7 +15,6 @@ import lossc
 from lossc import losses
 from lossc.torch import LossModule, autograd, compare, functional
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
 close = torch.testing.assert_close
 
 

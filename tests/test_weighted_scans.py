@@ -109,13 +109,13 @@ def test_value_and_gradient_are_linear(formula):
 
 @pytest.mark.parametrize("name", CURVED)
 @pytest.mark.in_turns
-def test_a_hessian_is_linear(name, backend, unoptimised):
+def test_a_hessian_is_linear(name, backend):
     f = lossc.compile(SPEC.format(CURVED[name])).f
     assert is_linear(f, Request("sum", (hessian_name("x"),), (Pullback((VALUE,), ("x",)),)))
     backend.agrees(f, **arguments(3, 77), method="grad_and_hessian", reduction="sum")
 
 
-def test_the_hessian_of_a_deep_row_formula_is_linear(unoptimised):
+def test_the_hessian_of_a_deep_row_formula_is_linear():
     f = lossc.compile("""
         loss f(x: float[B, T], g: float[B, T]):
             p[b, t] = exp(x[b, t]) / sum(exp(x[b, k]) for k)
@@ -132,7 +132,7 @@ def test_the_hessian_of_a_deep_row_formula_is_linear(unoptimised):
 @pytest.mark.parametrize("name", ["later steps", "past lags"])
 @pytest.mark.parametrize(("lanes", "split"), [(0, ()), (1, ()), (1, (1,))])
 @pytest.mark.in_turns
-def test_discounts_in_each_layout(name, lanes, split, backend, monkeypatch, unoptimised):
+def test_discounts_in_each_layout(name, lanes, split, backend, monkeypatch):
     monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", lanes), split))
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} -DLC_TASK_WORK=16.0")
     given = arguments(5, 4500 if split else 301)
@@ -256,7 +256,7 @@ def test_discounted_exponentials_under_a_logarithm_do_not_overflow():
         ("max({} if k <= t)", lambda x: x.cummax(1).values),
     ],
 )
-def test_a_scan_that_is_read_at_a_label_takes_no_table(fold, running, backend, unoptimised):
+def test_a_scan_that_is_read_at_a_label_takes_no_table(fold, running, backend):
     f = lossc.compile(f"""
         loss f(x: float[B, T], y: int[B]):
             s[b, t in T] = {fold.format("sin(x[b, k]) for k")}

@@ -13,8 +13,6 @@ from lossc.passes.formulas import to_formula
 from lossc.runtime.formula import evaluate
 from lossc.tools import variants
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def band(reach):
     t = torch.arange(45)

@@ -43,6 +43,7 @@ def _compile(source, *flags):
         return built.read_bytes()
 
 
+@functools.cache
 def compile_for_host(source, architecture):
     struct_name = "launch" if "struct launch" in source else "block"  # older kernels take no flag
     for plain, delayed in _ASYNCHRONOUS.items():
@@ -58,7 +59,11 @@ def compile_for_host(source, architecture):
 
 def build_driver(folder):
     path = Path(folder, "libcuda.so.1")
-    path.write_bytes(_compile((HERE / "driver.cpp").read_text(), "-O1", f"-I{HERE}", "-lstdc++"))
+    path.write_bytes(
+        _compile(
+            (HERE / "driver.cpp").read_text(), "-O2", "-U_FORTIFY_SOURCE", f"-I{HERE}", "-lstdc++"
+        )
+    )
     return driver.Driver(str(path)), ctypes.CDLL(str(path))
 
 

@@ -4,6 +4,7 @@
 #include "device.h"
 
 #include <dlfcn.h>
+#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <ucontext.h>
@@ -12,6 +13,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -23,8 +25,8 @@ struct Barrier { int arrived = 0, round = 0; };
 Machine state;
 std::mutex lock;
 const char *failure;
-ucontext_t scheduler, threads[1024];
-bool is_done[1024], has_progress;
+jmp_buf scheduler, beginnings[1024], threads[1024];  // swapcontext would make a system call
+bool has_started[1024], is_done[1024], has_progress;
 uint64_t offered[1024];
 std::vector<Copy> copies[1024];
 int current, thread_count;
@@ -42,7 +44,9 @@ void barrier(unsigned mask) {
   const int round = own.round;
   has_progress = true;
   if (++own.arrived == (mask ? __builtin_popcount(mask) : thread_count)) own = {0, round + 1};
-  while (own.round == round) swapcontext(&threads[current], &scheduler);
+  while (own.round == round) {
+    if (!_setjmp(threads[current])) _longjmp(scheduler, 1);
+  }
 }
 
 uint64_t exchange(unsigned mask, uint64_t own, int lane) {
@@ -66,25 +70,40 @@ void await_copies() {
   copies[current].clear();
 }
 
-void run_thread() {
+__attribute__((noinline)) void run_thread() {
   copies[current].clear();
   running->run(parameters[0], *(int *)parameters[1]);
   if (!copies[current].empty()) fail("a copy outlives its thread");
   is_done[current] = has_progress = true;
+  _longjmp(scheduler, 1);
+}
+
+// Each thread keeps its stack from block to block, and waits here between them.
+void await_blocks() {
+  if (!_setjmp(beginnings[current])) _longjmp(scheduler, 1);
+  run_thread();
+}
+
+void make_threads() {
+  for (current = 0; current < 1024; ++current) {
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {malloc(kStackBytes), 0, kStackBytes};
+    makecontext(&start, await_blocks, 0);
+    if (!_setjmp(scheduler)) setcontext(&start);
+  }
+}
+
+void resume() {
+  if (!_setjmp(scheduler)) _longjmp(std::exchange(has_started[current], true) ? threads[current] : beginnings[current], 1);
 }
 
 void run_block(int shared_bytes) {
-  static char *stacks = (char *)malloc(1024 * kStackBytes);
+  static const bool has_threads = (make_threads(), true);
   alignas(16) static char shared[kSharedBytes + 4096];
   memset(state.shared = shared, 0xff, shared_bytes + 4096);
   barriers.clear();
-  for (int i = 0; i < thread_count; ++i) {
-    getcontext(&threads[i]);
-    threads[i].uc_stack = {stacks + i * kStackBytes, 0, kStackBytes};
-    threads[i].uc_link = &scheduler;
-    makecontext(&threads[i], run_thread, 0);
-    is_done[i] = false;
-  }
+  for (int i = 0; i < thread_count; ++i) has_started[i] = is_done[i] = false;
   // The order changes from round to round, so that a missing barrier shows.
   for (int left = thread_count, round = state.block.x; left && !failure; ++round) {
     has_progress = false;
@@ -92,7 +111,7 @@ void run_block(int shared_bytes) {
       current = round % 2 ? thread_count - 1 - i : i;
       if (is_done[current]) continue;
       state.thread = {current % state.block_size.x, current / state.block_size.x};
-      swapcontext(&scheduler, &threads[current]);
+      resume();
       left -= is_done[current];
     }
     if (!has_progress) fail("deadlock: not all threads reach a barrier");
