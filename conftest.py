@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -18,10 +19,17 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="spare no compiler's time")
 
 
+@functools.cache
+def compile_once(source, command, compile_c=toolchain.compile_c):
+    """Specs that differ often share a stage."""
+    return compile_c(source, list(command))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """On small arrays, most of a test's time would go to the C optimiser."""
     with pytest.MonkeyPatch.context() as patch:
         if not (item.get_closest_marker("optimised") or item.config.getoption("--thorough")):
             patch.setattr(toolchain, "C_FLAGS", [*toolchain.C_FLAGS, *QUICK_FLAGS])
+            patch.setattr(toolchain, "compile_c", lambda text, words: compile_once(text, (*words,)))
         return (yield)

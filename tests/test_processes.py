@@ -34,6 +34,7 @@ def script(path, body):
     return str(path)
 
 
+@pytest.mark.optimised
 def test_many_threads_compile_and_call_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("LOSSC_CACHE_DIR", str(tmp_path))
     f = lossc.compile("loss f(x: float[N]):\n return x[n] ** 2").f

@@ -319,7 +319,6 @@ def test_a_sweep_borrows_the_room_of_a_later_sweeps_result(emulated, products):
 
 
 @pytest.mark.parametrize("case", ["usual", "crosswise", "transposed", "sliced"])
-@pytest.mark.optimised
 def test_the_budget_bounds_the_working_memory(case, monkeypatch):
     monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
     f = copy.copy(losses.linear_cross_entropy)
