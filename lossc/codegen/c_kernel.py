@@ -117,7 +117,8 @@ class CPrinter(SumPrinter):
         if loop.counter.is_lanes:
             return "LC_STRIP"
         is_short = any(map(_is_float_sum, folds_of(loop))) or self.sliding_reads(loop)
-        return "LC_BLOCK" if is_short else "LC_LONGEST_BLOCK"
+        has_distances = any(self._with_labels(loop, "sub"))  # their steps must be exact as floats
+        return "LC_BLOCK" if is_short or has_distances else "LC_LONGEST_BLOCK"
 
     def steps(self, loop: ir.Loop, head: str, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         is_cheap = has_cheap_sums(loop)
@@ -133,7 +134,9 @@ class CPrinter(SumPrinter):
         print_step: Callable[[list[ir.Statement]], None],
     ) -> None:
         name = loop.counter.name
-        for let, label in self._label_tests(loop):
+        for let, label in self._with_labels(loop, "sub"):
+            self._start_distance(let, label, name)
+        for let, label in self._with_labels(loop, "eq", "ne"):
             place = f"lc_vplace({self.name(label)}, {name}_first)"
             self.declare("lc_mask", f"{let.var.name}_place", True, place)
             self.placed[let] = name
@@ -170,11 +173,18 @@ class CPrinter(SumPrinter):
             elif read.access.is_direct and read.access.is_varying:
                 self.read(read.var, read.access)
 
-    def _label_tests(self, loop: ir.Loop) -> Iterator[tuple[ir.Let, ir.Var]]:
-        """Comparisons of a plain counter with the rows' labels, which a block can narrow first."""
+    def _start_distance(self, let: ir.Let, label: ir.Var, counter: str) -> None:
+        first, name = f"lc_vsplat({counter}_first)", let.var.name
+        ends = (self.name(label) if arg is label else first for arg in let.args)
+        self.declare("lc_vec", f"{name}_start", True, f"lc_vfloat(lc_vsub({', '.join(ends)}))")
+        way = "-" if let.args[0] is label else "+"
+        self.distances[let.var] = f"({name}_start[u] {way} (lc_real)({counter} - {counter}_first))"
+
+    def _with_labels(self, loop: ir.Loop, *ops: str) -> Iterator[tuple[ir.Let, ir.Var]]:
+        """Operations on a plain counter and the rows' labels, which a block can narrow first."""
         own = {s.var: s for s in ir.walk(loop.body) if not isinstance(s, _WITHOUT_VALUE)}
         for let in loop.body if not loop.counter.is_lanes else ():
-            if isinstance(let, ir.Let) and let.op in ("eq", "ne"):
+            if isinstance(let, ir.Let) and let.op in ops:
                 for counter, label in (let.args, let.args[::-1]):
                     is_counter = getattr(own.get(counter), "source", None) is loop.counter
                     if is_counter and label.is_varying and label not in own:

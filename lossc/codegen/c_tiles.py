@@ -41,10 +41,12 @@ class TilePrinter(KernelPrinter):
         self.lane_numbers = {
             var: x.name for var, x in givens.items() if isinstance(x, ir.Counter) and x.is_lanes
         }
+        self.lets = {s.var: s for s in statements if isinstance(s, ir.Let)}
         self.tiles: dict[ir.Var, str] = {}  # how to read a variable from memory
         self.fresh: dict[ir.Var, str] = {}  # those that no write can have changed since
         self.renamed: dict[ir.Var, str] = {}
         self.placed: dict[ir.Let, str] = {}  # narrowed comparisons, and their counters
+        self.distances: dict[ir.Var, str] = {}  # of a plain counter from the rows' labels
         self.copies = vectors_in_a_tile(kernel)
 
     def type_of(self, var: ir.Var) -> str:
@@ -124,6 +126,32 @@ class TilePrinter(KernelPrinter):
             return f"lc_{op}_of_one({', '.join(names)})"
         return f"lc_{op}({', '.join(names)})"
 
+    def _counted_in_floats(self, var: ir.Var) -> str | None:
+        """A position, or its distance from a label, since converting 64-bit lanes is slow."""
+        let = self.lets.get(var)
+        if let and let.op in ("neg", "abs"):
+            inner = self._counted_in_floats(let.args[0])
+            return inner and (f"(0 - {inner})" if let.op == "neg" else f"lc_abs({inner})")
+        if count := self._count(var):
+            first, is_rising = count
+            return f"({'' if is_rising else '0 - '}lc_float_count({first}, u))"
+        return self.distances.get(var)
+
+    def _count(self, var: ir.Var) -> tuple[str, bool] | None:
+        """For an integer that steps by one from lane to lane: what counts up, and if that is itself."""
+        if var in self.lane_numbers:
+            return self.lane_numbers[var], True
+        let = self.lets.get(var)
+        if not (let and let.op in ("add", "sub")):
+            return None
+        for own, other in (let.args, let.args[::-1]):
+            if not other.is_varying and (count := self._count(own)):
+                first, is_rising = count
+                is_taken = let.op == "sub" and own is let.args[1]
+                way = "add" if (let.op == "add") == is_rising else "sub"
+                return f"({integer_operation(way, [first, other.name])})", is_rising != is_taken
+        return None
+
     def _integer_operation(self, let: ir.Let, names: list[str]) -> str:
         op, var = let.op, let.var
         if counter := self.placed.get(let):
@@ -137,8 +165,8 @@ class TilePrinter(KernelPrinter):
                 for a in let.args
             )
             return f"LC_TEST({f' {COMPARISONS[op]} '.join(sides)})"
-        if op == "float" and counters:
-            return f"lc_float_count({counters[0]}, u)"
+        if op == "float" and (counted := self._counted_in_floats(let.args[0])):
+            return counted
         if var.is_varying and op in ("floordiv", "mod"):
             divisor = int(self.constants.get(let.args[1], 0))
             if divisor > 0 and divisor.bit_count() == 1:

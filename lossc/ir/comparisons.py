@@ -46,12 +46,17 @@ def sides_that_must_agree(program: Program) -> list[Node]:
 
     If there is one, the others come too: they may share a side with it.
     """
+    is_moved = any(len(uses) > len(dict(uses)) for uses in map(_uses, _related_tests(program)))
+    return sides_with_one_source(program) if is_moved else []
+
+
+def sides_with_one_source(program: Program) -> list[Node]:
+    return [side for test in _related_tests(program) for side in test.children]
+
+
+def _related_tests(program: Program) -> list[Node]:
     tests = filter(None, map(_comparison, postorder(program.roots)))
-    related = [
-        test for test in tests if test.children[0].kind == "float" and _shares_a_source(test)
-    ]
-    is_moved = any(len(uses) > len(dict(uses)) for uses in map(_uses, related))
-    return [side for test in related for side in test.children] if is_moved else []
+    return [test for test in tests if test.children[0].kind == "float" and _shares_a_source(test)]
 
 
 def _comparison(node: Node) -> Node | None:

@@ -19,6 +19,7 @@ from lossc.passes.differentiate import gradients
 from lossc.passes.entries import with_single_entries
 from lossc.passes.entropies import with_plain_entropies
 from lossc.passes.expand import expand
+from lossc.passes.extremes import with_inner_extremes
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
 from lossc.passes.labels import pin_to_labels
@@ -68,6 +69,7 @@ class Assembly:
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None
         may_store = not (variant.may_be_staged or self.request.has_hessian)
+        is_second = self.request.has_hessian or len(self.request.pullbacks) > 1
         self.rewrites: list[Rewrite] = []
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
@@ -85,11 +87,15 @@ class Assembly:
             # A second derivative would divide by the square of what underflows.
             "weighed": lambda program: (
                 program
-                if self.request.has_hessian or len(self.request.pullbacks) > 1
+                if is_second
                 else with_plain_entropies(program, variant.real, self.rewrites.append)
             ),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
+            # At a tie, a second derivative depends on what is inside the fold.
+            "extreme": lambda program: (
+                program if is_second else with_inner_extremes(program, self.rewrites.append)
+            ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program, split), sorted_dims),

@@ -5,20 +5,26 @@ It runs last, so that a value and its gradient come to share their exponentials.
 
 from __future__ import annotations
 
-import functools
-
 from lossc.ir.build import apply, const, equals, identity, mask, select
 from lossc.ir.comparisons import sides_that_must_agree
-from lossc.ir.indexing import load, scan
+from lossc.ir.indexing import load, reduce, scan
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.ir.terms import run_rule
+from lossc.passes.softmaxes import (
+    constant_power,
+    exponential,
+    is_below_peak,
+    regrouped,
+    scaled_rest,
+    unscaled_sum,
+)
 
-_LARGEST_MULTIPLIED_POWER = 8
 _LARGEST_LOG_WEIGHT = 100
+_LARGEST_POWER = 1e6
 _EMPTY = identity("logsumexp", "float")
 Weighted = tuple[Node, Node]  # (log(w), x), for w * exp(x)
 
@@ -54,6 +60,8 @@ class _Expander:
         self.mixtures: dict[Node, tuple[list[Weighted], Node]] = {}
         # The logarithm of a weighted sum or of a histogram is peak + log; this holds (peak, log).
         self.shifted: dict[Node, tuple[Node, Node]] = {}
+        # The logsumexp of a softmax's powers: (the power, the softmax's rest).
+        self.powers: dict[Node, tuple[Node, Node]] = {}
         self.finished: set[Node] = set()
         # Such a formula must round alike at all subscripts, so no shortcut may look at those.
         self.is_compared = False
@@ -65,6 +73,8 @@ class _Expander:
         return expanded
 
     def _expand(self, node: Node) -> Node:
+        if isinstance(node, Reduce) and (found := self._log_of_powers(node)):
+            return found
         if isinstance(node, Reduce | Scan) and node.op == "logsumexp":
             peak, rest = _fold_parts(node) if isinstance(node, Reduce) else _scan_parts(node)
             return self._log_sum(peak, rest)
@@ -75,8 +85,10 @@ class _Expander:
                     Table("float", whole.dims, "set", whole.over, whole.keys, p) for p in parts
                 )
                 return self._log_sum(*(load(each, node.subscripts) for each in tables))
-        if isinstance(node, Reduce) and (found := _scaled_rest(node)):
+        if isinstance(node, Reduce) and (found := scaled_rest(node)):
             return found
+        if isinstance(node, Reduce) and not self.is_compared:
+            return unscaled_sum(node) or node
         if isinstance(node, Scan) and node.op == "peak" and not node.exclusive:
             return _running_peak(node)
         if not isinstance(node, Apply):
@@ -114,25 +126,53 @@ class _Expander:
             case "sub", (a, b) if a in self.log_sums or b in self.log_sums:
                 return self._difference(a, b)
             case "exp", (x,) if x in self.log_shares:
+                return _chance(*self.log_shares[x])
+            case "expm1", (x,) if x in self.log_shares:
                 gap, rest = self.log_shares[x]
-                total = apply("add", 1.0, rest)
-                is_running = isinstance(rest, Scan)  # then each element has its own, of at least 1
-                share = apply("inverse_unit", total) if is_running else apply("div", 1.0, total)
-                return share if gap is const(0.0) else apply("times", _exp(gap), share)
+                # Only the peak can have over a half, and what that lacks is the rest.
+                lack = apply("times", rest, _chance(const(0.0), rest))
+                below = apply("sub", _chance(gap, rest), 1.0)
+                return select(apply("eq", gap, 0.0), apply("neg", lack), below)
             case "mul", (a, b) if not self.is_compared:
-                return _regrouped(a, b) or _regrouped(b, a) or node
+                return regrouped(a, b) or regrouped(b, a) or node
             case "neg", (Apply(op="mul") as product,):  # its sign was moved out as it was built
                 return apply("neg", self._expand(product))
             case "exp", (x,) if not self.is_compared:
-                return _exp(x)
+                return exponential(x)
             case "pow", (base, Const(value=power)):
-                return _constant_power(base, power) or node
+                return constant_power(base, power) or node
         return node
 
     def _log_sum(self, peak: Node, rest: Node) -> Node:
         whole = apply("add", peak, apply("log1p", rest))
         self.log_sums[whole] = peak, rest
         return whole
+
+    def _log_of_powers(self, fold: Reduce) -> Node | None:
+        """Powers of a softmax peak where it does, so its own pass can sum them."""
+        if fold.op != "logsumexp" or self.is_compared or not (found := self._power(fold.body)):
+            return None
+        power, gap, rest = found
+        if not (isinstance(gap, Apply) and isinstance(peak := gap.args[1], Reduce)):
+            return None
+        own_peak, _, ties = peak_and_sums(fold.over, term := gap.args[0])
+        if own_peak is not peak:
+            return None
+        below = exponential(apply("times", power, gap))
+        others = reduce("sum", fold.over, select(apply("eq", term, peak), const(0.0), below))
+        # An infinite peak leaves the softmax without a value.
+        highest = apply("mul", power, apply("sub", apply("sub", peak, peak), apply("log1p", rest)))
+        highest = select(apply("lt", 0, reduce("sum", fold.over, const(1))), highest, _EMPTY)
+        whole = self._log_sum(highest, apply("add", others, apply("sub", ties, 1.0)))
+        self.powers[whole] = power, rest
+        return whole
+
+    def _power(self, log: Node) -> tuple[Node, Node, Node] | None:
+        """For the logarithm of a softmax's power: that power, and the softmax's gap and rest."""
+        match log:
+            case Apply(op="mul", args=(Const() as power, x)) if x in self.log_shares:
+                return (power, *self.log_shares[x]) if 0 < power.value < _LARGEST_POWER else None
+        return None
 
     def _expand_again(self, root: Node) -> Node:
         """An expansion may use primitives that have expansions themselves."""
@@ -174,8 +214,10 @@ class _Expander:
             logs = apply("sub", apply("log1p", own_rest), apply("log1p", rest))
             return apply("add", apply("sub", own_peak, peak), logs)
         gap = const(0.0) if a is peak else apply("sub", a, peak)
+        if (own := self._power(a)) and self.powers.get(b) == (own[0], own[2]):
+            gap = apply("times", own[0], own[1])
         result = apply("sub", gap, apply("log1p", rest))
-        if self.may_share and (a is peak or _is_below_peak(gap)):
+        if self.may_share and (a is peak or is_below_peak(gap)):
             self.log_shares[result] = gap, rest
         return result
 
@@ -200,43 +242,11 @@ def _is_peak(node: Node) -> bool:
     return any(getattr(part, "op", "") == "peak" for part in postorder([node], passes_on))
 
 
-def _is_below_peak(node: Node) -> bool:
-    match node:
-        case Apply(op="sub", args=(term, Reduce(op="peak") as peak)):
-            # At a label too, so that a chance has the same bits there.
-            return peak.body is term or bool(place_of_term(peak.over, peak.body, term))
-        case Apply(op="sub", args=(term, Apply(op="select", args=(is_above, higher, other)))):
-            return higher is term and term.kind == "float" and is_above is apply("lt", other, term)
-    return False
-
-
-def _regrouped(scale: Node, other: Node) -> Node | None:
-    """Takes a row's scale into its softmax's normaliser, which is at most 1 and so safe to move."""
-    match other:
-        case Apply(op="times", args=(Apply(op="exp_nonpositive") as term, share)):
-            if scale.free <= share.free < term.free:
-                return apply("mul", term, apply("mul", scale, share))
-    return None
-
-
-def _scaled_rest(fold: Reduce) -> Node | None:
-    """A sum of a softmax without its peak is a multiple of the sum that its logsumexp takes anyway."""
-    match fold.op, fold.body:
-        case "sum", Apply(
-            op="select",
-            args=(Apply(op="eq") as test, Const(value=0), Apply(op="mul" | "times") as term)
-            | (Apply(op="ne") as test, Apply(op="mul" | "times") as term, Const(value=0)),
-        ):
-            (below, scale), (own, peak) = term.args, test.args
-            whole, others, _ = peak_and_sums(fold.over, own)
-            is_own = peak is whole and below is _exp(apply("sub", own, peak))
-            if is_own and scale.free.isdisjoint(fold.over):
-                return apply(term.op, others, scale)
-    return None
-
-
-def _exp(x: Node) -> Node:
-    return apply("exp_nonpositive" if _is_below_peak(x) else "exp", x)
+def _chance(gap: Node, rest: Node) -> Node:
+    total = apply("add", 1.0, rest)
+    is_running = isinstance(rest, Scan)  # then each element has its own, of at least 1
+    share = apply("inverse_unit", total) if is_running else apply("div", 1.0, total)
+    return share if gap is const(0.0) else apply("times", exponential(gap), share)
 
 
 def _fold_parts(node: Reduce) -> tuple[Node, Node]:
@@ -260,13 +270,3 @@ def _scan_parts(node: Scan) -> tuple[Node, Node]:
     smaller = apply("exp_nonpositive", apply("neg", apply("abs", apply("sub", body, before))))
     step = select(apply("eq", body, before), const(1.0), smaller)
     return peak, scan("decay", node.index, step, peak, reverse=node.reverse)
-
-
-def _constant_power(base: Node, power: float) -> Node | None:
-    if abs(power) == 0.5:
-        result = apply("sqrt", base)
-    elif 1 <= abs(power) <= _LARGEST_MULTIPLIED_POWER and power == int(power):
-        result = functools.reduce(functools.partial(apply, "times"), [base] * int(abs(power)))
-    else:
-        return None
-    return result if power > 0 else apply("div", 1.0, result)

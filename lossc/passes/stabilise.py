@@ -146,9 +146,10 @@ class _Stabiliser:
             case Apply(op="div", args=(Const(value=1), y)) if found := self._rewrite_log(y):
                 return found[0], apply("neg", found[1])
             case Apply(op="neg", args=(Apply(op="expm1", args=(y,)),)):
-                far = apply("log1p", apply("neg", apply("exp", y)))
-                both = select(apply("lt", y, -math.log(2)), far, apply("log", x))
-                return "log(1 - exp(x)) has a form for each end", both
+                lost = apply("sub", apply("sub", 1.0, x), apply("exp", y))
+                value = apply("add", plain := apply("log", x), mask(apply("lt", 0.5, x), lost))
+                both = apply("sloped", value, plain, 1.0)
+                return "log(1 - exp(x)) gets back what the difference rounds off", both
             case Apply(op="expm1", args=(y,)):
                 rest = apply("log", apply("neg", apply("expm1", apply("neg", y))))
                 return "log(exp(x) - 1) is x + log(1 - exp(-x))", apply("add", y, rest)

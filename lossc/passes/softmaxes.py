@@ -1,0 +1,157 @@
+"""Shortcuts for an expanded softmax: exponentials below a peak, times a scale that the row shares."""
+
+from __future__ import annotations
+
+import functools
+
+from lossc.ir.build import all_of, apply, const, identity, mask, unmask
+from lossc.ir.indexing import reduce, substitute
+from lossc.ir.matching import place_of_term
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
+from lossc.ir.peaks import peak_and_sums
+
+_LARGEST_MULTIPLIED_POWER = 8
+_LARGEST_SHARED_POWER = 4  # each factor adds the exponential's error once more
+_DEEPEST = 6
+_PRODUCTS = ("mul", "times")
+_ZERO, _ONE = const(0.0), const(1.0)
+
+
+def is_below_peak(node: Node) -> bool:
+    match node:
+        case Apply(op="sub", args=(term, Reduce(op="peak") as peak)):
+            if isinstance(term, Reduce) and term.op == "max" and _is_among(term, peak):
+                return True
+            # At a label too, so that a chance has the same bits there.
+            return peak.body is term or bool(place_of_term(peak.over, peak.body, term))
+        case Apply(op="sub", args=(term, Apply(op="select", args=(is_above, higher, other)))):
+            return higher is term and term.kind == "float" and is_above is apply("lt", other, term)
+        case Apply(op="times", args=(Const(value=power), gap)):
+            return power > 0 and is_below_peak(gap)
+    return False
+
+
+def _is_among(extreme: Reduce, peak: Reduce) -> bool:
+    """True if the maximum is over some of the peak's terms."""
+    nothing = identity("max", "float")
+    conditions, term = unmask(extreme.body, nothing)
+    if [i.size for i in peak.over] != [i.size for i in extreme.over]:
+        return False
+    own = substitute(peak.body, dict(zip(peak.over, extreme.over, strict=True)))
+    needed, own = unmask(own, nothing)
+    return own is term and {*needed} <= {*conditions} and peak.free.isdisjoint(extreme.over)
+
+
+def exponential(x: Node) -> Node:
+    if not is_below_peak(x):
+        return apply("exp", x)
+    match x:
+        case Apply(op="times", args=(Const(value=power), gap)) if power in range(
+            _LARGEST_SHARED_POWER + 1
+        ):
+            return _multiplied(exponential(gap), int(power))
+    return apply("exp_nonpositive", x)
+
+
+def constant_power(base: Node, power: float) -> Node | None:
+    if abs(power) == 0.5:
+        result = apply("sqrt", base)
+    elif 1 <= abs(power) <= _LARGEST_MULTIPLIED_POWER and power == int(power):
+        result = _multiplied(base, int(abs(power)))
+    else:
+        return None
+    return result if power > 0 else apply("div", 1.0, result)
+
+
+def _multiplied(base: Node, count: int) -> Node:
+    return functools.reduce(functools.partial(apply, "times"), [base] * count)
+
+
+def regrouped(scale: Node, other: Node) -> Node | None:
+    """Takes a row's scale into its softmax's normaliser, which is at most 1 and so safe to move."""
+    match other:
+        case Apply(op="times", args=(Apply(op="exp_nonpositive") as term, share)):
+            if scale.free <= share.free < term.free:
+                return apply("mul", term, apply("mul", scale, share))
+    return None
+
+
+def scaled_rest(fold: Reduce) -> Node | None:
+    """A sum of a softmax without its peak is a multiple of the sum that its logsumexp takes anyway."""
+    match fold.op, fold.body:
+        case "sum", Apply(
+            op="select",
+            args=(Apply(op="eq") as test, Const(value=0), Apply(op="mul" | "times") as term)
+            | (Apply(op="ne") as test, Apply(op="mul" | "times") as term, Const(value=0)),
+        ):
+            (below, scale), (own, peak) = term.args, test.args
+            whole, others, _ = peak_and_sums(fold.over, own)
+            is_own = peak is whole and below is exponential(apply("sub", own, peak))
+            if is_own and scale.free.isdisjoint(fold.over):
+                return apply(term.op, others, scale)
+    return None
+
+
+def unscaled_sum(fold: Reduce) -> Node | None:
+    """A sum of chances times positions or their own logarithms, with the row's scales outside it.
+
+    It then need not wait for the normalisers. Any other factor could overflow without them.
+    """
+    if (fold.op, fold.kind) != ("sum", "float"):
+        return None
+    return _summed(fold.over, [], fold.body, _DEEPEST)
+
+
+def _summed(over: tuple[Index, ...], conditions: list[Node], body: Node, depth: int) -> Node | None:
+    own, term = unmask(body, _ZERO)
+    if not (depth and isinstance(term, Apply)):
+        return None
+    if term.op in ("add", "sub", "neg"):
+        sums = [_summed(over, conditions + own, arg, depth - 1) for arg in term.args]
+        return apply(term.op, *filter(None, sums)) if all(sums) else None
+    total = _bare_sum(over, all_of(conditions + own), _varying_factors(over, term, _DEEPEST))
+    return total and _with_sum(over, term, total)
+
+
+def _bare_sum(over: tuple[Index, ...], kept: Node, factors: list[Node]) -> Node | None:
+    def summed(*others: Node) -> Node:
+        # In one order, so that the value and the gradient share the sum.
+        ordered = sorted([*chances, *others], key=lambda factor: factor.digest)
+        return reduce("sum", over, mask(kept, functools.reduce(_product, ordered)))
+
+    chances = [x for x in factors if getattr(x, "op", "") == "exp_nonpositive"]
+    match [x for x in factors if x not in chances]:
+        case others if chances and all(_is_a_position(over, x) for x in others):
+            return summed(*others)
+        case [Apply(op="sub", args=(gap, Apply(op="log1p") as log))] if log.free.isdisjoint(over):
+            if exponential(gap) in chances:  # its own logarithm, whose two parts have one sign
+                return apply("sub", summed(gap), apply("mul", log, summed()))
+    return None
+
+
+def _product(a: Node, b: Node) -> Node:
+    return apply("times" if a is b else "mul", a, b)
+
+
+def _varying_factors(over: tuple[Index, ...], term: Node, depth: int) -> list[Node]:
+    if term.free.isdisjoint(over):
+        return []
+    if depth and isinstance(term, Apply) and term.op in _PRODUCTS:
+        return [factor for arg in term.args for factor in _varying_factors(over, arg, depth - 1)]
+    return [term]
+
+
+def _with_sum(over: tuple[Index, ...], term: Node, total: Node) -> Node:
+    """The sum stands in for the first factor that varies, so that the scales keep their order."""
+    if term.free.isdisjoint(over):
+        return term
+    if not (isinstance(term, Apply) and term.op in _PRODUCTS):
+        return total
+    a, b = term.args
+    rest = total if a.free.isdisjoint(over) else _ONE
+    return apply("mul", _with_sum(over, a, total), _with_sum(over, b, rest))
+
+
+def _is_a_position(over: tuple[Index, ...], factor: Node) -> bool:
+    reads = (node for node in postorder([factor]) if isinstance(node, Load))
+    return getattr(factor, "op", "") == "float" and all(r.free.isdisjoint(over) for r in reads)
