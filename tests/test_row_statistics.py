@@ -14,6 +14,7 @@ from lossc.tools.reference import Reference
 SPEC = """
 loss f(x: float[N, C], y: int[N]):
     p[n in N, c in C] = exp(x[n, c]) / sum(exp(x[n, k]) for k in C)
+    q[n in N, c in C] = exp(x[n, c]) / sum(exp(x[n, k]) for k in C if k != y[n])
     z[n in N] = {}
     return z[n] per 1
 """
@@ -32,6 +33,10 @@ STATISTICS = {
     "log(sum(p[n, c] ** 3 for c in C))": (3, 1),
     "log(sum(p[n, c] ** 0.5 for c in C))": (3, 2),
     "sum(p[n, c] ** 2 for c in C if c != y[n])": (3, 1),
+    "log(sum(p[n, c] for c in C if c <= y[n]))": (3, 2),
+    "sum(q[n, c] * x[n, c] for c in C if c != y[n] and c > 0)": (4, 1),
+    "sum(q[n, c] * x[n, c] for c in C if c > 0)": (4, 2),
+    "sum(q[n, c] * sum(q[n, k] for k in C) for c in C if c != y[n])": (5, 2),
     "sum(p[n, c] * (1 - p[n, c]) for c in C)": (4, 1),
     "sum(log(1 - p[n, c]) for c in C if c != y[n])": (5, 2),
     "sum(p[n, c] * abs(c - y[n]) for c in C)": (3, 1),
@@ -93,6 +98,7 @@ def test_a_row_without_a_softmax_is_nan(statistic, expanded):
         ("max(sqrt(x[n, c]) for c in C)", [1.0, -1.0], np.nan),
         ("log(sum(p[n, c] ** 2 for c in C))", [], -np.inf),
         ("sum(p[n, c] ** 2 for c in C)", [], 0),
+        ("log(sum(p[n, c] for c in C if c > y[n]))", [-np.inf], -np.inf),
     ],
 )
 def test_a_fold_of_nothing_or_of_a_nan(statistic, row, wanted, expanded):
@@ -109,7 +115,6 @@ def test_a_fold_of_nothing_or_of_a_nan(statistic, row, wanted, expanded):
         ("sum(p[n, c] * (1 - p[n, c]) for c in C)", [1e4 + 30, 1e4], 2 * np.exp(-30), None),
         ("sum(p[n, c] * log(p[n, c]) for c in C)", [0, -30, -np.inf], -31 * np.exp(-30), None),
         ("sum(p[n, c] * x[n, c] for c in C)", [-3e38] * 2, -3e38, None),
-        ("max(p[n, c] for c in C) - p[n, y[n]]", [0.7, 0.3, -0.1], 0, None),
     ],
 )
 def test_sure_rows_keep_their_digits(statistic, row, value, slope, backend):
@@ -117,6 +122,18 @@ def test_sure_rows_keep_their_digits(statistic, row, value, slope, backend):
     np.testing.assert_allclose(found[0], value, 1e-6)
     if slope:
         np.testing.assert_allclose(found[1], [slope], 1e-6, 1e-30)
+
+
+@pytest.mark.parametrize("kept", ["", "if m[n, c]"])
+def test_the_largest_chance_has_the_bits_of_its_class(kept):
+    f = lossc.compile(f"""
+        op f(x: float[N, C], y: int[N], m: bool[N, C]):
+            total[n] = sum(exp(x[n, c]) for c {kept})
+            p[n, c] = exp(x[n, c]) / total[n]
+            return max(p[n, c] for c {kept}) - p[n, y[n]]
+    """).f
+    x = np.random.default_rng(0).standard_normal((200, 40), "f")
+    assert not f(x, x.argmax(1), x > 0).any()
 
 
 @pytest.mark.parametrize("lanes", [0, 1])

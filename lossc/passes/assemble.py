@@ -20,6 +20,7 @@ from lossc.passes.entries import with_single_entries
 from lossc.passes.entropies import with_plain_entropies
 from lossc.passes.expand import expand
 from lossc.passes.extremes import with_inner_extremes
+from lossc.passes.filters import with_filtered_chances
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal
 from lossc.passes.labels import pin_to_labels
@@ -103,6 +104,7 @@ class Assembly:
             "refined": lambda program: with_exact_remainders(
                 program, variant.real, self.rewrites.append
             ),
+            "filtered": with_filtered_chances,
             "overlapped": with_shared_overlaps if may_store else lambda program: program,
             "aligned": lambda program: align_with_gradients(program, aligned),
             "differentiated": self._differentiate,

@@ -1,6 +1,7 @@
 """Takes a rising function out of a maximum or a minimum, so that it is computed once.
 
 The extreme of the logits needs no pass after the softmax's, and has no ties that rounding made.
+A logsumexp is a smooth maximum, which a softmax's normaliser leaves in the same way.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def with_inner_extremes(program: Program, note: Callable[[Rewrite], None]) -> Pr
 
     def rewritten(node: Node) -> Node | None:
         match node:
-            case Reduce(op="max" | "min", kind="float"):
+            case Reduce(op="max" | "min" | "logsumexp", kind="float"):
                 return _outside(node)
             case Apply(op="log", args=(Apply(op="select") as extreme,)) if extreme in opened:
                 has_terms, value, nothing = extreme.args
@@ -67,6 +68,11 @@ class _Extremes:
         if not (depth and isinstance(term, Apply)):
             return None
         match term.op, term.args:
+            case "sub", (x, Reduce(op="logsumexp") as whole) if whole.free.isdisjoint(self.over):
+                if op != "min":  # which would miss the NaN of an infinite logit
+                    return apply("sub", self._extreme(op, x, depth - 1), whole)
+            case _ if op == "logsumexp":
+                return None
             case "exp", (Apply(op="sub", args=(_, Reduce(op="logsumexp"))) as x,):
                 # Only the largest logit's chance gets the bits that the softmax has.
                 found = self.outside(op, x, depth - 1)
@@ -75,15 +81,12 @@ class _Extremes:
                 name in _RISING_FROM_ZERO and is_never_negative(x)
             ):
                 return apply(name, self._extreme(op, x, depth - 1))
-            case "sub", (x, Reduce(op="logsumexp") as whole) if whole.free.isdisjoint(self.over):
-                if op == "max":  # a minimum would miss the NaN of an infinite logit
-                    return apply("sub", self._extreme(op, x, depth - 1), whole)
             case "neg", (x,) if found := self.outside(_OPPOSITES[op], x, depth - 1):
                 return apply("neg", found)
         return None
 
     def _extreme(self, op: str, term: Node, depth: int) -> Node:
-        if isinstance(term, Apply) and term.op == "neg":
+        if isinstance(term, Apply) and term.op == "neg" and op in _OPPOSITES:
             return apply("neg", self._extreme(_OPPOSITES[op], term.args[0], depth))
         body = select(self.kept, term, identity(op, "float"))
         return self.outside(op, term, depth) or reduce(op, self.over, body)
