@@ -7,6 +7,7 @@ import pytest
 import lossc
 from lossc import compiler
 from lossc.tools import explain, variants
+from lossc.tools.reference import Reference
 
 SIZE = 4
 SPEC = """
@@ -61,6 +62,26 @@ def exact_gradient(formula, row, label):
     with mpmath.workdps(80):
         orders = np.eye(SIZE, dtype=int).tolist()
         return np.array([mpmath.diff(value, row.tolist(), order) for order in orders], float)
+
+
+@pytest.mark.parametrize("part", ["p[n, 0]", "max(p[n, c] for c)", "sum(p[n, c] for c if c < 2)"])
+@pytest.mark.parametrize(
+    "chance",
+    [
+        "exp(z[n, c]) / sum(exp(z[n, k]) for k)",
+        "m[n, c] * exp(x[n, c]) / sum(m[n, k] * exp(x[n, k]) for k)",
+        "exp(x[n, c]) / sum(exp(x[n, k]) for k if m[n, k]) if m[n, c] else 0",
+    ],
+)
+def test_hidden_classes_change_nothing(chance, part):
+    f = lossc.compile(f"""
+        loss f(x: float[N, C], m: bool[N, C]):
+            z[n, c] = x[n, c] if m[n, c] else -inf
+            p[n, c] = {chance}
+            return log(1 - {part})
+    """).f
+    value, slope = Reference.of(f).value_and_grad([[60.0, 99, 0, 70]], [[True, False, True, False]])
+    np.testing.assert_allclose([value, *slope[0]], [-60, -1, 0, 1, 0], atol=1e-12)
 
 
 @pytest.mark.parametrize("formula", FORMULAS)

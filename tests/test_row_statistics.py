@@ -23,7 +23,7 @@ RIVAL = "max(p[n, c] for c in C if c != y[n])"
 STATISTICS = {
     "max(p[n, c] for c in C)": (3, 1),
     "min(p[n, c] for c in C)": (5, 1),
-    "sum(p[n, c] * log(p[n, c]) for c in C)": (3, 1),
+    "sum(p[n, c] * log(p[n, c]) for c in C)": (4, 1),
     "min(-log(p[n, c]) for c in C if c <= y[n])": (3, 1),
     f"(1 - p[n, y[n]] + {RIVAL}) ** 2": (3, 1),
     "sigmoid(max(sigmoid(x[n, c]) for c in C if c > y[n]))": (3, 0),
@@ -114,6 +114,7 @@ def test_a_fold_of_nothing_or_of_a_nan(statistic, row, wanted, expanded):
         ("log(sum(p[n, c] ** 2 for c in C))", [1e4 + 30, 1e4], -2 * np.exp(-30), None),
         ("sum(p[n, c] * (1 - p[n, c]) for c in C)", [1e4 + 30, 1e4], 2 * np.exp(-30), None),
         ("sum(p[n, c] * log(p[n, c]) for c in C)", [0, -30, -np.inf], -31 * np.exp(-30), None),
+        ("log(sum(p[n, c] - p[n, c] * (c == y[n]) for c in C))", [30, 0], -30, [-1, 1]),
         ("sum(p[n, c] * x[n, c] for c in C)", [-3e38] * 2, -3e38, None),
     ],
 )
@@ -134,6 +135,17 @@ def test_the_largest_chance_has_the_bits_of_its_class(kept):
     """).f
     x = np.random.default_rng(0).standard_normal((200, 40), "f")
     assert not f(x, x.argmax(1), x > 0).any()
+
+
+def test_a_cross_entropy_less_the_entropy_is_zero_between_equals():
+    f = lossc.compile("""
+        op f(x: float[N, C], y: float[N, C]):
+            p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+            q[n, c] = exp(y[n, c]) / sum(exp(y[n, k]) for k)
+            return sum(p[n, c] * log(p[n, c]) for c) - sum(p[n, c] * log(q[n, c]) for c)
+    """).f
+    x = np.random.default_rng(0).standard_normal((200, 40), "f")
+    assert not f(x, x.copy()).any()
 
 
 @pytest.mark.parametrize("lanes", [0, 1])

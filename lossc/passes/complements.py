@@ -70,7 +70,7 @@ def _from_the_others(node: Node) -> Node | None:
             args=(Apply(op="sub", args=(own, Reduce(op="logsumexp") as whole)) as log_chance,),
         ):
             conditions, term = unmask(whole.body, NOTHING)
-            if place := place_of_term(whole.over, term, own):
+            if place := place_of_term(whole.over, term, unmask(own, NOTHING)[1]):
                 is_term = [substitute(condition, place) for condition in conditions]
                 is_term += [in_range(at, index.size) for index, at in place.items()]
                 leads = all_of([*is_term, apply("lt", LEADS, log_chance)])
@@ -113,7 +113,10 @@ def _rest(part: Node) -> Node | None:
     match part:
         case Reduce(op="max"):
             conditions, chance = unmask(part.body, NOTHING)
-            if _support(chance, part.over, conditions) and (softmax := softmax_parts(chance)):
+            shown, chance = unmask(chance, _ZERO)
+            if _support(chance, part.over, conditions + shown) and (
+                softmax := softmax_parts(chance)
+            ):
                 return beside_the_peak(softmax[1])
         case Reduce(op="sum"):
             conditions, term = unmask(part.body, _ZERO)
@@ -152,4 +155,7 @@ def _support(chance: Node, over: tuple[Index, ...], conditions: list[Node]) -> N
         return None
     body = substitute(whole.body, dict(zip(whole.over, over, strict=True)))
     needed, term = unmask(body, NOTHING)
-    return all_of(needed) if term is own and {*needed} <= {*conditions} else None
+    built_in, own = unmask(own, NOTHING)  # where a branch hides a class, its chance is 0
+    needed = [condition for condition in needed if condition not in built_in]
+    is_whole = term is own and {*built_in} <= {*unmask(body, NOTHING)[0]}
+    return all_of(needed) if is_whole and {*needed} <= {*conditions} else None

@@ -93,40 +93,21 @@ def scaled_rest(fold: Reduce) -> Node | None:
 
 
 def unscaled_sum(fold: Reduce) -> Node | None:
-    """A sum of chances times positions or their own logarithms, with the row's scales outside it.
+    """A sum of products of chances and positions, with the row's scales outside it.
 
-    It then need not wait for the normalisers. Any other factor could overflow without them.
+    It then need not wait for the normalisers. Any other factor could overflow without them, and
+    addends that were summed apart would no longer cancel in a leading class.
     """
     if (fold.op, fold.kind) != ("sum", "float"):
         return None
-    return _summed(fold.over, [], fold.body, _DEEPEST)
-
-
-def _summed(over: tuple[Index, ...], conditions: list[Node], body: Node, depth: int) -> Node | None:
-    own, term = unmask(body, _ZERO)
-    if not (depth and isinstance(term, Apply)):
+    conditions, term = unmask(fold.body, _ZERO)
+    factors = _varying_factors(fold.over, term, _DEEPEST)
+    others = [x for x in factors if getattr(x, "op", "") != "exp_nonpositive"]
+    if others == factors or not all(_is_a_position(fold.over, x) for x in others):
         return None
-    if term.op in ("add", "sub", "neg"):
-        sums = [_summed(over, conditions + own, arg, depth - 1) for arg in term.args]
-        return apply(term.op, *filter(None, sums)) if all(sums) else None
-    total = _bare_sum(over, all_of(conditions + own), _varying_factors(over, term, _DEEPEST))
-    return total and _with_sum(over, term, total)
-
-
-def _bare_sum(over: tuple[Index, ...], kept: Node, factors: list[Node]) -> Node | None:
-    def summed(*others: Node) -> Node:
-        # In one order, so that the value and the gradient share the sum.
-        ordered = sorted([*chances, *others], key=lambda factor: factor.digest)
-        return reduce("sum", over, mask(kept, functools.reduce(_product, ordered)))
-
-    chances = [x for x in factors if getattr(x, "op", "") == "exp_nonpositive"]
-    match [x for x in factors if x not in chances]:
-        case others if chances and all(_is_a_position(over, x) for x in others):
-            return summed(*others)
-        case [Apply(op="sub", args=(gap, Apply(op="log1p") as log))] if log.free.isdisjoint(over):
-            if exponential(gap) in chances:  # its own logarithm, whose two parts have one sign
-                return apply("sub", summed(gap), apply("mul", log, summed()))
-    return None
+    factors.sort(key=lambda factor: factor.digest)  # the value and the gradient then share the sum
+    bare = mask(all_of(conditions), functools.reduce(_product, factors))
+    return _with_sum(fold.over, term, reduce("sum", fold.over, bare))
 
 
 def _product(a: Node, b: Node) -> Node:
