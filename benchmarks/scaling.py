@@ -87,6 +87,8 @@ def twins() -> str:
         ("margin_softmax", "cross_entropy", rows),
         ("arcface", "cross_entropy", rows),
         ("adjusted_logits", "cross_entropy", rows),
+        ("spherical_score", "cross_entropy", rows),
+        ("dual_focal", "cross_entropy", rows),
         ("next_token", "cross_entropy", rows),
         ("top_k_distillation", "cross_entropy", tokens),
         ("textbook_logistic", "binary_cross_entropy_with_logits", (pairs[0], hard)),

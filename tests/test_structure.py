@@ -52,6 +52,8 @@ def deepest_nest(body):
         ("poly_loss", 3, 1, 1),
         ("textbook_logistic", 2, 1, 2),
         ("reverse_kl", 2, 1, 2),
+        ("spherical_score", 3, 1, 1),
+        ("dual_focal", 3, 1, 1),
     ],
 )
 def test_kernels_passes_and_transcendentals(name, kernels, passes, costly):
@@ -84,6 +86,16 @@ def test_a_series_or_a_rank_of_chances_takes_one_exponential(body):
         f.provider.spec, f.signature, variants.variant(f.signature, Wish())
     )
     assert sum(explain.summarise(kernel).costly.total() for kernel in schedule.kernels) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "costly"), [("(x[n] ** 2 + 1) ** 0.45", 1), ("x[n] ** 2.5", 0), ("log(cosh(x[n]))", 2)]
+)
+def test_a_slope_takes_no_costly_function_of_its_own(body, costly):
+    f = lossc.compile(f"loss f(x: float[N]):\n return {body}").f
+    variant = variants.variant(f.signature, Wish())
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert sum(explain.summarise(kernel).costly.total() for kernel in schedule.kernels) == costly
 
 
 @pytest.mark.parametrize("target", ["c", "cuda"])

@@ -103,6 +103,8 @@ _TABLE = [
     Primitive("div", 2, np.divide, lambda m, a, b: (1 / b, -m.ratio(a / b, b)), is_public=False),
     Primitive("pow", 2, np.power, lambda m, a, b: (b * a ** (b - 1), a**b * m.log(a)),
               is_costly=True, keeps_nan=False, is_public=False),
+    # a ** (b - 1), which is the given a ** b over a unless that has left the range.
+    Primitive("lower_power", 3, lambda a, b, _: np.power(a, b - 1), keeps_nan=False, is_public=False),
     # IEEE's product, for where zero need not win.
     Primitive("times", 2, np.multiply, lambda m, a, b: (b, a), is_public=False),
     Primitive("fma", 3, lambda a, b, c: a * b + c, is_public=False),

@@ -14,8 +14,8 @@ from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.ir.terms import run_rule
+from lossc.passes.powers import as_a_product, is_a_product
 from lossc.passes.softmaxes import (
-    constant_power,
     exponential,
     is_below_peak,
     regrouped,
@@ -139,8 +139,8 @@ class _Expander:
                 return apply("neg", self._expand(product))
             case "exp", (x,) if not self.is_compared:
                 return exponential(x)
-            case "pow", (base, Const(value=power)):
-                return constant_power(base, power) or node
+            case "pow", (base, Const() as power) if is_a_product(power):
+                return as_a_product(base, power.value)
         return node
 
     def _log_sum(self, peak: Node, rest: Node) -> Node:

@@ -12,6 +12,7 @@ from lossc.ir.build import apply, const, equals
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.terms import run_rule
+from lossc.passes.powers import is_a_product
 
 _EXPONENTIALS = ("exp", "expm1", "sigmoid", "softplus", "sinh", "cosh")
 _DEEPEST_EXPONENT = 6
@@ -27,7 +28,10 @@ class Slopes:
         """By each argument, but for a divisor."""
         rule = PRIMITIVES[node.op].partials
         assert rule is not None
-        pairs = enumerate(zip(node.args, run_rule(rule, node.args), strict=True))
+        partials = list(run_rule(rule, node.args))
+        if node.op == "pow" and not is_a_product(node.args[1]):
+            partials[0] = _slope_of_a_power(node)
+        pairs = enumerate(zip(node.args, partials, strict=True))
         divisors = _negative_powers(node)
         return [pair for place, pair in pairs if pair[0] in self.active and place not in divisors]
 
@@ -72,6 +76,13 @@ def chain(adjoint: Node, partial: Node) -> Node:
             if not divisor.free < adjoint.free:
                 return apply("ratio", adjoint, divisor)
     return apply("mul", adjoint, partial)
+
+
+def _slope_of_a_power(node: Apply) -> Node:
+    """From the power itself, where a second one would take as long again."""
+    base, power = node.args
+    plain = apply("pow", base, apply("sub", power, 1))
+    return apply("mul", power, apply("sloped", apply("lower_power", base, power, node), plain, 1.0))
 
 
 def _over(a: Node, b: Node) -> Node:

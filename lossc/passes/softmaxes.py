@@ -9,9 +9,9 @@ from lossc.ir.indexing import reduce, substitute
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
 from lossc.ir.peaks import peak_and_sums
+from lossc.passes.powers import as_a_product
 
-_LARGEST_MULTIPLIED_POWER = 8
-_LARGEST_SHARED_POWER = 4  # each factor adds the exponential's error once more
+_SHARED_POWERS = 1, 2, 3, 4  # each factor adds the exponential's error once more
 _DEEPEST = 6
 _PRODUCTS = ("mul", "times")
 _ZERO, _ONE = const(0.0), const(1.0)
@@ -46,25 +46,9 @@ def exponential(x: Node) -> Node:
     if not is_below_peak(x):
         return apply("exp", x)
     match x:
-        case Apply(op="times", args=(Const(value=power), gap)) if power in range(
-            _LARGEST_SHARED_POWER + 1
-        ):
-            return _multiplied(exponential(gap), int(power))
+        case Apply(op="times", args=(Const(value=power), gap)) if power in _SHARED_POWERS:
+            return as_a_product(exponential(gap), power)
     return apply("exp_nonpositive", x)
-
-
-def constant_power(base: Node, power: float) -> Node | None:
-    if abs(power) == 0.5:
-        result = apply("sqrt", base)
-    elif 1 <= abs(power) <= _LARGEST_MULTIPLIED_POWER and power == int(power):
-        result = _multiplied(base, int(abs(power)))
-    else:
-        return None
-    return result if power > 0 else apply("div", 1.0, result)
-
-
-def _multiplied(base: Node, count: int) -> Node:
-    return functools.reduce(functools.partial(apply, "times"), [base] * count)
 
 
 def regrouped(scale: Node, other: Node) -> Node | None:

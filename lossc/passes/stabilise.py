@@ -154,11 +154,7 @@ class _Stabiliser:
                 rest = apply("log", apply("neg", apply("expm1", apply("neg", y))))
                 return "log(exp(x) - 1) is x + log(1 - exp(-x))", apply("add", y, rest)
             case Apply(op="cosh", args=(y,)):
-                half = apply("sinh", apply("mul", 0.5, y))
-                near = apply("log1p", apply("mul", 2.0, apply("mul", half, half)))
-                size = apply("abs", y)
-                both = select(apply("lt", size, 20.0), near, apply("sub", size, math.log(2)))
-                return "log(cosh(x)) has a form for each end", both
+                return "log(cosh(x)) has a form for each end", _log_cosh(y)
             case Apply(op="softplus", args=(y,)):
                 both = select(apply("lt", y, -_NEGLIGIBLE), y, apply("log", x))
                 return "log(softplus(x)) is x far below 0", both
@@ -169,6 +165,19 @@ class _Stabiliser:
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None
+
+
+def _log_cosh(x: Node) -> Node:
+    """One exponential serves both ends, and the slope."""
+    size = apply("abs", x)
+    rise = apply("expm1", apply("min", size, _NEGLIGIBLE / 2))
+    excess = apply("mul", rise, apply("div", rise, apply("add", 2.0, apply("mul", 2.0, rise))))
+    is_near = apply("lt", size, _NEGLIGIBLE / 2)
+    value = select(is_near, apply("log1p", excess), apply("sub", size, math.log(2)))
+    double = apply("mul", rise, apply("add", rise, 2.0))
+    steepness = apply("div", double, apply("add", double, 2.0))
+    slope = select(apply("lt", x, 0), apply("neg", steepness), steepness)
+    return apply("sloped", value, x, apply("sloped", slope, apply("tanh", x), 1.0))
 
 
 def _shifted_log1p(part: Weighted) -> Node:
