@@ -43,6 +43,7 @@ POOLS = [
     "sum(sigmoid(x[n, c]) * exp(x[n, c] / 2) for c in C) / sum(exp(x[n, c] / 2) for c in C)",
     "sum(sigmoid(x[n, c]) ** 2 for c in C) / sum(sigmoid(x[n, c]) for c in C)",
     "sum(p[n, c] * p[n, c] for c in C)",
+    "sum(p[n, c] ** 2 for c in C)",
     "min(mean(sigmoid(x[n, c]) for c in C), 1 - 1e-15)",
     "1 / 4 * sum(sigmoid(x[n, c]) for c in range(4))",
     "sum(sigmoid(x[n, c]) for c in C if c < y[n]) / y[n]",
@@ -64,7 +65,10 @@ def exact_gradient(formula, row, label):
         return np.array([mpmath.diff(value, row.tolist(), order) for order in orders], float)
 
 
-@pytest.mark.parametrize("part", ["p[n, 0]", "max(p[n, c] for c)", "sum(p[n, c] for c if c < 2)"])
+@pytest.mark.parametrize(
+    "part",
+    ["p[n, 0]", "max(p[n, c] for c)", "sum(p[n, c] for c if c < 2)", "sum(p[n, c] ** 2 for c)"],
+)
 @pytest.mark.parametrize(
     "chance",
     [
@@ -81,7 +85,9 @@ def test_hidden_classes_change_nothing(chance, part):
             return log(1 - {part})
     """).f
     value, slope = Reference.of(f).value_and_grad([[60.0, 99, 0, 70]], [[True, False, True, False]])
-    np.testing.assert_allclose([value, *slope[0]], [-60, -1, 0, 1, 0], atol=1e-12)
+    np.testing.assert_allclose(
+        [value, *slope[0]], [np.log(1 + ("**" in part)) - 60, -1, 0, 1, 0], atol=1e-12
+    )
 
 
 @pytest.mark.parametrize("formula", FORMULAS)

@@ -22,7 +22,7 @@ from lossc.schedule.cost import cost_of
 from lossc.schedule.phases import phases
 
 _IN_STEPS = {
-    *("exp", "exp_nonpositive", "expm1", "log", "log1p", "log1p_unit", "pow"),
+    *("exp", "exp_nonpositive", "expm1", "log", "log1p", "log1p_unit", "pow", "lower_power"),
     *("lgamma", "digamma", "trigamma"),
     *(name for name, primitive in PRIMITIVES.items() if primitive.libm),
 }

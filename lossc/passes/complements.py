@@ -119,7 +119,7 @@ def _rest(part: Node) -> Node | None:
             ):
                 return beside_the_peak(softmax[1])
         case Reduce(op="sum"):
-            conditions, term = unmask(part.body, _ZERO)
+            conditions, term = unmask(_with_a_plain_square(part.body), _ZERO)
             for chance, weight in factor_pairs(term):
                 if kept := _support(chance, part.over, conditions):
                     others = select(all_of(conditions), _one_less(weight), const(1.0))
@@ -138,6 +138,14 @@ def _rest(part: Node) -> Node | None:
         case Apply(op="select", args=(_, taken, Const(value=0))):
             return _rest(taken)
     return None
+
+
+def _with_a_plain_square(body: Node) -> Node:
+    conditions, term = unmask(body, _ZERO)
+    match term:
+        case Apply(op="pow", args=(base, Const(value=2))):
+            return mask(all_of(conditions), apply("mul", base, base))
+    return body
 
 
 def _one_less(weight: Node) -> Node:

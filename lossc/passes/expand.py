@@ -14,7 +14,7 @@ from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.ir.terms import run_rule
-from lossc.passes.powers import as_a_product, is_a_product
+from lossc.passes.powers import as_a_product, is_a_product, without_idle_powers
 from lossc.passes.softmaxes import (
     exponential,
     is_below_peak,
@@ -30,6 +30,7 @@ Weighted = tuple[Node, Node]  # (log(w), x), for w * exp(x)
 
 
 def expand(program: Program) -> Program:
+    program = without_idle_powers(program)
     sides = sides_that_must_agree(program)
     expander = _Expander()  # one for both, since the rest builds on what is compared
     expander.is_compared, expander.may_share = True, _has_only_own_terms(sides)

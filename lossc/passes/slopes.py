@@ -12,7 +12,7 @@ from lossc.ir.build import apply, const, equals
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.terms import run_rule
-from lossc.passes.powers import is_a_product
+from lossc.passes.powers import is_a_product, slope_of_a_power
 
 _EXPONENTIALS = ("exp", "expm1", "sigmoid", "softplus", "sinh", "cosh")
 _DEEPEST_EXPONENT = 6
@@ -30,7 +30,7 @@ class Slopes:
         assert rule is not None
         partials = list(run_rule(rule, node.args))
         if node.op == "pow" and not is_a_product(node.args[1]):
-            partials[0] = _slope_of_a_power(node)
+            partials[0] = slope_of_a_power(node)
         pairs = enumerate(zip(node.args, partials, strict=True))
         divisors = _negative_powers(node)
         return [pair for place, pair in pairs if pair[0] in self.active and place not in divisors]
@@ -76,13 +76,6 @@ def chain(adjoint: Node, partial: Node) -> Node:
             if not divisor.free < adjoint.free:
                 return apply("ratio", adjoint, divisor)
     return apply("mul", adjoint, partial)
-
-
-def _slope_of_a_power(node: Apply) -> Node:
-    """From the power itself, where a second one would take as long again."""
-    base, power = node.args
-    plain = apply("pow", base, apply("sub", power, 1))
-    return apply("mul", power, apply("sloped", apply("lower_power", base, power, node), plain, 1.0))
 
 
 def _over(a: Node, b: Node) -> Node:
