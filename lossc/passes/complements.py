@@ -164,6 +164,5 @@ def _support(chance: Node, over: tuple[Index, ...], conditions: list[Node]) -> N
     body = substitute(whole.body, dict(zip(whole.over, over, strict=True)))
     needed, term = unmask(body, NOTHING)
     built_in, own = unmask(own, NOTHING)  # where a branch hides a class, its chance is 0
-    needed = [condition for condition in needed if condition not in built_in]
-    is_whole = term is own and {*built_in} <= {*unmask(body, NOTHING)[0]}
-    return all_of(needed) if is_whole and {*needed} <= {*conditions} else None
+    is_within = term is own and {*built_in} <= {*needed} <= {*built_in, *conditions}
+    return all_of(c for c in needed if c not in built_in) if is_within else None

@@ -25,17 +25,24 @@ def as_a_product(base: Node, power: float) -> Node:
 def slope_of_a_power(node: Apply) -> Node:
     """By its base, from the power itself."""
     base, power = node.args
-    plain = apply("pow", base, apply("sub", power, 1))
+    plain = _one_lower(base, power)
     return apply("mul", power, apply("sloped", apply("lower_power", base, power, node), plain, 1.0))
 
 
 def without_idle_powers(program: Program) -> Program:
     """Where only a slope needs a power, it takes the lower one directly."""
-    needed = list(postorder(program.roots, lambda node: getattr(node, "op", "") != "lower_power"))
-    slopes = [node.children for node in needed if getattr(node, "op", "") == "lower_power"]
+
+    def is_a_slope(node: Node) -> bool:
+        return isinstance(node, Apply) and node.op == "lower_power"
+
+    needed = set(postorder(program.roots, lambda node: not is_a_slope(node)))
     plain = {
-        apply("lower_power", base, power, whole): apply("pow", base, apply("sub", power, 1))
-        for base, power, whole in slopes
-        if whole not in needed
+        slope: _one_lower(*slope.children[:2])
+        for slope in filter(is_a_slope, needed)
+        if slope.children[2] not in needed
     }
     return program.replaced_outermost(plain) if plain else program
+
+
+def _one_lower(base: Node, power: Node) -> Node:
+    return apply("pow", base, apply("sub", power, 1))
