@@ -15,6 +15,7 @@ from lossc.ir.indexing import has_product
 from lossc.ir.program import Program
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
+from lossc.passes.cuts import with_cuts
 from lossc.passes.fragile import loses_a_rewrite, multiplies_exponentials
 from lossc.passes.modules import Importer, Module
 from lossc.passes.pair_kernels import pair_form, pair_program
@@ -109,6 +110,13 @@ def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bo
     return loses_a_rewrite(program, in_loops.rewrites)
 
 
+def _scheduled(program: Program, variant: Variant) -> Schedule:
+    """Only a stage's own program shows which of its counts have a whole row at hand."""
+    if variant.may_be_staged:
+        program = with_cuts(program, variant.layout.counted_dims)
+    return schedule(program, variant)
+
+
 def lower(
     spec: Spec, signature: Signature, variant: Variant
 ) -> tuple[list[Schedule], Stages | None]:
@@ -120,7 +128,7 @@ def lower(
         if variant.products and _is_unsuited(spec, signature, assembly):
             return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):
-            return [schedule(program, variant)], None
+            return [_scheduled(program, variant)], None
         for spelling in _spellings(spec, signature, assembly):
             try:
                 stages, programs, pairings = stage(spelling, variant)
@@ -133,7 +141,7 @@ def lower(
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            return [schedule(*each) for each in programs] + paired, stages
+            return [_scheduled(*each) for each in programs] + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

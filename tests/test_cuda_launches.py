@@ -47,6 +47,9 @@ SPEC = lossc.compile("""
     loss biased(x: float[N, C], bias: float[C]):
         return sin(x[n, c] + bias[c])
 
+    loss ranked(x: float[B, K], y: float[B, K]):
+        return x[b, i] * sum(y[b, j] > y[b, i] for j)
+
     loss top(x: float[B, K], y: float[B, K]):
         return x[b, i] ** 2 where sum(y[b, j] > y[b, i] for j) < K // 3
 """)
@@ -59,6 +62,7 @@ LARGE = [
     ("ranking", {"B": 32, "K": 2000}),
     ("spread", {"B": 8192, "K": 100}),
     ("batch_dice", {"B": 16, "C": 3, "H": 512, "W": 512}),
+    ("ranked", {"B": 512, "K": 8732}),
     ("top", {"B": 512, "K": 8732}),
 ]
 SMALL = {"N": 41, "D": 37, "C": 3, "B": 5, "K": 70, "H": 4, "W": 35}
@@ -101,7 +105,7 @@ def test_every_long_kernel_fills_the_device_with_threads_that_have_work(name, si
         )
         assert step.blocks * step.teams * step.team >= 256 * PROCESSORS
         assert step.team < 2 * max(each(lanes)) / kernel.vector
-    assert name != "top" or max(works) == math.prod(sizes.values())
+    assert name not in ("ranked", "top") or max(works) == math.prod(sizes.values())
 
 
 def longest_launch(f, sizes):
@@ -138,6 +142,7 @@ def test_those_schedules_are_right(name, sizes, cuda, monkeypatch):
     chosen = dataclasses.replace(large_call(f, sizes).variant().layout, sizes=())
     monkeypatch.setattr(binding, "choose_layout", lambda *_: chosen)
     monkeypatch.setattr(binding, "sorted_dims", lambda *_: chosen.sorted_dims)
+    monkeypatch.setattr(binding, "counted_dims", lambda *_: chosen.counted_dims)
     monkeypatch.setattr(f, "_calls", {})
     monkeypatch.setattr(f, "_forms", {})
     first, second = (random.normal(size=shape) for shape in shapes_of(f, SMALL).values())
@@ -149,13 +154,13 @@ def test_rows_are_sorted_in_several_merges(length, cuda, monkeypatch):
     monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
     x, y = np.random.default_rng(0).integers(-500, 500, (2, 2, length)).astype("f")
     rank = length - np.stack([np.sort(row).searchsorted(row, "right") for row in y])
-    found = cuda(SPEC.top, x, y, reduction="none")
-    np.testing.assert_array_equal(found, x**2 * (rank < length // 3))
-    assert list(SPEC.top._calls.values())[-1].built.variant.layout.sorted_dims
+    found = cuda(SPEC.ranked, x, y, reduction="none")
+    np.testing.assert_array_equal(found, x * rank)
+    assert list(SPEC.ranked._calls.values())[-1].built.variant.layout.sorted_dims
 
 
 @needs_nvcc
 def test_they_compile(tmp_path):
-    chosen = [(getattr(SPEC, name), sizes) for name, sizes in LARGE if name in ("spread", "top")]
+    chosen = [(getattr(SPEC, n), sizes) for n, sizes in LARGE if n in ("spread", "ranked", "top")]
     texts = [generated(f, large_call(f, sizes))[0] for f, sizes in chosen]
     assert b"sort0_merge" in nvcc(texts, tmp_path, "--cubin", "-arch=sm_90")

@@ -87,6 +87,9 @@ class Block:
     def cells(self, buffer: ir.Buffer) -> str:
         return " * ".join(map(self.extent, buffer.dims)) or "1"
 
+    def row_length(self, cut: ir.Buffer) -> str:
+        return " * ".join(map(self.extent, cut.cut_row))
+
     def declarations(self) -> list[str]:
         forms = {
             "float": "double {}",
@@ -128,6 +131,7 @@ class Block:
                     b.shared,
                     b.is_scattered,
                     b.op in SORTS,
+                    tuple(map(to_formula, b.cut_row)),
                 )
                 for b, kernel in self.writers.items()
             ),

@@ -30,7 +30,9 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     # Launches are what a tiny call waits for, so it gets all the kernels in one.
     is_large = schedule.sizes or any(k.has_long_lanes for k in schedule.kernels)
     sorts = {i: buffer for i, buffer in enumerate(block.writers) if buffer.op in SORTS}
-    has_whole = not (is_large or sorts or any(k.written("carry") for k in schedule.kernels))
+    cuts = {i: buffer for i, buffer in enumerate(block.writers) if buffer.among}
+    has_carries = any(k.written("carry") for k in schedule.kernels)
+    has_whole = not (is_large or sorts or cuts or has_carries)
     largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
     text = render(
         "cuda/program.cu.j2",
@@ -40,6 +42,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         kernels=[(p.kernel, p.largest_team, p.fewest_blocks, p.text()) for p in printers],
         whole=[(k, ThreadPrinter(k, block, True).text()) for k in schedule.kernels if has_whole],
         sorts=sorts,
+        cuts=cuts,
         runs_a_merge=RUNS_A_MERGE,
         library={name: primitive for name, primitive in PRIMITIVES.items() if primitive.libm},
         is_half=largest and largest.dtype.endswith("float16") and schedule.real == "float32",

@@ -22,6 +22,7 @@ from lossc.ir.build import (
 from lossc.ir.linear import circular_shifts, difference, isolate, linear
 from lossc.ir.nodes import (
     Apply,
+    Cut,
     Index,
     Load,
     Merged,
@@ -159,6 +160,8 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
             return scan(
                 node.op, node.index, *children, reverse=node.reverse, exclusive=node.exclusive
             )
+        case Cut(), (body, *keys, Table() as among):
+            return Cut(body.kind, node.dims, node.op, node.over, tuple(keys), body, among)
         case Table(), (body, *keys):
             return Table(body.kind, node.dims, node.op, node.over, tuple(keys), body)
         case Product(), (Table() as left, Table() as right):

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from lossc.ir import special
 from lossc.ir.build import NUMPY_TYPES, identity
 from lossc.ir.nodes import (
+    IN_ORDER,
     SORTS,
     Apply,
     Const,
+    Cut,
     Index,
     Input,
     Load,
@@ -111,6 +113,8 @@ class Interpreter:
                 )
             case Scan():
                 return self._scan(node, axes)
+            case Cut():
+                return special.cut_rows(self.values[node.among], self._table(node))
             case Table():
                 return self._table(node)
         raise AssertionError(type(node).__name__)
@@ -118,7 +122,7 @@ class Interpreter:
     def _table(self, node: Table) -> Array:
         body, shape = self._spread(node.body, node.over), self._shape(node.dims)
         is_inside, cells = self._cells(node.keys, shape, node.over)
-        if node.op in ("set", *SORTS):
+        if node.op in ("set", *IN_ORDER):
             table = np.zeros(shape, body.dtype)
             table.reshape(-1)[cells] = body[is_inside]
             table = special.sort_rows(table, node.op == "rank") if node.op in SORTS else table

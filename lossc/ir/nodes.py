@@ -101,6 +101,11 @@ class Input(Tensor):
 
 
 SORTS = "rank", "place"
+IN_ORDER = (
+    *SORTS,
+    "keys",
+    "cut",
+)  # tables that are set, and stored in the order of their dimensions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,6 +128,21 @@ class Table(Tensor):
 
     def find_free(self) -> frozenset[Index]:
         return frozenset()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cut(Table):
+    """Each cell is set to a number k, and then gets the position of the k-th largest in its row of `among`.
+
+    That table's op is "keys", and its further dimensions make up a row. Equal keys go in order, and
+    NaN does not count. Where there is no k-th, the position is -1.
+    """
+
+    among: Table
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body, *self.keys, self.among)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

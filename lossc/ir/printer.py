@@ -9,6 +9,7 @@ from lossc.ir.build import identity
 from lossc.ir.nodes import (
     Apply,
     Const,
+    Cut,
     Index,
     Input,
     Load,
@@ -144,6 +145,9 @@ class _Printer:
                     term, factor = (self.text[arg][0] for arg in node.args)
                     return f"running_sum({term} {reach}, discounted by {factor})", _ATOM
                 return f"running_{node.op}({self._list(node.args)} {reach})", _ATOM
+            case Cut():
+                among, k = self.text[node.among][0], self.text[node.body][0]
+                return f"place_of_largest({among}{self.brackets(node.over)}, number {k})", _ATOM
             case Table():
                 inside = f"{self.text[node.body][0]} at [{self._list(node.keys)}]"
                 return f"table_{node.op}({inside} for {self._binders(node.over)})", _ATOM

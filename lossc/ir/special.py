@@ -69,6 +69,13 @@ def sort_rows(keys: Any, shares_ties: bool) -> Any:
     return order * 2**32 + places
 
 
+def cut_rows(keys: Any, ks: Any) -> Any:
+    rows = keys.reshape(*ks.shape, math.prod(keys.shape[ks.ndim :]))
+    order = np.argsort(-rows, kind="stable")  # NaN goes last
+    is_kth = np.arange(1, rows.shape[-1] + 1) == ks[..., None]
+    return (is_kth * ~np.isnan(np.sort(-rows)) * (order + 1)).sum(-1) - 1
+
+
 def sigmoid(x: Any) -> Any:
     e = np.exp(-np.abs(x))
     return np.where(x >= 0, 1, e) / (1 + e)

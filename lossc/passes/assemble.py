@@ -15,6 +15,7 @@ from lossc.passes.apart import with_reads_apart
 from lossc.passes.chains import with_chained_products
 from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.complements import with_exact_complements
+from lossc.passes.cuts import with_cuts
 from lossc.passes.differentiate import gradients
 from lossc.passes.entries import with_single_entries
 from lossc.passes.entropies import with_plain_entropies
@@ -35,9 +36,10 @@ from lossc.passes.products import ProductFinder
 from lossc.passes.remainders import with_exact_remainders
 from lossc.passes.rows import with_shared_rows
 from lossc.passes.scans import find_scans
-from lossc.passes.scope import Definition, Faults, Size, anywhere, merge
+from lossc.passes.scope import Definition, Size
 from lossc.passes.shard import localise
 from lossc.passes.stabilise import Rewrite, stabilise
+from lossc.passes.witnesses import Faults, anywhere, merge
 from lossc.runtime import variant as names
 from lossc.runtime.formula import names_in
 from lossc.runtime.signature import Signature
@@ -84,6 +86,11 @@ class Assembly:
                 program, lambda p: p.name in variant.products
             ),
             "parted": with_reads_apart if parts_reads else lambda program: program,
+            "cut": lambda program: (
+                program
+                if variant.may_be_staged
+                else with_cuts(program, variant.layout.counted_dims)
+            ),
             "sorted": lambda program: find_orders(program, sorted_dims),
             # A second derivative would divide by the square of what underflows.
             "weighed": lambda program: (
@@ -211,7 +218,8 @@ class Assembly:
 
 def _sizes_in_names(signature: Signature, variant: Variant) -> set[str]:
     """The variant names its choices by their sizes, so an option among those cannot be a constant."""
-    formulas = [dim.size for dim in signature.sortable if dim.text in variant.layout.sorted_dims]
+    named = variant.layout.sorted_dims + variant.layout.counted_dims
+    formulas = [dim.size for dim in signature.sortable if dim.text in named]
     for entries in signature.entries:
         formulas += [entries.picks, entries.cells] * (entries.name in variant.layout.entries)
     for each in signature.sized_products:

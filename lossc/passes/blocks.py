@@ -21,13 +21,11 @@ from lossc.passes.scope import (
     BoundIndex,
     Broken,
     Definition,
-    Faults,
     Instance,
     Meaning,
     Value,
-    merge,
-    only_if,
 )
+from lossc.passes.witnesses import Faults, merge, only_if
 
 MAX_OPERATIONS = 50_000
 MAX_CALL_DEPTH = 32

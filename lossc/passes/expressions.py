@@ -32,21 +32,17 @@ from lossc.passes.formulas import to_formula
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.products import ProductFinder
 from lossc.passes.scope import (
-    NO_FAULT,
     AlreadyReportedError,
     Axis,
     BoundIndex,
     Broken,
     Definition,
-    Faults,
     Instance,
     Meaning,
     Size,
     Value,
-    anywhere,
-    merge,
-    only_if,
 )
+from lossc.passes.witnesses import NO_FAULT, Faults, anywhere, merge, only_if
 
 CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 FUNCTIONS = [name for name, primitive in PRIMITIVES.items() if primitive.is_public]

@@ -34,7 +34,7 @@ def find_orders(program: Program, dims: Container[str]) -> Program:
             return fold
         long = [index for index in fold.over if show(index.size) in dims]
         for index in long:
-            if found := _by_sorting(fold, index):
+            if found := _by_sorting(fold, index) or _by_both_sides(fold, index):
                 return reduce(fold.op, (i for i in fold.over if i is not index), found)
         return fold if long else unsorted(fold)
 
@@ -77,7 +77,7 @@ def _by_sorting(fold: Reduce, index: Index) -> Node | None:
     old = set(postorder([fold.body]))
     for test in conditions:
         for order in _orders(test, index):
-            term = select(all_of(c for c in conditions if c is not test), value, nothing)
+            term = select(beside(test, conditions), value, nothing)
             found = _sorted(fold, index, term, order)
             if found and not any(is_quadratic(n) for n in postorder([found]) if n not in old):
                 own = substitute(order.key, {index: order.reader})
@@ -102,6 +102,47 @@ def _orders(test: Node, index: Index) -> Iterator[_Order]:
                 for order in _orders(strict, index):
                     if order.relation == "lt" and (places := _tie_break(tie, order, index)):
                         yield _Order(order.key, order.reader, places, order.is_flipped, True)
+
+
+def beside(test: Node, conditions: list[Node]) -> Node:
+    """The other conditions, but for a `j != i` that a strict comparison of their keys implies."""
+    return all_of(
+        condition
+        for condition in conditions
+        if condition is not test
+        if not any(
+            order.reader is reader and order.relation == "lt"
+            for index, reader in _unequal_indices(condition)
+            for order in _orders(test, index)
+        )
+    )
+
+
+def _unequal_indices(condition: Node) -> list[tuple[Index, Index]]:
+    match condition:
+        case Apply(op="ne", args=(Index() as a, Index() as b)):
+            return [(a, b), (b, a)]
+    return []
+
+
+def _by_both_sides(fold: Reduce, index: Index) -> Node | None:
+    """An integer extreme over all elements but one, as a check's witness may be, from two scans."""
+    nothing = identity(fold.op, fold.kind)
+    conditions, value = unmask(fold.body, nothing)
+    for test in conditions if fold.kind == "int" and fold.op != "sum" else ():
+        term = select(beside(test, conditions), value, nothing)
+        if any(own is index and other not in term.free for own, other in _unequal_indices(test)):
+            sides = (apply("lt", *ends) for ends in (test.children, test.children[::-1]))
+            return apply(
+                fold.op, *(reduce(fold.op, [index], select(s, term, nothing)) for s in sides)
+            )
+    return None
+
+
+def stable_order(test: Node, index: Index) -> Node | None:
+    """The comparison of keys in a test that gives ties to the earlier element."""
+    is_stable = any(order.is_stable for order in _orders(test, index))
+    return next(part for part in test.children if any(_orders(part, index))) if is_stable else None
 
 
 def _tie_break(tie: Node, order: _Order, index: Index) -> str | None:

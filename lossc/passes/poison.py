@@ -9,7 +9,7 @@ from lossc.ir.build import apply, const, select
 from lossc.ir.indexing import reduce
 from lossc.ir.nodes import Index, Load, Node, Product, Table
 from lossc.ir.program import Program, Result
-from lossc.passes.scope import NO_FAULT
+from lossc.passes.witnesses import NO_FAULT
 
 
 def poison(program: Program) -> Program:

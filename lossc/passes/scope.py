@@ -2,59 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from lossc.ir.build import TRUE, apply, const, select, unmask
-from lossc.ir.indexing import reduce, substitute
-from lossc.ir.nodes import Apply, Index, Node, postorder
-from lossc.ir.program import Fault
-from lossc.ir.special import INT_MAX
+from lossc.ir.build import TRUE
+from lossc.ir.indexing import substitute
+from lossc.ir.nodes import Index, Node
+from lossc.passes.witnesses import Faults
 
 # One declared dimension. It is several sizes, or none, when a called block's group stands for them.
 Axis = tuple[Node, ...]
-Faults = dict[Fault, Node]
-NO_FAULT = const(INT_MAX)
-
-
-def merge(*parts: Faults) -> Faults:
-    merged: Faults = {}
-    for part in parts:
-        for fault, witness in part.items():
-            if witness is not NO_FAULT:
-                merged[fault] = apply("min", merged[fault], witness) if fault in merged else witness
-    return merged
-
-
-def only_if(condition: Node, faults: Faults) -> Faults:
-    return {fault: select(condition, witness, NO_FAULT) for fault, witness in faults.items()}
-
-
-def anywhere(over: Iterable[Index], faults: Faults) -> Faults:
-    indices = tuple(over)
-    return merge(
-        *(
-            {fault: reduce("min", indices, part)}
-            for fault, witness in faults.items()
-            for part in _parts(witness)
-        )
-    )
-
-
-def _parts(witness: Node) -> list[Node]:
-    """A filter's faults apart from its terms'. Together they would be no histogram or scan."""
-
-    def is_merged(node: Node) -> bool:
-        return isinstance(node, Apply) and node.op == "min"
-
-    parts = {n: unmask(n, NO_FAULT) for n in postorder([witness], is_merged) if not is_merged(n)}
-    if all(part.free == witness.free for part in parts):
-        return [witness]
-    return [
-        part
-        for part, (conditions, value) in parts.items()
-        if not any(value is same and set(fewer) < set(conditions) for fewer, same in parts.values())
-    ]
 
 
 @dataclass(frozen=True)

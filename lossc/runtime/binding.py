@@ -12,7 +12,7 @@ from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
 from lossc.runtime.gathers import with_sparse_reads
-from lossc.runtime.layout import choose_layout, sorted_dims
+from lossc.runtime.layout import choose_layout, counted_dims, sorted_dims
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import Placed, merge_alike
@@ -100,10 +100,11 @@ class Binding:
         layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged, wrt)
         if not self.shard:
             layout = with_sparse_reads(layout, self.signature, wrt, self.values, self.placed)
+        sized = self.signature, self.values, self.placed[self.lead].view
+        layout = replace(layout, counted_dims=counted_dims(*sized))
         # A Hessian would gather by one order from a table of all pairs.
         if not (self.shard or request.has_hessian):
-            dims = sorted_dims(self.signature, self.values, self.placed[self.lead].view)
-            layout = replace(layout, sorted_dims=dims)
+            layout = replace(layout, sorted_dims=sorted_dims(*sized))
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",

@@ -46,6 +46,7 @@ class Temporary:
     shared: tuple[int, ...]  # that kernel's outer loops whose tasks need slots of their own
     is_scattered: bool
     is_sorted: bool = False  # along its last dimension, once that kernel has run
+    cut_row: tuple[Formula, ...] = ()  # the sizes of a row of keys, if each cell then gets its k-th
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,13 @@ class Launches:
         for i in own:
             if self.plan.temporaries[i].is_sorted and self.cells[i]:
                 self._sort(i)
+            if self.plan.temporaries[i].cut_row and self.cells[i]:
+                self._find_cuts(i)
+
+    def _find_cuts(self, number: int) -> None:
+        length = math.prod(extent(d, self.values) for d in self.plan.temporaries[number].cut_row)
+        team, teams = _block(_power_of_two(length / _STEPS_ALONG_A_ROW, _LARGEST_TEAM))
+        self.steps.append(Step(f"cut{number}", -(-self.cells[number] // teams), team, teams))
 
     def _sort(self, number: int) -> None:
         length = extent(self.plan.temporaries[number].dims[-1], self.values)

@@ -104,6 +104,7 @@ class Layout:
     patched: tuple[str, ...] = ()
     sorted_dims: tuple[str, ...] = ()  # those that are too long to compare each two keys along
     entries: tuple[str, ...] = ()  # those of the signature's that are computed one by one
+    counted_dims: tuple[str, ...] = ()  # those so short that comparing them beats finding a top k
 
 
 @dataclass(frozen=True)

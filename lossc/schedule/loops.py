@@ -48,6 +48,11 @@ class Buffer:
     shared: tuple[int, ...] = ()  # the outer loops whose tasks need slots of their own
     is_scattered: bool = False  # its cells are chosen by data
     reverse: bool = False
+    among: Buffer | None = None  # the keys, if it is a `Cut`
+
+    @property
+    def cut_row(self) -> tuple[Node, ...]:
+        return self.among.dims[len(self.dims) :] if self.among else ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from lossc.ir.nodes import SORTS, Index, Input, Kind, Node, Scan, Tensor
+from lossc.ir.nodes import IN_ORDER, Cut, Index, Input, Kind, Node, Scan, Tensor
 from lossc.runtime.variant import Variant, result_dtype
 from lossc.schedule.jobs import Job
 from lossc.schedule.loops import Buffer
@@ -52,11 +52,12 @@ class Storage:
             moves_in_a_row = is_scattered and not table.keys[dim].free <= set(outer)
             return moves_in_a_row, self.memory.is_lanes(table.dims[dim])
 
-        order = sorted(range(len(table.dims)), key=None if table.op in SORTS else nearness)
+        order = sorted(range(len(table.dims)), key=None if table.op in IN_ORDER else nearness)
         dims = tuple(table.dims[i] for i in order)
-        if table.op in ("set", *SORTS):
+        if table.op in ("set", *IN_ORDER):
             dtype = self._dtype(table.kind)
             buffer = Buffer(self._name("table"), table.kind, dtype, dims, "table", table.op)
+            buffer.among = self.buffer(table.among) if isinstance(table, Cut) else None
         else:
             shared = tuple(place for place, index in enumerate(outer) if index not in table.keys)
             dtype = "float64" if table.kind == "float" else "int64"

@@ -106,7 +106,8 @@ def _loops(body: list[ir.Statement], depth: int) -> list[str]:
             case ir.Read():
                 text = f"{s.var.name} = {place(s.access)}"
             case ir.Write():
-                text = f"{place(s.access)} {s.access.buffer.op.replace('set', '')}= {s.value.name}"
+                op = s.access.buffer.op
+                text = f"{place(s.access)} {op * (op not in ('set', 'keys'))}= {s.value.name}"
             case ir.Fold():
                 text = f"{s.var.name} {s.op}= {s.value.name}"
             case ir.Loop():
