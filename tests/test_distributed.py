@@ -64,6 +64,7 @@ def worker(rank, store, device, flags):
         check(fused, "V", {1: 0}, [hidden, head, y], cut=cut)
     check(fused, "V", {1: 0}, [hidden, head[:1].expand(10, 4), y])  # every class ties
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y])
+    check(torch.compile(lambda *a, **k: f(*a, **k), backend="eager"), "N", {0: 0, 1: 0}, [x, y])
     worst = lossc.compile("loss f(x: float[N, C]):\n return max(sum(sin(x[n, c]) for c) for n)").f
     check(worst, "N", {0: 0}, [torch.randn(300, 80).T])
     bce = losses.binary_cross_entropy_with_logits
@@ -97,6 +98,11 @@ def worker(rank, store, device, flags):
     ]:
         with pytest.raises(lossc.InputError, match=message):
             call()
+    first = dist.new_group([0])
+    if rank:
+        with pytest.raises(lossc.InputError, match="not in the group"):
+            f(x, y, shard=Shard("N", first))
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +53,7 @@ def test_outputs_broadcast_inputs_and_narrow_types():
         return 18 * w * native(x, Y) + jax.nn.logsumexp(x, -1)[0].sum()
 
     close(*(jax.jit(jax.grad(f, (0, 1)))(X, 2.0) for f in (ours, theirs)))
+    close(*(jax.grad(f, 1)(X, 2.0) for f in (ours, theirs)))  # it stays a Python number
     value, gradient = losses.cross_entropy.value_and_grad(X.astype("bfloat16"), Y)
     assert (value.dtype, gradient.dtype) == ("float32", "bfloat16")
     close(gradient, jax.grad(native)(X, Y), rtol=0.03)
@@ -87,7 +92,7 @@ def test_bad_labels_raise():
 def test_the_handler_launches_cuda_kernels(emulated, monkeypatch):
     on_host = arrays.Jax.view
     monkeypatch.setattr(arrays.Jax, "view", lambda self, x: on_host(self, x)._replace(device=0))
-    monkeypatch.setattr(ffi, "platform_of", lambda bound: "cpu")
+    monkeypatch.setattr(ffi, "platform_of", lambda device: "cpu")
     monkeypatch.setattr(ffi, "CURRENT_CONTEXT", 0)
     close(jax.jit(jax.value_and_grad(losses.cross_entropy))(X, Y), jax.value_and_grad(native)(X, Y))
     assert np.isnan(losses.cross_entropy(X, Y.at[0, 0].set(9)))
@@ -99,3 +104,78 @@ def test_the_handler_launches_cuda_kernels(emulated, monkeypatch):
 def test_a_transformation_of_numpy_arguments(transform):
     x, y = np.asarray(X), np.asarray(Y)
     close(transform(losses.cross_entropy)(x, y), transform(native)(X, Y))
+
+
+@pytest.mark.parametrize(
+    ("transform", "reduction"),
+    [(lambda f, _: f, "none"), (jax.grad, "none"), (jax.value_and_grad, "mean")],
+)
+def test_xla_keeps_a_call_to_its_budget(transform, reduction):
+    budget, shape = 2**24, jax.ShapeDtypeStruct  # the logits would take eight times as much
+
+    def step(*arguments):
+        found = losses.linear_cross_entropy(*arguments, reduction=reduction, memory_budget=budget)
+        return found.sum()
+
+    given = shape((2048, 16), "float32"), shape((16384, 16), "float32"), shape((2048,), "int32")
+    compiled = jax.jit(transform(step, (0, 1))).lower(*given).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= budget
+
+
+@jax.default_matmul_precision("highest")
+def test_a_reduced_head_takes_three_products_and_any_upstream_gradient():
+    def scaled(f):
+        return lambda hidden, weight, scale: scale * f(hidden, weight, Y) ** 2
+
+    ours, theirs = scaled(losses.linear_cross_entropy), scaled(lambda h, w, y: native(h @ w.T, y))
+    text = jax.jit(jax.value_and_grad(ours, (0, 1))).lower(X, X[0], 3.0).as_text()
+    assert text.count("dot_general") == 3
+    for transform in (jax.grad, lambda f, _: jax.grad(lambda *a: jax.grad(f, 1)(*a).var(), (0, 2))):
+        close(*(jax.jit(transform(f, (0, 1)))(X, X[0], 3.0) for f in (ours, theirs)))
+    unused = jax.grad(lambda h: jnp.where(False, losses.linear_cross_entropy(h, X[0], Y), 0))
+    assert not unused(X.at[0].set(jnp.nan)).any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_empty_batch_whose_mask_reads_the_product():
+    f = lossc.compile("""
+        loss f(h: float[N, H], w: float[V, H]):
+            top[n] = logsumexp(sum(h[n, d] * w[v, d] for d) for v)
+            return top[n] where top[n] > 0
+    """).f
+    assert not jax.grad(f, 1)(X[0, :0], X[0]).any()
+
+
+ON_TWO_DEVICES = """
+import jax, numpy as np
+from lossc import losses
+
+random = np.random.default_rng(0)
+given = [random.standard_normal(shape, "f") for shape in [(8, 4), (5, 4)]] + [np.arange(8) % 5]
+specs = jax.P("d"), jax.P(), jax.P("d")
+
+def by_hand(f, wrap=jax.jit):
+    mesh = jax.sharding.Mesh(jax.devices(), "d")
+    mean = lambda *a: jax.lax.pmean(f(*a), "d")
+    whole = jax.shard_map(mean, mesh=mesh, in_specs=specs, out_specs=jax.P())
+    return wrap(jax.value_and_grad(whole, (0, 1)))(*given)
+
+def explicitly(f):
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,))):
+        return jax.jit(jax.value_and_grad(f, (0, 1)))(*map(jax.device_put, given, specs))
+
+for f in (
+    lambda h, w, y: losses.linear_cross_entropy(h, w, y, memory_budget=400),
+    lambda h, w, y: losses.cross_entropy(h @ w.T, y, w[:, 0] ** 2, reduction="none").mean(),
+):
+    wanted = jax.tree.leaves(jax.jit(jax.value_and_grad(f, (0, 1)))(*given))
+    for way in (by_hand, explicitly):
+        for ours, theirs in zip(jax.tree.leaves(way(f)), wanted, strict=True):
+            np.testing.assert_allclose(ours, theirs, 2e-5, 1e-6)
+np.testing.assert_allclose(by_hand(f, lambda step: step)[1][1], wanted[2], 2e-5, 1e-6)
+"""
+
+
+def test_a_batch_that_devices_share():
+    two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", ON_TWO_DEVICES], env=os.environ | two, check=True)

@@ -5,6 +5,7 @@ import functools
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -242,6 +243,24 @@ def test_torch_compile_with_dynamic_shapes_and_a_changing_option(device):
         close(*values)
         close(*(torch.autograd.grad(value, x) for value in values))
     assert counter.frame_count == 1
+
+
+def test_torch_compile_with_a_numpy_scalar_as_an_option(device):
+    x, y = torch.randn(8, 5, device=device), torch.arange(8, device=device) % 5
+    step = torch.compile(lambda s: losses.cross_entropy(x, y, label_smoothing=s), backend="eager")
+    for s in np.linspace(0.1, 0.3, 3):
+        wanted = torch.nn.functional.cross_entropy(x, y, label_smoothing=s)
+        torch.testing.assert_close(step(s), wanted)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_head_s_result_can_be_changed_in_place(reduction, device):
+    h, w = (torch.randn(n, 4, device=device, requires_grad=True) for n in (8, 5))
+    y = torch.arange(8, device=device) % 5
+    found = losses.linear_cross_entropy(h, w, y, reduction=reduction)
+    found /= 4
+    wanted = torch.nn.functional.cross_entropy(h @ w.T, y, reduction=reduction) / 4
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (h, w)) for x in (found, wanted)))
 
 
 def test_one_compiled_step_takes_several_losses(device):

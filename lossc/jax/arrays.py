@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lossc.errors import InputError
-from lossc.jax.ffi import invoke
+from lossc.jax.ffi import after, invoke
+from lossc.jax.meshes import placed_alike, varying, varying_axes
 from lossc.runtime.algebra import FOLDS, Algebra
 from lossc.runtime.arrays import ITEM_BYTES, Evaluator, Library, View, dense_view
+from lossc.runtime.binding import arithmetic_type
 from lossc.runtime.cuda import BoundCuda, is_checking
-from lossc.runtime.variant import seed_name
+from lossc.runtime.variant import VALUE, seed_name, value_and_gradients
 
 if TYPE_CHECKING:
     from lossc.runtime.function import Loss
@@ -24,6 +26,22 @@ if TYPE_CHECKING:
 
 def _is_traced(arrays: dict[str, Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays.values())
+
+
+def _saves_a_product(
+    loss: Loss, request: Request, arrays: dict[str, Any], wrt: Collection[str]
+) -> bool:
+    """True if the gradients should come with the value. A 16-bit one would be rounded twice."""
+    is_reduced = request.results == (VALUE,) and request.reduction != "none"
+    real = arithmetic_type({name: array.dtype.name for name, array in arrays.items()})
+    are_wide = {arrays[name].dtype.name for name in wrt} == {real}
+    return loss.signature.has_products and is_reduced and are_wide
+
+
+def _scaled(gradient: Any, upstream: Any) -> Any:
+    """Zero wins."""
+    product = gradient * upstream
+    return jnp.where(jnp.isnan(product) & ((gradient == 0) | (upstream == 0)), 0, product)
 
 
 class _Algebra(Algebra):
@@ -39,7 +57,11 @@ class _Algebra(Algebra):
         return jnp.zeros(shape, dtype)
 
     def assign(self, array: Any, where: Any, value: Any) -> Any:
-        return array.at[where].set(value)
+        return array.at[where].set(jnp.asarray(value, array.dtype))
+
+    def after(self, array: Any, earlier: Iterable[Any]) -> Any:
+        traced = [x for x in earlier if isinstance(x, jax.core.Tracer)]
+        return after(array, traced, self.library.view(array).device) if traced else array
 
     def arange(self, count: int, like: Any) -> Any:
         return jnp.arange(count, dtype="int32")
@@ -79,10 +101,18 @@ class Jax(Library):
             return primal(*arrays.values())
 
         def forward(*given: Any) -> tuple[list[Any], Any]:
-            own = {name: x.value for name, x in zip(names, given, strict=True)}
+            own = {name: jnp.asarray(x.value) for name, x in zip(names, given, strict=True)}
             # Only a pytree's structure is static, so the keys say which inputs are wanted.
-            wrt = {name: None for name, x in zip(names, given, strict=True) if x.perturbed}
-            return self.evaluate(loss, request, own, options, {}), (own, wrt)
+            wrt = {
+                name: None
+                for name, x in zip(names, given, strict=True)
+                if x.perturbed and "float" in own[name].dtype.name
+            }
+            if not _saves_a_product(loss, request, own, wrt):
+                return self.evaluate(loss, request, own, options, {}), (own, wrt)
+            both = value_and_gradients(request.reduction, (), tuple(wrt))
+            value, *gradients = self.evaluate(loss, both, own, options, {})
+            return [value], (None, dict(zip(wrt, gradients, strict=True)))
 
         def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
             own, wrt = saved
@@ -92,19 +122,20 @@ class Jax(Library):
                 if not isinstance(g, jax.custom_derivatives.SymbolicZero)
                 and g.dtype != jax.dtypes.float0
             }
-            floats = tuple(name for name in wrt if "float" in own[name].dtype.name)
-            if not (seeds and floats):
+            if not (seeds and wrt):
                 return (None,) * len(names)
-            pulled = request.pulled_back(tuple(seeds), floats)
+            if own is None:
+                return tuple(_scaled(wrt[n], seeds[VALUE]) if n in wrt else None for n in names)
+            pulled = request.pulled_back(tuple(seeds), tuple(wrt))
             own = own | {seed_name(len(pulled.pullbacks), name): g for name, g in seeds.items()}
-            gradients = dict(
-                zip(floats, self.evaluate(loss, pulled, own, options, {}), strict=True)
-            )
+            gradients = dict(zip(wrt, self.evaluate(loss, pulled, own, options, {}), strict=True))
             return tuple(map(gradients.get, names))
 
         function = jax.custom_vjp(primal)
         function.defvjp(forward, backward, symbolic_zeros=True)
-        return list(function(*arrays.values()))
+        # Outside jit, shard_map has no symbolic zeros.
+        run = jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+        return list(run(*placed_alike(arrays.values())))
 
     def evaluator(
         self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
@@ -119,7 +150,7 @@ class Jax(Library):
     ) -> tuple[dict[str, Any], list[int] | None]:
         # Inside jit even an operation on constants is traced.
         is_traced = _is_traced(operands | {"": jnp.zeros(()) + 0})
-        results, rest = invoke(bound, operands, raises=is_traced)
+        results, rest = invoke(bound, operands, out, raises=is_traced)
         if is_traced or not bound.plan.faults:
             return results, None
         if not isinstance(bound.launch, BoundCuda):
@@ -136,7 +167,12 @@ class Jax(Library):
     ) -> list[Any]:
         holds = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
         if isinstance(holds, jax.core.Tracer):
-            return list(jax.lax.cond(holds, then, otherwise))
+            axes = varying_axes([holds])
+            return list(
+                jax.lax.cond(
+                    holds, lambda: varying(then(), axes), lambda: varying(otherwise(), axes)
+                )
+            )
         return then() if holds else otherwise()
 
     def algebra(self) -> Algebra:

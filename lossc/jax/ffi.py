@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import jax
 import numpy as np
 
+from lossc.jax.meshes import varying, varying_axes
 from lossc.runtime import cache, toolchain
 from lossc.runtime.cpu import THREADS, CpuKernel, open_library
 from lossc.runtime.cuda import BoundCuda
@@ -51,8 +53,8 @@ def _target(platform: str) -> str:
     return name
 
 
-def platform_of(call: Bound) -> str:
-    return "cpu" if call.device is None else "CUDA"
+def platform_of(device: int | None) -> str:
+    return "cpu" if device is None else "CUDA"
 
 
 def _describe(call: Bound, raises: bool) -> int:
@@ -81,13 +83,18 @@ def _describe(call: Bound, raises: bool) -> int:
                 return 0
 
             kept.append(ffi.callback(ffi.typeof(descriptor.launch), launch, error=1))
-            descriptor.launch, descriptor.has_stream = kept[-1], platform_of(call) != "cpu"
+            descriptor.launch, descriptor.has_stream = kept[-1], platform_of(call.device) != "cpu"
         _descriptors.setdefault(key, kept)
     return int(ffi.cast("uintptr_t", _descriptors[key][0]))
 
 
-def invoke(call: Bound, operands: dict[str, Any], raises: bool) -> tuple[dict[str, Any], Any]:
-    """The results by name, and the bytes of the faults (CPU) or of the working memory (CUDA)."""
+def invoke(
+    call: Bound, operands: dict[str, Any], in_place: Container[str], raises: bool
+) -> tuple[dict[str, Any], Any]:
+    """The results by name, and the bytes of the faults (CPU) or of the working memory (CUDA).
+
+    A gradient that is to be `in_place` may take its input's memory. XLA copies one that it still needs.
+    """
     is_cuda = isinstance(call.launch, BoundCuda)
     extra = (
         call.launch.workspace.shape
@@ -95,14 +102,38 @@ def invoke(call: Bound, operands: dict[str, Any], raises: bool) -> tuple[dict[st
         else (8 * len(call.plan.faults),)
     )
     shapes = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in call.results.values()]
-    address = np.frombuffer(np.uint64(_describe(call, raises and not is_cuda)).tobytes(), np.uint8)
-    inputs = [operands[name] for name in call.plan.arguments if name not in call.results]
+    address = _attribute(_describe(call, raises and not is_cuda))
+    names = [name for name in call.plan.arguments if name not in call.results]
+    inputs = [operands[name] for name in names]
+    aliases = {
+        names.index(source): [*call.results].index(result)
+        for result, source in call.plan.overwrites
+        if result in in_place and result.endswith(f":{source}")
+    }
+    axes = varying_axes(inputs)
     # JAX would otherwise narrow an int64 result's buffer, behind the kernel's back.
     is_wide = jax.config.jax_enable_x64 or any(v.dtype == "int64" for v in call.results.values())
     with jax.enable_x64(is_wide):
         *results, rest = jax.ffi.ffi_call(
-            _target(platform_of(call)),
+            _target(platform_of(call.device)),
             [*shapes, jax.ShapeDtypeStruct(extra, np.uint8)],
             vmap_method="sequential",
-        )(*inputs, call=address)
-    return dict(zip(call.results, results, strict=True)), rest
+            input_output_aliases=aliases,
+        )(*varying(inputs, axes), call=address)
+    return dict(zip(call.results, varying(results, axes), strict=True)), rest
+
+
+def after(array: Any, earlier: list[Any], device: int | None) -> Any:
+    """The same array, which XLA cannot have before those. It sees through its own barriers."""
+    axes = varying_axes([array, *earlier])
+    same = jax.ffi.ffi_call(
+        _target(platform_of(device)),
+        jax.ShapeDtypeStruct(array.shape, array.dtype),
+        vmap_method="sequential",
+        input_output_aliases={0: 0},
+    )(*varying([array, *earlier], axes), call=_attribute(0))
+    return varying([same], axes)[0]
+
+
+def _attribute(address: int) -> np.ndarray[Any, Any]:
+    return np.frombuffer(np.uint64(address).tobytes(), np.uint8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +36,14 @@ class Algebra:
 
     def assign(self, array: Any, where: Any, value: Any) -> Any:
         array[where] = value
+        return array
+
+    def after(self, array: Any, earlier: Iterable[Any]) -> Any:
+        """A library that orders operations by itself must not use the array before it has those."""
+        return array
+
+    def standalone(self, array: Any) -> Any:
+        """A result, which its library must not take for a view."""
         return array
 
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:

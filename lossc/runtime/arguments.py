@@ -14,7 +14,7 @@ from lossc.errors import InputError, suggest
 from lossc.runtime.arrays import NUMPY, Library, library_of
 from lossc.runtime.binding import arithmetic_type
 from lossc.runtime.signature import Parameter, Signature
-from lossc.runtime.variant import BUDGET, SHARD, Shard
+from lossc.runtime.variant import BUDGET, SHARD
 
 _PLAIN_NUMBERS = (float, int, bool)
 
@@ -68,13 +68,15 @@ def take_settings(kwargs: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"'memory_budget' must be a positive number of bytes, not {budget!r}")
         settings[BUDGET] = int(float(budget))
     if (shard := kwargs.pop("shard", None)) is not None:
-        if not isinstance(shard, Shard):
+        if not hasattr(shard, "exchange"):  # torch.compile cannot test for a protocol
             raise InputError(f"'shard' must be a lossc.torch.Shard, not {shard!r}")
         settings[SHARD] = shard
     return settings
 
 
 def _option(parameter: Parameter, value: Any) -> float:
+    if isinstance(value, np.ndarray) and not value.ndim:  # as torch.compile sees a NumPy scalar
+        value = value.item()
     is_whole = isinstance(value, int | np.integer | np.bool_)
     if parameter.kind == "bool":
         if is_whole and value in (0, 1):

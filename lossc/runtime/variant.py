@@ -8,7 +8,7 @@ differentiation.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 VALUE = "$value"
 DIVISOR = "$divisor"  # the option that the reduction "sum" divides by: 1, or a batch's size
@@ -41,7 +41,6 @@ def subject(name: str) -> str:
     return name
 
 
-@runtime_checkable
 class Shard(Protocol):
     """The processes that split the dimension `dim` of a call."""
 

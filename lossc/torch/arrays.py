@@ -39,6 +39,9 @@ class _Algebra(Algebra):
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.permute(axes)
 
+    def standalone(self, array: Any) -> Any:
+        return array.detach()  # autograd refuses `loss /= 4` on a view
+
     def assign(self, array: Any, where: Any, value: Any) -> Any:
         if where is ... and not isinstance(value, torch.Tensor):
             return array.fill_(value)  # assigning to a scalar would copy from the host, and wait

@@ -70,7 +70,8 @@ class _Tracing(Library):
         options: dict[str, Any],
         out: dict[str, Any],
     ) -> list[Any]:
-        if torch._C._are_functorch_transforms_active():  # an operator's gradient cannot join them
+        # An operator's gradient cannot join a transform, and its text cannot hold a process group.
+        if torch._C._are_functorch_transforms_active() or names.SHARD in options:
             return list(_in_eager_mode(loss, request, arrays, options, out))
         fixed, integers, tensors = [], {}, dict(arrays)
         for name, value in options.items():

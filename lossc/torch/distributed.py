@@ -40,6 +40,8 @@ class Shard:
             raise InputError(
                 "'shard' needs a process group: call torch.distributed.init_process_group"
             )
+        if self.rank < 0:
+            raise InputError("this process is not in the group of 'shard'")
         own = torch.tensor(numbers, dtype=torch.int64, device=like.device)
         return [part.tolist() for part in self._gather(own)]
 
