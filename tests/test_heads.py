@@ -109,6 +109,27 @@ def test_a_row_that_the_head_itself_leaves_out_leaves_no_trace(backend):
     check_stages(f, ALL, 3)
 
 
+@pytest.mark.parametrize(
+    "result",
+    [
+        "logsumexp(z[n, k, v] for v) - z[n, k, y[n, k]] where y[n, k] != -100",
+        "softplus(z[n, 0, v]) where m[n, v]",
+    ],
+)
+def test_a_row_that_is_left_out_of_every_column_leaves_no_trace(result, backend):
+    f = lossc.compile(f"""
+        loss f(h: float[N, H], w: float[K, V, H], y: int[N, K], m: bool[N, V]):
+            z[n, k, v] = sum(h[n, d] * w[k, v, d] for d)
+            return {result}
+    """).f
+    random = np.random.default_rng(0)
+    h, w = random.normal(size=(T, H)), random.normal(size=(B, V, H))
+    y, m = random.choice([-100, 1, 9], (T, B)), random.random((T, V)) < 0.5
+    h[2], y[2], m[2] = np.nan, -100, False
+    _, gradients = backend.agrees(f, h, w, y, m, wrt=("h", "w"))
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
 def test_more_picks_than_rows_multiply_each_row_once(cpu):
     f = lossc.compile(f"{HEADER}    return lse[b, top[b, t, k] % T] ** 2").f
     cpu.agrees(f, **arguments())

@@ -5,22 +5,39 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from lossc.ir.build import FALSE, conjuncts, const, equals
-from lossc.ir.indexing import substitute
-from lossc.ir.nodes import Apply, Index, Input, Node, Product, Scan, Tensor, postorder
+from lossc.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, convert, equals
+from lossc.ir.indexing import reduce, substitute
+from lossc.ir.nodes import Apply, Index, Input, Load, Node, Product, Scan, Tensor, postorder
 from lossc.ir.program import rewrite
 
 _CONDITIONS_TRIED = 8
 
 
-def row_conditions(body: Node, indices: Iterable[Index], are_early: bool = True) -> list[Node]:
-    """Conditions on these indices: those that depend on the call's inputs alone, or else the others."""
+def _conditions(body: Node) -> Iterable[Node]:
     nodes = postorder([body], lambda node: not isinstance(node, Tensor))
     masks = [n.args[0] for n in nodes if isinstance(n, Apply) and n.op == "select"]
-    found = dict.fromkeys(c for mask in reversed(masks) for c in conjuncts(mask))
+    return dict.fromkeys(c for mask in reversed(masks) for c in conjuncts(mask))
+
+
+def row_conditions(body: Node, indices: Iterable[Index], are_early: bool = True) -> list[Node]:
+    """Conditions on these indices: those that depend on the call's inputs alone, or else the others."""
     rows = set(indices)
-    own = (c for c in found if c.free and c.free <= rows)
+    own = (c for c in _conditions(body) if c.free and c.free <= rows)
     return [c for c in own if _is_early(c) == are_early][:_CONDITIONS_TRIED]
+
+
+def has_any_term(body: Node, indices: Iterable[Index]) -> Node | None:
+    """False for a row that a wider input leaves out everywhere, as the labels of several heads may."""
+    rows = set(indices)
+    wider = [
+        c
+        for c in _conditions(body)
+        if rows < c.free <= body.free and _is_early(c)
+        if any(isinstance(read, Load) and read.free == c.free for read in postorder([c]))
+    ]
+    vital = all_of(c for c in wider[:_CONDITIONS_TRIED] if vanishes(body, const(0.0), c))
+    terms = reduce("sum", vital.free - rows, convert(vital, "int"))
+    return None if vital is TRUE else apply("lt", 0, terms)
 
 
 def _is_early(condition: Node) -> bool:

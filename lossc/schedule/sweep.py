@@ -12,7 +12,7 @@ from lossc.ir.build import (
     identity,
     product,
 )
-from lossc.ir.conditions import row_conditions, vanishes
+from lossc.ir.conditions import has_any_term, row_conditions, vanishes
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
 from lossc.ir.nodes import (
     Apply,
@@ -204,6 +204,7 @@ class Sweep:
             [c for c in row_conditions(gradient, rows, way) if vanishes(gradient, const(0.0), c)]
             for way in (True, False)
         )
+        early += filter(None, [has_any_term(gradient, rows)])
         if not (late and is_swept):
             return self._mask(rows, all_of(early)) if early else None
         name = f"$live{len(self.cut.dims)}"
