@@ -65,6 +65,8 @@ def bench(
     bandwidth = timing.gpu_bandwidth() if is_cuda else timing.cpu_bandwidth()
     floor = moved / bandwidth
     yield f"{'memory floor':20} {floor * 1e3:9.3f} ms ({moved / 2**20:.1f} MiB at {bandwidth / 1e9:.1f} GB/s)"
+    if loss.signature.has_products:
+        yield "its matrix products are bound by arithmetic, and so lie far above that floor"
     for name, seconds in (timing.gpu_seconds(runs) if is_cuda else timing.seconds(runs)).items():
         peak = (timing.gpu_peak_bytes if is_cuda else timing.cpu_peak_bytes)(runs[name])
         memory = "" if peak is None else f", peak memory {peak / 2**20:.1f} MiB"
