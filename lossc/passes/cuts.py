@@ -19,6 +19,7 @@ from lossc.ir.build import (
     unravel,
 )
 from lossc.ir.indexing import fresh_indices, load, reduce, table
+from lossc.ir.linear import difference, isolate
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Cut, Index, Load, Node, Reduce, Table, in_order, postorder
 from lossc.ir.printer import show
@@ -92,10 +93,19 @@ def _without_count(count: Reduce, rises: bool, given: Callable[[Node], Node]) ->
         if has_any.free <= ranking.rows and not ranking.reader.free <= ranking.rows:
             most = product(extent(index.size) for index in count.over)
             (number,) = fresh_indices([apply("add", most, 1)], ranking.rows)
-            k = reduce("sum", [number], convert(is_low(number), "int"))
+            k = _first_to_fail(is_low(number), number)
             found = apply("and", has_any, apply("not", ranking.is_preceded_by(k)))
             return apply("not", found) if rises else found
     return None
+
+
+def _first_to_fail(test: Node, number: Index) -> Node:
+    """With floats, each number is tried, so that the bound rounds as it is written."""
+    match test:
+        case Apply(op="lt" | "le", args=(a, b)) if a.kind == "int":
+            if solved := isolate(difference(b, a, int(test.op == "le")), number):
+                return solved[1]
+    return reduce("sum", [number], convert(test, "int"))
 
 
 @dataclass(frozen=True)
