@@ -59,6 +59,25 @@ def test_outputs_broadcast_inputs_and_narrow_types():
     close(gradient, jax.grad(native)(X, Y), rtol=0.03)
 
 
+@pytest.mark.parametrize("cotangent", [np.float64(3), 3.0, np.arange(18.0).reshape(3, 6)])
+def test_a_cotangent_that_is_no_jax_array(cotangent):
+    reduction = "none" if np.ndim(cotangent) else "mean"
+    pull = jax.vjp(lambda x: losses.cross_entropy(x, Y, reduction=reduction), X)[1]
+    wanted = losses.cross_entropy.value_and_grad(X, Y, reduction=reduction, cotangent=cotangent)
+    close(pull(cotangent), wanted[1])
+
+
+def test_a_traced_number_does_not_widen_the_arithmetic():
+    with jax.enable_x64(True):
+        step = jax.jit(jax.value_and_grad(lambda w, x: losses.cross_entropy(x, Y, w)))
+        assert [step(2.0, x)[0].dtype for x in (X, X.astype("float64"))] == ["float32", "float64"]
+
+
+def test_a_program_holds_nothing_of_its_process():
+    twins = [lossc.load("cross_entropy").cross_entropy for _ in range(2)]
+    assert len({jax.jit(f).lower(X, Y).as_text() for f in twins}) == 1
+
+
 def test_integer_results_are_64_bits_wide():
     for f in (losses.cumsum, jax.jit(losses.cumsum)):
         assert np.asarray(f(jnp.full(3, 2**30))).tolist() == [2**30, 2**31, 3 * 2**30]

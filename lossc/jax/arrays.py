@@ -28,6 +28,16 @@ def _is_traced(arrays: dict[str, Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays.values())
 
 
+def _with_weak_numbers(arrays: dict[str, Any]) -> list[Any]:
+    """A Python number that has been traced widens the arithmetic no more than a plain one does."""
+    types = {name: jax.typeof(array) for name, array in arrays.items()}
+    floats = {name: t.dtype.name for name, t in types.items() if "float" in t.dtype.name}
+    weak = {name for name in floats if types[name].weak_type and not types[name].shape}
+    others = {name: dtype for name, dtype in floats.items() if name not in weak}
+    real = arithmetic_type(others or floats)
+    return [jnp.asarray(x, real) if name in weak else x for name, x in arrays.items()]
+
+
 def _saves_a_product(
     loss: Loss, request: Request, arrays: dict[str, Any], wrt: Collection[str]
 ) -> bool:
@@ -117,10 +127,10 @@ class Jax(Library):
         def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
             own, wrt = saved
             seeds = {
-                name: g
+                name: jnp.asarray(g)  # `jax.vjp` passes on NumPy arrays and numbers as they come
                 for name, g in zip(request.results, cotangents, strict=True)
                 if not isinstance(g, jax.custom_derivatives.SymbolicZero)
-                and g.dtype != jax.dtypes.float0
+                and jax.typeof(g).dtype != jax.dtypes.float0
             }
             if not (seeds and wrt):
                 return (None,) * len(names)
@@ -135,7 +145,7 @@ class Jax(Library):
         function.defvjp(forward, backward, symbolic_zeros=True)
         # Outside jit, shard_map has no symbolic zeros.
         run = jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
-        return list(run(*placed_alike(arrays.values())))
+        return list(run(*placed_alike(_with_weak_numbers(arrays))))
 
     def evaluator(
         self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]

@@ -17,15 +17,17 @@ from lossc.runtime.driver import CURRENT_CONTEXT
 from lossc.runtime.kernel import Bound
 from lossc.runtime.signature import resource_directory
 
-_DECLARATIONS = """typedef struct {
+_DECLARATIONS = """typedef struct lossc_call {
+  char name[32];
+  const struct lossc_call *earlier;
   int (*run)(const char *words, const uintptr_t *arrays, int64_t *faults, int threads);
   const char *words;
   const char *const *messages; /* for each fault; without them the caller reads the faults itself */
   int threads, has_stream;
   int (*launch)(const uintptr_t *arrays, uintptr_t stream);
 } lossc_call;"""
-# XLA's compiled programs hold the addresses of these, for as long as the process lives.
-_descriptors: dict[tuple[object, ...], list[Any]] = {}
+# XLA's programs name these by their content, so that its disk cache serves the next process too.
+_descriptors: dict[str, list[Any]] = {}
 
 
 @functools.cache
@@ -33,7 +35,7 @@ def _handler() -> tuple[Any, Any]:
     import cffi
 
     ffi: Any = cffi.FFI()
-    ffi.cdef(_DECLARATIONS + "void *lossc_handler(void *);")
+    ffi.cdef(_DECLARATIONS + "void *lossc_handler(void *); void lossc_add(lossc_call *);")
     template = (resource_directory("templates") / "xla_handler.c.j2").read_text(encoding="utf-8")
     source = template.replace("{{ declarations }}", _DECLARATIONS)
     command = [*toolchain.c_command("baseline"), f"-I{jax.ffi.include_dir()}"]
@@ -57,12 +59,13 @@ def platform_of(device: int | None) -> str:
     return "cpu" if device is None else "CUDA"
 
 
-def _describe(call: Bound, raises: bool) -> int:
-    key = call.kernel, call.words, raises, THREADS.count
-    ffi, _ = _handler()
+def _describe(call: Bound, raises: bool) -> str:
+    content = call.kernel.digest, call.plan.faults, call.words, raises, THREADS.count
+    key = cache.digest(ascii(content).encode())
+    ffi, library = _handler()
     if key not in _descriptors:
-        descriptor = ffi.new("lossc_call *")
-        kept = [descriptor]
+        descriptor = ffi.new("lossc_call *", [key.encode()])
+        kept = [descriptor, call.kernel]
         if isinstance(call.kernel, CpuKernel):
             kept.append(ffi.new("char[]", call.words))
             descriptor.words, descriptor.threads = kept[-1], THREADS.count
@@ -84,8 +87,9 @@ def _describe(call: Bound, raises: bool) -> int:
 
             kept.append(ffi.callback(ffi.typeof(descriptor.launch), launch, error=1))
             descriptor.launch, descriptor.has_stream = kept[-1], platform_of(call.device) != "cpu"
-        _descriptors.setdefault(key, kept)
-    return int(ffi.cast("uintptr_t", _descriptors[key][0]))
+        library.lossc_add(descriptor)
+        _descriptors.setdefault(key, []).append(kept)
+    return key
 
 
 def invoke(
@@ -102,9 +106,9 @@ def invoke(
         else (8 * len(call.plan.faults),)
     )
     shapes = [jax.ShapeDtypeStruct(view.shape, view.dtype) for view in call.results.values()]
-    address = _attribute(_describe(call, raises and not is_cuda))
-    names = [name for name in call.plan.arguments if name not in call.results]
-    inputs = [operands[name] for name in names]
+    name = _describe(call, raises and not is_cuda)
+    names = [each for each in call.plan.arguments if each not in call.results]
+    inputs = [operands[each] for each in names]
     aliases = {
         names.index(source): [*call.results].index(result)
         for result, source in call.plan.overwrites
@@ -119,7 +123,7 @@ def invoke(
             [*shapes, jax.ShapeDtypeStruct(extra, np.uint8)],
             vmap_method="sequential",
             input_output_aliases=aliases,
-        )(*varying(inputs, axes), call=address)
+        )(*varying(inputs, axes), call=name)
     return dict(zip(call.results, varying(results, axes), strict=True)), rest
 
 
@@ -131,9 +135,5 @@ def after(array: Any, earlier: list[Any], device: int | None) -> Any:
         jax.ShapeDtypeStruct(array.shape, array.dtype),
         vmap_method="sequential",
         input_output_aliases={0: 0},
-    )(*varying([array, *earlier], axes), call=_attribute(0))
+    )(*varying([array, *earlier], axes), call="")
     return varying([same], axes)[0]
-
-
-def _attribute(address: int) -> np.ndarray[Any, Any]:
-    return np.frombuffer(np.uint64(address).tobytes(), np.uint8)

@@ -21,7 +21,7 @@ _WORD = struct.Struct("Q")
 
 class CudaKernel(Kernel):
     def __init__(self, plan: Plan, cubin: bytes) -> None:
-        super().__init__(plan)
+        super().__init__(plan, cubin)
         self.cubin = cubin
         self._modules: dict[int, int] = {}
         self._functions: dict[tuple[int, str], int] = {}

@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from lossc.runtime.arrays import Arrays, Library, View
+from lossc.runtime.cache import digest
 from lossc.runtime.formula import evaluate, extent
 from lossc.runtime.plan import MAX_PIECES, Plan, Word
 from lossc.runtime.signature import Spec
@@ -25,8 +26,8 @@ Picker = Callable[[Arrays], Arrays]
 class Kernel(ABC):
     """One loaded binary."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, binary: bytes) -> None:
+        self.plan, self.digest = plan, digest(binary)
 
     @abstractmethod
     def bind(self, words: bytes, values: Mapping[str, Any], device: int | None) -> Launch: ...
