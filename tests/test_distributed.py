@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 
 import lossc
 from lossc import losses
@@ -65,6 +66,9 @@ def worker(rank, store, device, flags):
     check(fused, "V", {1: 0}, [hidden, head[:1].expand(10, 4), y])  # every class ties
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y])
     check(torch.compile(lambda *a, **k: f(*a, **k), backend="eager"), "N", {0: 0, 1: 0}, [x, y])
+    pending = collectives.all_reduce(x, "sum", dist.group.WORLD)
+    assert isinstance(pending, collectives.AsyncCollectiveTensor)
+    torch.testing.assert_close(f(pending, y), f(2 * x, y))
     worst = lossc.compile("loss f(x: float[N, C]):\n return max(sum(sin(x[n, c]) for c) for n)").f
     check(worst, "N", {0: 0}, [torch.randn(300, 80).T])
     bce = losses.binary_cross_entropy_with_logits

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import pickle
 import shutil
 
@@ -249,8 +250,8 @@ def test_torch_compile_with_a_numpy_scalar_as_an_option(device):
     x, y = torch.randn(8, 5, device=device), torch.arange(8, device=device) % 5
     step = torch.compile(lambda s: losses.cross_entropy(x, y, label_smoothing=s), backend="eager")
     for s in np.linspace(0.1, 0.3, 3):
-        wanted = torch.nn.functional.cross_entropy(x, y, label_smoothing=s)
-        torch.testing.assert_close(step(s), wanted)
+        wanted = F.cross_entropy(x, y, label_smoothing=s)
+        close(step(s), wanted)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -259,8 +260,8 @@ def test_a_head_s_result_can_be_changed_in_place(reduction, device):
     y = torch.arange(8, device=device) % 5
     found = losses.linear_cross_entropy(h, w, y, reduction=reduction)
     found /= 4
-    wanted = torch.nn.functional.cross_entropy(h @ w.T, y, reduction=reduction) / 4
-    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (h, w)) for x in (found, wanted)))
+    wanted = F.cross_entropy(h @ w.T, y, reduction=reduction) / 4
+    close(*(torch.autograd.grad(x.sum(), (h, w)) for x in (found, wanted)))
 
 
 def test_one_compiled_step_takes_several_losses(device):
@@ -297,6 +298,89 @@ def test_a_module_moves_saves_and_learns(device):
     contrastive = LossModule(losses.clip_loss, scale=torch.nn.Parameter(torch.tensor(2.0)))
     contrastive(x, x).backward()
     assert [p.grad.item() != 0 for p in contrastive.parameters()] == [True]
+
+
+def test_a_module_follows_its_attributes(device):
+    x, y = torch.randn(4, 5), torch.arange(4)
+    pair = LossModule(losses.cross_entropy, weight=None), torch.nn.CrossEntropyLoss()
+    changes = {"label_smoothing": 0.5, "reduction": "sum", "weight": torch.rand(5)}
+    assert pair[0].reduction == "mean"
+    for name, value in [*changes.items(), ("weight", 1 + changes["weight"]), ("weight", None)]:
+        for module in pair:
+            setattr(module, name, value)
+        close(*(module(x, y) for module in pair))
+        assert pair[0].state_dict().keys() == pair[1].state_dict().keys()
+    assert pair[0].reduction == "sum"
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda f, x, y: torch.autograd.functional.hessian(lambda x: (f(x, y) - 9).abs(), x),
+        lambda f, x, y: torch.func.grad(
+            lambda x: torch.func.grad(lambda x: f(x, y).abs())(x).var()
+        )(x),
+        lambda f, x, y: torch.autograd.grad(f(x, y).sgn(), x),
+        lambda f, x, y: torch.autograd.grad(torch.complex(x.sum(), f(x, y)).conj().mul(2j).real, x),
+        lambda f, x, y: f(torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device), y),
+    ],
+)
+def test_tensors_whose_values_autograd_leaves_unwritten(step, device):
+    x, y = torch.randn(4, 5, dtype=torch.float64, requires_grad=True), torch.arange(4)
+    pair = losses.cross_entropy, F.cross_entropy
+    losses.cross_entropy(x.detach(), y)
+    close(*(step(f, x, y) for f in pair))
+
+
+def test_a_tensor_whose_storage_was_freed(device):
+    x, y = torch.randn(4, 5), torch.arange(4)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(lossc.InputError, match="freed"):
+        losses.cross_entropy(x, y)
+
+
+def test_a_target_from_inference_mode(device):
+    x = torch.randn(4, 5, requires_grad=True)
+    with torch.inference_mode():
+        target = torch.randn(4, 5)
+    losses.l1_loss(x, target, reduction="none").sum().backward()
+    close(x.grad, (x.detach() - target).sign())
+
+
+def test_a_checkpoint_holds_no_gradient(device):
+    x, y = torch.randn(4, 5, requires_grad=True), torch.arange(4)
+    value = torch.utils.checkpoint.checkpoint(losses.cross_entropy, x, y, use_reentrant=False)
+    assert not hasattr(value.grad_fn, "gradients")
+    assert hasattr(losses.cross_entropy(x, y).grad_fn, "gradients") == x.is_cpu
+
+
+def test_a_graph_finds_its_loss_by_its_spec(monkeypatch):
+    from lossc.torch import compiling
+
+    text, x = "loss f(x: float[N]):\n    return x[n] ** {}", torch.full([3], 2.0)
+    loaded = [lossc.compile(text.format(3)).f]
+    graph = torch.jit.trace(lambda x: loaded[0](x), x)
+    loaded[0] = lossc.compile(text.format(2)).f
+    gc.collect()
+    assert graph(x) == 8
+    monkeypatch.setattr(compiling, "_traced", {})  # as in another process
+    monkeypatch.setattr(compiling, "LOSSES", dict(enumerate(loaded)))
+    compiling._decode.cache_clear()
+    with pytest.raises(RuntimeError, match="first load the spec"):
+        graph(x)
+    compiling.LOSSES[1] = lossc.compile(text.format(3)).f
+    assert graph(x) == 8
+
+
+def test_a_changing_option_that_a_guard_pins(device):
+    def step(f, smoothing):
+        return f(x * 2 if smoothing == 0 else x, y, label_smoothing=smoothing)
+
+    x, y = torch.randn(4, 5), torch.arange(4)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for smoothing in (0.2, 0.1, 0.0):
+        wanted = step(F.cross_entropy, smoothing)
+        close(compiled(losses.cross_entropy, smoothing), wanted)
 
 
 def test_compare_finds_a_different_loss(device):

@@ -104,6 +104,7 @@ def gather(signature: Signature, tensors: dict[str, Any]) -> Library:
                 )
             library, owner = found, name
     foreign = [name for name, value in tensors.items() if not library.owns(value)]
+    tensors |= {name: library.settled(x) for name, x in tensors.items() if name not in foreign}
     if foreign:
         _convert(signature, library, tensors, foreign, tensors.get(owner))
     return library

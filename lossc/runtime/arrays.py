@@ -110,6 +110,10 @@ class Library:
     def owns(self, value: Any) -> bool:
         return type(value) in (np.ndarray, np.memmap) and value.dtype.isnative
 
+    def settled(self, array: Any) -> Any:
+        """An array of this library, with its values in memory."""
+        return array
+
     def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
         """A host array as one of this library, on the device of `like`."""
         return array

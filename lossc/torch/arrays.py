@@ -94,6 +94,9 @@ class Torch(Library):
     def owns(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def settled(self, array: Any) -> Any:
+        return autograd.settled(array)
+
     def adopt(self, array: np.ndarray[Any, Any], like: Any) -> Any:
         dtype = getattr(torch, array.dtype.name)
         if array.ndim == 0:  # unlike a copy, a fill does not wait for the device
@@ -101,16 +104,23 @@ class Torch(Library):
         return torch.from_numpy(array.copy()).to(like.device, non_blocking=True)
 
     def key(self, array: Any) -> Hashable:
-        if array.layout is not torch.strided or array.is_nested or array.is_neg():
+        if array.layout is not torch.strided or array.is_nested or autograd.is_lazy(array):
             return object()
         return array.dtype, array.shape, array.stride(), array.device, array.__class__
 
     def view(self, array: Any) -> View:
         is_plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if array.layout is not torch.strided or array.is_nested or array.is_neg() or not is_plain:
+        if (
+            array.layout is not torch.strided
+            or array.is_nested
+            or autograd.is_lazy(array)
+            or not is_plain
+        ):
             raise InputError(
-                "a tensor must be dense and hold its own values: not sparse, nested, lazily "
-                f"negated or a wrapper, as this {type(array).__name__} ({array.layout}) is"
+                "a tensor must be dense and hold its own values: not sparse, nested, lazy or a "
+                f"wrapper, as this {type(array).__name__} ({array.layout}) is"
+                + "; pass its `.to_local()`, with `shard=`"
+                * hasattr(array, "to_local")
             )
         if array.device.type not in ("cpu", "cuda"):
             raise InputError(f"a tensor must be on the CPU or on CUDA, not on '{array.device}'")
@@ -119,10 +129,13 @@ class Torch(Library):
         return View(dtype_name(array), tuple(array.shape), strides, device)
 
     def address(self, array: Any) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+        return self.addresses([array])[0]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, arrays))
+        found = list(map(torch.Tensor.data_ptr, arrays))
+        if 0 in found and any(x.numel() and not x.data_ptr() for x in arrays):
+            raise InputError("a tensor has no values: its storage has been freed")
+        return found
 
     def empty(self, view: View, like: Any) -> Any:
         dtype, strides, size = _allocation(view)

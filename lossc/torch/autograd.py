@@ -33,6 +33,7 @@ _requires_grad = operator.attrgetter("requires_grad")
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _is_transforming = torch._C._are_functorch_transforms_active
 _is_vectorised = torch._C._functorch.is_legacy_batchedtensor
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_grad_enabled = torch.is_grad_enabled
 
 
@@ -77,7 +78,9 @@ class Task:
     def evaluate(self, tensors: Tensors) -> Sequence[torch.Tensor]:
         if _is_transforming():
             return _Transformable.apply(self, *tensors)  # type: ignore[no-untyped-call,no-any-return]
-        for tensor in tensors if self.fusion and _is_grad_enabled() else ():
+        # A checkpoint's hooks could not drop gradients that are computed early.
+        fuses = self.fusion and _is_grad_enabled() and not _saving_hooks(True)
+        for tensor in tensors if fuses else ():
             if tensor.requires_grad:
                 try:
                     return (self._apply(self, *tensors),)
@@ -127,6 +130,16 @@ class _Fused:
         self.spread = picker([None, *spread(needs, wrt)], [None, *wrt])
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Autograd makes such tensors for the slopes of `sign` and `conj`."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    """A collective's result, such as a row-parallel layer's, may also be yet to come."""
+    return tensor.clone() if is_lazy(tensor) or hasattr(tensor, "trigger_wait") else tensor
+
+
 def is_recording(tensors: Iterable[torch.Tensor]) -> bool:
     """True also where autograd would have to refuse, rather than drop a derivative."""
     if _is_transforming() or forward_ad._current_level >= 0:
@@ -157,7 +170,8 @@ def spread(needs: Sequence[bool], gradients: Iterable[_T]) -> list[_T | None]:
 
 def _save(ctx: Any, task: Task, tensors: Tensors) -> None:
     ctx.task = task
-    ctx.save_for_backward(*tensors)
+    # A teacher's logits may come from inference mode, where changes are not tracked.
+    ctx.save_for_backward(*[x.clone() if x.is_inference() else x for x in tensors])
     ctx.set_materialize_grads(False)
 
 
@@ -169,6 +183,7 @@ def _recompute(
     ctx: Any, saved: Tensors, upstream: Sequence[torch.Tensor | None]
 ) -> tuple[torch.Tensor | None, ...]:
     task, needs = ctx.task, ctx.needs_input_grad[1:]
+    upstream = [g if g is None else settled(g) for g in upstream]
     tensors = (*saved, *(g for g in upstream if g is not None))
     if len(tensors) == len(saved):
         return (None,) * (len(needs) + 1)
@@ -299,7 +314,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(task: Task, *tensors: torch.Tensor) -> Tensors:
-        arrays = task.named(tensors)  # unwrapped, so of other shapes
+        arrays = task.named(map(settled, tensors))  # unwrapped, so of other shapes
         found = task.traced(tensors)
         return tuple(found or task.prepare(task.request, arrays).run(task.library, arrays, {}))
 

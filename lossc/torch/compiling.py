@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch._guards import active_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
+from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import Library
 from lossc.runtime.binding import arithmetic_type
@@ -22,6 +23,7 @@ from lossc.torch.arrays import LIBRARIES, dtype_name
 from lossc.torch.autograd import pull_back, spread
 
 _OPTION = "$option:"  # a tensor that holds a float option which changes from step to step
+_traced: dict[str, Loss] = {}  # a graph may outlive every other reference
 
 
 def is_traced(arguments: tuple[Any, ...]) -> bool:
@@ -32,13 +34,28 @@ def is_traced(arguments: tuple[Any, ...]) -> bool:
     return bool(is_tracing) and any(isinstance(each, torch.Tensor) for each in arguments)
 
 
+def _identity(loss: Loss) -> str:
+    """The same in every process, since graphs are cached on disk and exported."""
+    spec = loss.provider.spec
+    return f"{loss.__name__} {digest(ascii((spec.text, spec.imports)).encode())}"
+
+
+def _find(identity: str) -> Loss:
+    if identity not in _traced:
+        loaded = {_identity(loss): loss for loss in list(LOSSES.values())}
+        if identity not in loaded:
+            name = identity.split()[0]
+            raise InputError(
+                f"the graph calls the loss '{name}': first load the spec that it was traced with"
+            )
+        _traced[identity] = loaded[identity]
+    return _traced[identity]
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _encode(key: str, request: Any, tensors: Any, options: Any, integers: Any) -> str:
-    # The digest keeps PyTorch's disk cache from taking another process's loss for this one.
-    identity = digest(ascii(LOSSES[key].signature).encode())
-    return repr(
-        (key, request, tensors, [(n, repr(value)) for n, value in options], integers, identity)
-    )
+    _traced[identity := _identity(LOSSES[key])] = LOSSES[key]
+    return repr((identity, request, tensors, [(n, repr(value)) for n, value in options], integers))
 
 
 def _plain(request: Request) -> tuple[Any, ...]:
@@ -46,12 +63,12 @@ def _plain(request: Request) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(1024)
-def _decode(text: str) -> tuple[str, Request, tuple[str, ...], dict[str, Any], tuple[str, ...]]:
-    key, (reduction, results, pullbacks), tensors, options, integers, _ = ast.literal_eval(text)
+def _decode(text: str) -> tuple[Loss, Request, tuple[str, ...], dict[str, Any], tuple[str, ...]]:
+    identity, (reduction, results, pullbacks), tensors, options, integers = ast.literal_eval(text)
     request = Request(reduction, results, tuple(Pullback(*pullback) for pullback in pullbacks))
     read = {"inf": torch.inf, "-inf": -torch.inf, "nan": torch.nan}
     return (
-        key,
+        _find(identity),
         request,
         tensors,
         {n: read.get(v) or ast.literal_eval(v) for n, v in options},
@@ -75,8 +92,8 @@ class _Tracing(Library):
             return list(_in_eager_mode(loss, request, arrays, options, out))
         fixed, integers, tensors = [], {}, dict(arrays)
         for name, value in options.items():
-            if not isinstance(value, int | float) or has_static_value(value):
-                fixed.append((name, value))
+            if has_static_value(value):
+                fixed.append((name, guard_scalar(value)))
             elif isinstance(value, float):
                 tensors[_OPTION + name] = torch.ones((), dtype=torch.float64, device="cpu") * value
             else:
@@ -114,11 +131,11 @@ def gather(arrays: dict[str, Any]) -> Library:
 def _unpack(
     text: str, tensors: list[torch.Tensor], integers: list[int]
 ) -> tuple[Loss, Request, dict[str, torch.Tensor], dict[str, Any], dict[str, torch.Tensor]]:
-    key, request, tensor_names, options, integer_names = _decode(text)
+    loss, request, tensor_names, options, integer_names = _decode(text)
     named = dict(zip(tensor_names, tensors, strict=True))
     floats = {n.removeprefix(_OPTION): named.pop(n) for n in tensor_names if n.startswith(_OPTION)}
     return (
-        LOSSES[key],
+        loss,
         request,
         named,
         options | dict(zip(integer_names, integers, strict=True)),
@@ -172,10 +189,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 
 def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
-    key, request, tensor_names, options, integer_names = _decode(ctx.text)
+    loss, request, tensor_names, options, integer_names = _decode(ctx.text)
     upstream = [g if is_float else None for g, is_float in zip(upstream, ctx.is_float, strict=True)]
     request, seeds = pull_back(request, tensor_names, ctx.needs, upstream)
-    text = _encode(key, _plain(request), (*tensor_names, *seeds), options.items(), integer_names)
+    text = _encode(
+        loss.key, _plain(request), (*tensor_names, *seeds), options.items(), integer_names
+    )
     gradients = _evaluate(text, [*ctx.saved_tensors, *seeds.values()], ctx.integers)
     return None, spread(ctx.needs, gradients), None if ctx.integers else []
 

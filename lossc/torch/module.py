@@ -21,13 +21,43 @@ class LossModule(torch.nn.Module):
         super().__init__()
         match(loss.signature, (), {n: x for n, x in arguments.items() if n not in CALL_ARGUMENTS})
         self._loss = loss
-        self._options = {n: x for n, x in arguments.items() if not isinstance(x, torch.Tensor)}
-        self._held = [name for name in arguments if name not in self._options]
-        for name in self._held:
-            if isinstance(arguments[name], torch.nn.Parameter):
-                self.register_parameter(name, arguments[name])
-            else:
-                self.register_buffer(name, arguments[name])
+        self._options: dict[str, Any] = {}
+        self._held: list[str] = []
+        for name, value in arguments.items():
+            self._hold(name, value)
+
+    def _hold(self, name: str, value: Any) -> None:
+        self._options.pop(name, None)
+        if name in self._held:
+            self._held.remove(name)
+            delattr(self, name)
+        if isinstance(value, torch.Tensor):
+            is_learned = isinstance(value, torch.nn.Parameter)
+            register: Any = self.register_parameter if is_learned else self.register_buffer
+            register(name, value)
+            self._held.append(name)
+        elif value is not None:
+            self._options[name] = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_argument = (
+            "_held" in vars(self)
+            and name not in vars(self)
+            and (name in self._loss.signature.by_name or name in CALL_ARGUMENTS)
+        )
+        if is_argument and not (name in self._held and isinstance(value, torch.Tensor)):
+            self._hold(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_options", ()):
+            return self._options[name]
+        return (
+            "mean"
+            if name == "reduction" and self._loss.signature.is_loss
+            else super().__getattr__(name)
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         held = {name: getattr(self, name) for name in self._held}
