@@ -102,7 +102,7 @@ TOP = "op f(x: float[B, N], k: int[B]):\n    return sum(1 for j if {}) < k[b]"
 def test_any_k_in_rows_of_any_kind(dtype, backend, request):
     f = lossc.compile(TOP.format("x[b, j] > x[b, i] or x[b, j] == x[b, i] and j < i")).f
     random, is_emulated = np.random.default_rng(0), "emulated" in request.node.name
-    for length in [129, 600] if is_emulated else [24, 33, 64, 129, 511, 600, 20_000]:
+    for length in [129, 600] if is_emulated else [48, 64, 129, 511, 600, 20_000]:
         steps, noise = np.arange(length), random.normal(size=length)
         sparse = np.where(random.random(length) < 0.97, np.nan, noise)
         ends = random.choice([-np.inf, -0.0, 0.0, np.inf, 1e-40], length)

@@ -18,15 +18,31 @@ from lossc.ir.build import (
     unmask,
     unravel,
 )
-from lossc.ir.indexing import fresh_indices, load, reduce, table
+from lossc.ir.indexing import fresh_indices, load, reduce, table, tabulate
 from lossc.ir.linear import difference, isolate
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Const, Cut, Index, Load, Node, Reduce, Table, in_order, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Cut,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Table,
+    Tensor,
+    in_order,
+    postorder,
+)
+from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.printer import show
 from lossc.ir.program import Program, rewrite
 from lossc.passes.orders import beside, stable_order
 from lossc.passes.signs import is_never_negative
 
+_NAN = const(math.nan)
+_FEW_TERMS = 16
 _DEEPEST = 5  # steps from a count to its test
 
 
@@ -129,18 +145,18 @@ class _Ranking:
         cell = [index for index in (*row, *along) if index in self.key.free]
         key, reader = self._signed(self.key), self.reader
         keys = _table("keys", cell, key)
-        if not isinstance(self.key, Load) and (place := place_of_term(along, self.key, reader)):
-            # A formula is computed once, and so ties with itself.
+        if _is_worth_keeping(self.key) and (place := place_of_term(along, self.key, reader)):
             key = load(keys, cell)
             reader = self._signed(load(keys, [place.get(index, index) for index in cell]))
         if self.kept is not TRUE:
-            keys = _table("keys", (*row, *along), select(self.kept, key, const(math.nan)))
+            keys = _table("keys", (*row, *along), select(self.kept, key, _NAN))
         ks = _table("cut", row, k)
         position = load(Cut("int", ks.dims, ks.op, ks.over, ks.keys, ks.body, keys), row)
         at = unravel(position, [index.size for index in along])
-        new = {self.key: self._signed(load(keys, (*row, *at))), self.reader: reader}
-        tested = rewrite([self.test], lambda node: node, new | dict(zip(along, at, strict=True)))
-        return apply("and", apply("le", 0, position), tested[self.test])
+        last = select(apply("le", 0, position), self._signed(load(keys, (*row, *at))), _NAN)
+        new = {self.key: tabulate(last), self.reader: reader}
+        new.update(zip(along, at, strict=True))
+        return rewrite([self.test], lambda node: node, new)[self.test]
 
     def _signed(self, key: Node) -> Node:
         return key if self.is_descending else apply("neg", key)
@@ -155,6 +171,19 @@ def _rankings(count: Reduce) -> Iterator[_Ranking]:
                 for key, reader in ((a, b), (b, a)):
                     if key.free >= {*count.over} and reader.free.isdisjoint(count.over):
                         yield _Ranking(count.over, kept, test, key, reader, key is b)
+
+
+def _is_worth_keeping(key: Node) -> bool:
+    """Plain arithmetic is quicker to repeat than to read, and is sure to tie with itself."""
+    for node in postorder([key], lambda node: not isinstance(node, Tensor)):
+        match node:
+            case Reduce(op="sum", over=(Index(size=Const(value=terms)),)) if terms <= _FEW_TERMS:
+                continue
+            case Reduce() | Scan():
+                return True
+            case Apply() if PRIMITIVES[node.op].is_costly:
+                return True
+    return False
 
 
 def _as_read(indices: Collection[Index], key: Node) -> tuple[Index, ...]:

@@ -56,7 +56,7 @@ _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
-_WORTH_CUTTING_ON_CPU, _WORTH_CUTTING_ON_GPU = 24, 128
+_WORTH_CUTTING_ON_CPU, _WORTH_CUTTING_ON_GPU = 48, 128
 _PAIRS_WORTH_LAUNCHES = 2**25  # a GPU compares fewer in the time that a sort takes to launch
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
 
