@@ -7,17 +7,14 @@ import os
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import math
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, cdist, rand, randn
 
 import lossc
-from benchmarks import report
-from lossc.tools import timing
-
-OWN = lossc.load(Path(__file__).with_name("pairs.loss"))
+from benchmarks import eager
 
 
 def hardest_triplet(x: Tensor, label: Tensor) -> Tensor:
@@ -52,38 +49,9 @@ def parzen_information(a: Tensor, b: Tensor) -> Tensor:
     return -(p * (p / (p.sum(1).outer(p.sum(0)) + 1e-6) + 1e-6).log()).sum()
 
 
-def row(eager: Callable[..., Tensor], shape: str, learned: int, *inputs: Tensor) -> list[str]:
-    """The first `learned` inputs get gradients."""
-    own = getattr(OWN, eager.__name__)
-    wrt = tuple(parameter.name for parameter in own.signature.tensors[:learned])
-
-    def with_pytorch(*arrays: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        leaves = [array.detach().requires_grad_() for array in arrays[:learned]]
-        value = eager(*leaves, *arrays[learned:])
-        return value.detach(), torch.autograd.grad(value, leaves)
-
-    runs = {
-        "lossc": lambda: own.value_and_grad(*inputs, wrt=wrt),
-        "eager": lambda: with_pytorch(*inputs),
-    }
-    _, exact = with_pytorch(*(x.double() if x.is_floating_point() else x for x in inputs))
-    errors = [
-        max(float((g - e).norm() / e.norm()) for g, e in zip(run()[1], exact, strict=True))
-        for run in runs.values()
-    ]
-    ours, theirs = timing.seconds(runs, budget=2, rounds=8).values()
-    times = map(report.milliseconds, (ours, theirs))
-    return [
-        f"`{eager.__name__}`",
-        shape,
-        *times,
-        f"{theirs / ours:.2f}",
-        "{:.0e} / {:.0e}".format(*errors),
-    ]
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
+    row = partial(eager.row, lossc.load(Path(__file__).with_suffix(".loss")))
     mixture = randn(4096, 128), randn(128, 128), rand(128, 128) + 0.5
     rows = [
         row(hardest_triplet, "512 x 512 x 512", 1, randn(512, 512), torch.arange(512) // 8),
@@ -93,13 +61,4 @@ if __name__ == "__main__":
         row(neighbour_embedding, "1024 x 1024 x (2 and 50)", 1, randn(1024, 2), randn(1024, 50)),
         row(parzen_information, "32 x 32 x 131072", 1, image := rand(2**17), image.sqrt()),
     ]
-    header = [
-        "Loss",
-        "Rows x columns x terms",
-        "lossc, ms",
-        "Eager, ms",
-        "Lead",
-        "Errors: lossc / eager",
-    ]
-    print(text := report.table(header, rows))
-    report.publish("pairs", text)
+    eager.publish("pairs", "Rows x columns x terms", rows)
