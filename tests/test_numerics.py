@@ -345,6 +345,27 @@ def test_a_sine_keeps_its_digits_next_to_its_zeros():
     np.testing.assert_allclose(slope, np.cos(x, dtype="float64"), rtol=2e-7)
 
 
+@pytest.mark.parametrize(
+    ("count", "dispersion"),
+    [(3, 1e7), (0, 1e4), (1e7, 2), (40, 1e-6), (1e-3, 1e-8), (31, 32), (32, 31.5), (5, 5), (2, 31)],
+)
+def test_a_negative_binomial_with_a_large_count_or_dispersion(count, dispersion):
+    log_mean, y, r = (np.float32(v) for v in (np.log(count + 2), count, dispersion))
+
+    def exact(r):
+        own, mean = mpmath.mpf(float(y)), mpmath.exp(float(log_mean))
+        ways = mpmath.loggamma(own + r) - mpmath.loggamma(r) - mpmath.loggamma(own + 1)
+        return r * mpmath.log1p(mean / r) + own * mpmath.log1p(r / mean) - ways
+
+    with mpmath.workdps(50):
+        wanted = [float(mpmath.diff(exact, float(r), order)) for order in (0, 1)]
+    for dtype, rtol in (("float32", 1e-5), ("float64", 1e-13)):
+        given = (np.array([v], dtype) for v in (log_mean, y, r))
+        value, slope = losses.negative_binomial_loss.value_and_grad(*given, wrt="dispersion")
+        assert value == pytest.approx(wanted[0], rtol, rtol / 10)
+        assert slope[0] * r == pytest.approx(wanted[1] * float(r), rtol, 4 * rtol)
+
+
 def test_the_slope_of_digamma():
     x = np.concatenate([np.geomspace(1e-19, 1e35, 5000), [-0.5, -7.3]], dtype="float32")
     f = lossc.compile("op f(x: float[N]):\n return digamma(x[n])").f
