@@ -17,6 +17,8 @@ class Objective:
     """
 
     def __init__(self, loss: Loss, /, **arguments: Any) -> None:
+        if not isinstance(loss, Loss):
+            raise InputError(f"an objective takes a lossc loss, not {loss!r}")
         if (
             len(loss.signature.tensors) < 2
             or loss.signature.parameters[:2] != loss.signature.tensors[:2]
@@ -54,7 +56,8 @@ class Objective:
 
     def _shapes(self) -> dict[str, Any]:
         tensors = {parameter.name for parameter in self.loss.signature.tensors}
-        shapes = {n: np.shape(x) if n in tensors else x for n, x in self.arguments.items()}
+        own = {n: x for n, x in self.arguments.items() if n in self.loss.signature.by_name}
+        shapes = {n: np.shape(x) if n in tensors else x for n, x in own.items()}
         return shapes | ({"reduction": "none"} if self.loss.signature.is_loss else {})
 
 

@@ -18,7 +18,7 @@ import lossc
 from lossc.errors import InputError, LosscError, suggest
 from lossc.jit import functions, load_spec
 from lossc.runtime import cache, toolchain
-from lossc.runtime.signature import REDUCTIONS, Signature, Spec
+from lossc.runtime.signature import CALL_ARGUMENTS, REDUCTIONS, Signature, Spec
 from lossc.runtime.sources import library_names, library_path, locate
 from lossc.tools import bench, explain, packaging, plot, variants
 from lossc.tools.examples import ExampleError, examples
@@ -217,7 +217,7 @@ def _setting(text: str) -> tuple[str, Any]:
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
     except (ValueError, SyntaxError):
-        return name, value
+        return name, value if name in CALL_ARGUMENTS else float(value)
 
 
 class _Names(argparse.Action):
@@ -245,8 +245,9 @@ def _parser() -> argparse.ArgumentParser:
             own.add_argument("spec", metavar="SPEC", help="a file, or a name from the library")
             own.add_argument("--name", help="which loss or op of the file")
         if run in (_bench, _plot):
-            own.add_argument("--shape", nargs="+", type=_size, default=[], metavar="N=1024")
-            own.add_argument("--set", nargs="+", type=_setting, default=[], metavar="NAME=VALUE")
+            pairs: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+            own.add_argument("--shape", **pairs, type=_size, metavar="N=1024")
+            own.add_argument("--set", **pairs, type=_setting, metavar="NAME=VALUE")
         return own.add_argument
 
     add = command(_compile, "write an importable package of built kernels")

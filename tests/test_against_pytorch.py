@@ -185,6 +185,25 @@ def test_the_drop_in_refuses_shapes_that_pytorch_refuses():
         functional.binary_cross_entropy_with_logits(normal(4, 1), unit(4))
 
 
+def test_the_drop_in_refuses_a_broadcast_that_pytorch_reads_otherwise():
+    thin, wide = normal(4, 1), normal(4, 3)
+    for name, arguments in [
+        ("cosine_embedding_loss", (thin, wide, signs(4))),
+        ("triplet_margin_loss", (thin, thin, wide)),
+        ("multilabel_soft_margin_loss", (thin, unit(4))),
+    ]:
+        with pytest.raises(lossc.InputError, match=r"\(4, 1\)"):
+            getattr(functional, name)(*arguments)
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.parametrize("options", [{"size_average": 0}, {"reduce": 0}, {"p": 2.0}])
+def test_the_drop_in_takes_numbers_as_loosely_as_pytorch(options):
+    for x, y in [(normal(4, 3), labels(3, 4)), (normal(1, 3), labels(3, 1)[0])]:
+        found, wanted = (module.multi_margin_loss(x, y, **options) for module in (functional, F))
+        torch.testing.assert_close(found, wanted)
+
+
 def by_hand(name, *inputs, **options):
     s, t = inputs[0], inputs[-1]
     if name == "sigmoid_focal_loss":

@@ -64,6 +64,7 @@ def test_infer_compares_what_is_known_and_refines_the_rest():
         (),
         {"softmax": (4, 9, 2)},
     )
+    assert f.infer((4, None), (4,), (1,), outputs="softmax")[1] == {"softmax": (4, None)}
     assert f.infer((5,), (), reduction="none") == ()
     with pytest.raises(lossc.InputError, match=r"target.*\(3, None\).*logits.*\(4, 7, 10\)"):
         f.infer((4, 7, 10), (3, None))
@@ -137,6 +138,29 @@ def test_a_file_in_another_encoding_is_named_as_such(tmp_path):
     (tmp_path / "wide.loss").write_text("# é\n", "utf-16")
     with pytest.raises(lossc.SpecError, match="not UTF-8"):
         lossc.load(tmp_path / "wide.loss")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "body", "hint"),
+    [
+        ("x: float[N], g=2", "return x[n]", "needs a type"),
+        ("x: float[N] = None", "return x[n]", "default is a number"),
+        ("x: float[...]", "return x[n]", "a group"),
+        ("x: float[N, C]", "return x[n][c]", "one pair of brackets"),
+        ("x: float[N]", "return log2(x[n])", r"log\(x\) / log\(2\)"),
+        ("x: float[N]", "assert N > 0", "require"),
+        ("x: float[N]", "if N > 0:", "a if condition else b"),
+    ],
+)
+def test_habits_from_python(parameters, body, hint):
+    with pytest.raises(lossc.SpecError, match=hint):
+        lossc.compile(f"loss f({parameters}):\n    {body}\n")
+
+
+def test_a_negative_zero_as_an_option_does_not_depend_on_earlier_calls():
+    for zeros in ([0.0, -0.0], [-0.0, 0.0]):
+        f = lossc.compile("op f(x: float[], a: float):\n    return x / a").f
+        assert [f(1.0, zero) for zero in zeros] == [np.inf, np.inf]
 
 
 def test_an_empty_spec_is_an_error():

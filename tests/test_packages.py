@@ -80,6 +80,8 @@ def test_a_package_serves_any_call_without_a_compiler(tmp_path):
         tensor = torch.tensor(x, requires_grad=True)
         (3 * pickle.loads(pickle.dumps(f))(tensor, y, reduction="none")).backward()
         np.testing.assert_allclose(tensor.grad, 3 * f.value_and_grad(x, y, out=x)[1], 1e-5)
+        half = cpu.agrees(f, x.astype("float16"), y, random.random(classes, "f"))[1]
+        assert half.dtype == "float16"
         with pytest.raises(lossc.BuildError, match="no C compiler"):
             f(x, y, outputs="lse")
     """
@@ -289,6 +291,16 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     ]
 
 
+def test_names_that_differ_in_case_get_c_functions_of_their_own(tmp_path):
+    (tmp_path / "two.loss").write_text(SMALL + SMALL.replace("loss f", "loss F"))
+    assert (
+        main(["compile", str(tmp_path / "two.loss"), "-o", str(tmp_path), "--dtype", "float32"])
+        == 0
+    )
+    header = (tmp_path / "two" / "two.h").read_text()
+    assert [header.count(f"{name}(") for name in ("two_f_f32", "two_f_f32_2")] == [1, 1]
+
+
 def test_exit_statuses_and_messages(tmp_path, capsys):
     def outcome(*arguments):
         try:
@@ -299,6 +311,8 @@ def test_exit_statuses_and_messages(tmp_path, capsys):
 
     (tmp_path / "bad.loss").write_text("loss f(x: float[N]):\n    return x[n] ^ 2\n")
     (tmp_path / "wrong.loss").write_text(SMALL + 'example "off":\n    f([3])\n    value = 8\n')
+    both = 'example "both":\n    f(1)\n    error = "x"\n    value = 8\n'
+    (tmp_path / "both.loss").write_text(SMALL + both)
     for arguments, status, text in [
         (["check", "kl_div"], 0, "log_target: bool = false) -> float[*N]"),
         (["check", tmp_path / "bad.loss", "kl_div"], 1, "bad.loss:2:17: unexpected character"),
@@ -308,6 +322,14 @@ def test_exit_statuses_and_messages(tmp_path, capsys):
         (["explain", "soft_margin_loss"], 0, "-> softplus("),
         (["explain", "mse_loss", "--stage", "nothing"], 2, "invalid choice"),
         (["bench", "cross_entropy", "--shape", "N=8"], 2, "the size C is missing"),
+        (
+            ["bench", "cross_entropy", "--shape", "N=8", "--shape", "C=3", "--set", "axis=0"],
+            0,
+            "C=3",
+        ),
+        (["plot", "huber_loss", "--set", "delta=-inf", "--set", "target=0"], 2, "delta = -inf"),
+        (["plot", "mse_loss", "--set", "target=abc"], 2, "target=abc"),
+        (["test", tmp_path / "both.loss"], 1, "states an error, and results"),
         (["list"], 0, "Squared error."),
         (["--version"], 0, lossc.__version__),
     ]:

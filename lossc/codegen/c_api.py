@@ -44,6 +44,11 @@ class Function:
 def generate(stem: str, functions: Sequence[Function]) -> tuple[str, str]:
     """The header and the source."""
     described = [_Wrapper(stem, number, function) for number, function in enumerate(functions)]
+    taken: set[str] = set()
+    for wrapper in described:  # names that differ only in case or in accents have one spelling
+        while wrapper.name in taken:
+            wrapper.name += "_2"
+        taken.add(wrapper.name)
     parts = []
     for real in dict.fromkeys(wrapper.real for wrapper in described):
         own = [wrapper for wrapper in described if wrapper.real == real]

@@ -22,7 +22,7 @@ _HINTS = {
     "^": "a power is written a ** b",
     "@": "write a matrix product as sum(a[i, k] * b[k, j] for k)",
     "&": "write 'and'",
-    "|": "write 'or'",
+    "|": "write 'or', or abs(x) for an absolute value",
     "!": "write 'not'",
     "~": "write 'not'",
     ";": "put each statement on a line of its own",
@@ -31,6 +31,11 @@ _HINTS = {
     "'": "close the string on the same line",
     ".": "there are no methods: write sum(x[i] for i), abs(x[i]) and so on",
     "=": "compare with ==; a name is defined once, at the start of a line",
+}
+_STATEMENTS = {
+    "if": "a branch is an expression: a if condition else b",
+    "for": "there are no loops: define y[i] = ..., or reduce as in sum(x[i] for i)",
+    "assert": "write require condition",
 }
 
 
@@ -118,9 +123,18 @@ def _unexpected(source: Source, error: UnexpectedToken, brackets: list[Token]) -
         return at.error("expected an indented block", "indent the lines below the ':'")
     if token.type in ("$END", "_DEDENT"):
         return at.error("the block ends too early", "end it with a 'return', or an expected value")
+    line = source.text.split("\n")[at.line - 1]
     found = "end of line" if token.type == "_NEWLINE" else f"'{token[:40]}'"
     if token == ":" and brackets and brackets[-1] == "[":
         hint = "there are no slices: name an index, as in x[n, c], and give it a range to narrow it"
+    elif not brackets and (first := line.lstrip().partition(" ")[0]) in _STATEMENTS:
+        hint = _STATEMENTS[first]
+    elif token == "[" and line[: at.column - 1].endswith("]"):
+        hint = "give all subscripts in one pair of brackets, as in x[n, c]"
+    elif token == "=" and "COLON" in expected and brackets:
+        hint = "a parameter needs a type, as in gamma: float = 2"
+    elif token == "." and line[at.column - 1 :].startswith("..."):
+        hint = "any number of dimensions is a group with a name, as in float[*N]"
     elif token in _HINTS:
         hint = _HINTS[token]
     elif brackets and brackets[-1].line != token.line and "NUMBER" not in expected:

@@ -55,6 +55,8 @@ _HABITS = {
     "True": "write true", "False": "write false", "where": "write a if condition else b",
     "maximum": "write max(a, b)", "minimum": "write min(a, b)", "clip": "write clamp(x, low, high)",
     "pow": "write a ** b", "square": "write x ** 2", "ln": "write log(x)",
+    "log2": "write log(x) / log(2)", "log10": "write log(x) / log(10)", "exp2": "write 2 ** x",
+    "None": "an optional input's default is a number, such as 1",
     "len": "a dimension's name is its size", "detach": "write stop_gradient(x)",
     "softmax": "write exp(x[c] - logsumexp(x[k] for k))",
     "log_softmax": "write x[c] - logsumexp(x[k] for k)",

@@ -36,8 +36,9 @@ def match(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if name in given:
             raise UsageError(f"'{name}' is given twice")
         if name not in names:
-            known = [*names, "reduction", "outputs"]
-            hint = suggest(name, known, f"it has {', '.join(names)}")
+            hint = suggest(name, [*names, "reduction", "outputs"], f"it has {', '.join(names)}")
+            if name in ("wrt", "cotangent", "out", "outputs"):
+                hint = "`value_and_grad` takes it"
             raise UsageError(f"{signature.name} has no parameter '{name}' here; {hint}")
         given[name] = value
     return given
@@ -84,7 +85,7 @@ def _option(parameter: Parameter, value: Any) -> float:
     elif parameter.kind == "float":
         if isinstance(value, numbers.Real):
             with contextlib.suppress(OverflowError):
-                return float(value)
+                return float(value) + 0.0  # -0 equals 0, and so shares its cached call
     elif is_whole and not isinstance(value, bool | np.bool_) and -(2**63) <= value < 2**63:
         return operator.index(value)
     wanted = {"bool": "True or False", "float": "a number"}.get(parameter.kind, "a 64-bit integer")

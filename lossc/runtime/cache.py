@@ -20,7 +20,8 @@ from lossc.runtime.signature import resource_directory
 def directory() -> Path:
     """A folder of this user's own, even where `LOSSC_CACHE_DIR` is shared."""
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("LOSSC_CACHE_DIR") or Path(base, "lossc"), f"user-{os.getuid()}")
+    chosen = os.path.expanduser(os.environ.get("LOSSC_CACHE_DIR", ""))
+    return Path(chosen or Path(base, "lossc"), f"user-{os.getuid()}")
 
 
 def digest(content: bytes) -> str:

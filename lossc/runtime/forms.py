@@ -124,7 +124,7 @@ def _differentiated(
 
 
 def _buffers(library: Library, out: Any, results: tuple[str, ...]) -> dict[str, Any]:
-    arrays = out if isinstance(out, tuple) else (out,)
+    arrays = out if isinstance(out, tuple | list) else (out,)
     if len(arrays) != len(results):
         raise InputError(f"'out' must have an array for each of the {len(results)} gradient(s)")
     buffers = {name: x for name, x in zip(results, arrays, strict=True) if x is not None}

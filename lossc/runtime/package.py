@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,12 @@ class Prebuilt:
         try:
             return self.on_demand.built(variant, device)
         except BuildError as error:
+            # A 16-bit input beside a float32 one can still take a float32 kernel, as a copy.
+            wide = tuple(
+                (n, variant.real if t.endswith("float16") else t) for n, t in variant.dtypes
+            )
+            if wide != variant.dtypes:
+                return self.built(replace(variant, dtypes=wide), device)
             raise BuildError(f"{cause}{error}") from None
 
     def _runs_here(self, machine: str, device: int | None) -> bool:

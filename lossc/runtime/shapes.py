@@ -25,6 +25,7 @@ class Sizes:
         self._found: list[tuple[Parameter, Dim, int]] = []
         given = [parameter for parameter in signature.tensors if parameter.name in shapes]
         optional = [parameter for parameter in given if parameter.default is not None]
+        self._required = [dim for p in given if p.default is None for dim in p.dims or ()]
         for parameter in given:
             if len(shapes[parameter.name]) > MAX_RANK:
                 raise InputError(f"{self._name(parameter)} has more than {MAX_RANK} dimensions")
@@ -114,6 +115,8 @@ class Sizes:
             sizes = tuple(shape[axis] for axis in axes)
             if only_new and (dim not in unknown or names_in(dim.size) <= self.values.keys()):
                 continue
+            if only_new and sizes == (1,) and dim in self._required:
+                continue  # it may only broadcast
             if dim.is_group:
                 self._learn_group(parameter, dim, sizes)
             elif sizes[0] is not None:

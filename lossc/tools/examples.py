@@ -37,6 +37,8 @@ class Example:
 
     def run(self) -> None:
         """In both arithmetic types, against the stated numbers and two independent checks."""
+        if self.error is not None and self.expected:
+            raise self._failure("it states an error, and results that could then not be checked")
         for dtype in ("float64", "float32"):
             arguments = self.typed(dtype)
             try:

@@ -11,7 +11,7 @@ import numpy as np
 from lossc.errors import InputError, suggest
 from lossc.runtime.formula import extent, names_in
 from lossc.runtime.function import Loss
-from lossc.runtime.signature import Parameter, Signature
+from lossc.runtime.signature import Dim, Parameter, Signature
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 _MOST_TRIES = 200
@@ -29,7 +29,7 @@ def size_names(signature: Signature) -> list[str]:
 def shapes(
     signature: Signature, sizes: Mapping[str, int], options: Mapping[str, Any]
 ) -> dict[str, tuple[int, ...]]:
-    """Of the required inputs, in their declared order and with each group as one dimension."""
+    """Of the required inputs, with each group as one dimension."""
     needed = size_names(signature)
     usage = (
         f"give each of {', '.join(needed)}, as in --shape {' '.join(f'{n}=1024' for n in needed)}"
@@ -42,7 +42,18 @@ def shapes(
     for name in (name for name, value in values.items() if value is None):
         raise InputError(f"the option '{name}' has no default: give it with --set {name}=...")
     required = [p for p in signature.tensors if p.default is None and p.name not in options]
-    return {p.name: tuple(extent(dim.size, values) for dim in p.dims or ()) for p in required}
+    return {
+        p.name: tuple(extent(d.size, values) for d in _placed(p, signature.axis, values))
+        for p in required
+    }
+
+
+def _placed(parameter: Parameter, axis: Parameter | None, values: Mapping[str, Any]) -> list[Dim]:
+    dims = list(parameter.dims or ())
+    if axis and axis.dims and axis.dims[0] in dims and any(dim.is_group for dim in dims):
+        place = int(values[axis.name]) % len(dims)
+        dims.insert(place, dims.pop(dims.index(axis.dims[0])))
+    return dims
 
 
 def _styles(parameter: Parameter, sizes: Mapping[str, int]) -> list[str]:

@@ -27,7 +27,8 @@ _LOSSES: dict[str, Loss] = {
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is None and reduce is None:
         return reduction
-    chosen = "none" if reduce is False else "sum" if size_average is False else "mean"
+    reduces, averages = (flag is None or flag for flag in (reduce, size_average))
+    chosen = ("mean" if averages else "sum") if reduces else "none"
     warnings.warn(f"size_average and reduce are deprecated: use reduction='{chosen}'", stacklevel=3)
     return chosen
 
@@ -45,6 +46,13 @@ def _broadcast(*tensors: Tensor) -> tuple[Tensor, ...]:
     except RuntimeError:
         shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
         raise InputError(f"the input and target shapes {shapes} do not broadcast") from None
+
+
+def _same_width(*tensors: Tensor) -> None:
+    """PyTorch would take each one's own norm, and so give what no broadcast does."""
+    if len({tensor.shape[-1:] for tensor in tensors}) > 1:
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        raise InputError(f"the shapes {shapes} must have the same last dimension")
 
 
 def _regression(
@@ -302,6 +310,7 @@ def cosine_embedding_loss(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = _reduction(size_average, reduce, reduction)
+    _same_width(input1, input2)
     input1, input2, column = _broadcast(input1, input2, target.unsqueeze(-1))
     rows = target if target.shape == input1.shape[:-1] else column[..., 0]
     return _call("cosine_embedding_loss", input1, input2, rows, margin, reduction=reduction)
@@ -321,6 +330,8 @@ def triplet_margin_loss(
 ) -> Tensor:
     reduction = _reduction(size_average, reduce, reduction)
     triplet = _broadcast(anchor, positive, negative)
+    if swap or anchor.shape[-1:] != triplet[0].shape[-1:]:
+        _same_width(positive, negative)
     return _call("triplet_margin_loss", *triplet, margin, p, eps, swap, reduction=reduction)
 
 
@@ -337,6 +348,9 @@ def multi_margin_loss(
     reduction = _reduction(size_average, reduce, reduction)
     if input.ndim == 1 and target.ndim == 1:
         input = input.unsqueeze(0)
+    elif input.ndim == 2 and target.ndim == 0:
+        input = input.squeeze(0)
+    p = int(p) if p in (1, 2) else p
     return _call("multi_margin_loss", input, target, p, margin, weight=weight, reduction=reduction)
 
 
@@ -349,12 +363,12 @@ def multilabel_soft_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     reduction = _reduction(size_average, reduce, reduction)
-    return _call(
-        "multilabel_soft_margin_loss",
-        *_broadcast(input, target),
-        weight=weight,
-        reduction=reduction,
-    )
+    pair = _broadcast(input, target)
+    if pair[0].ndim != input.ndim or pair[0].shape[-1:] != input.shape[-1:]:
+        raise InputError(
+            f"'target' {tuple(target.shape)} would change the classes of 'input' {tuple(input.shape)}"
+        )
+    return _call("multilabel_soft_margin_loss", *pair, weight=weight, reduction=reduction)
 
 
 def multilabel_margin_loss(
