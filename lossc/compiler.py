@@ -12,6 +12,7 @@ from dataclasses import replace
 from lossc.errors import InputError
 from lossc.grammar.syntax import Position, Source
 from lossc.ir.indexing import has_product
+from lossc.ir.nodes import Product, postorder
 from lossc.ir.program import Program
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
@@ -28,7 +29,7 @@ from lossc.runtime.variant import Variant
 from lossc.schedule.loops import Schedule
 from lossc.schedule.plan import schedule
 from lossc.schedule.staging import stage
-from lossc.schedule.units import UnchunkableError
+from lossc.schedule.units import UnchunkableError, is_outer
 from lossc.schedule.untangle import with_stored_products
 
 # Nodes are interned and the parser has state, so one thread compiles at a time.
@@ -110,11 +111,14 @@ def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bo
     return loses_a_rewrite(program, in_loops.rewrites)
 
 
-def _scheduled(program: Program, variant: Variant) -> Schedule:
+def _scheduled(part: Program, variant: Variant, whole: Program) -> Schedule:
     """Only a stage's own program shows which of its counts have a whole row at hand."""
     if variant.may_be_staged:
-        program = with_cuts(program, variant.layout.counted_dims)
-    return schedule(program, variant)
+        products = [
+            n.dims for n in postorder(whole.roots) if isinstance(n, Product) and is_outer(n)
+        ]
+        part = with_cuts(part, variant.layout.counted_dims, too_large=products)
+    return schedule(part, variant)
 
 
 def lower(
@@ -128,7 +132,7 @@ def lower(
         if variant.products and _is_unsuited(spec, signature, assembly):
             return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):
-            return [_scheduled(program, variant)], None
+            return [_scheduled(program, variant, program)], None
         for spelling in _spellings(spec, signature, assembly):
             try:
                 stages, programs, pairings = stage(spelling, variant)
@@ -141,7 +145,7 @@ def lower(
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            return [_scheduled(*each) for each in programs] + paired, stages
+            return [_scheduled(*each, program) for each in programs] + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

@@ -10,7 +10,8 @@ import lossc
 from lossc import compiler
 from lossc.ir.nodes import SORTS, Cut, Reduce, postorder
 from lossc.runtime import binding, layout
-from lossc.runtime.variant import Layout
+from lossc.runtime.arrays import dense_view
+from lossc.runtime.variant import Layout, Request
 from lossc.tools import variants
 from lossc.tools.reference import Reference
 
@@ -32,7 +33,6 @@ CUTS = {
     "whole batch": "x[b, i] * (sum(t[c, j] > t[b, i] for c, j if m[c, j]) < B * K // 4)",
     "others": "x[b, i] * (sum(1 for j if i != j and t[b, j] > t[b, i]) < 3)",
     "columns": "x[b, i] * (sum(t[c, i] < t[b, i] for c) < 2)",
-    "other keys": "x[b, i] * (sum(u[j] > t[b, i] for j) < 5)",
     "formula": f"x[b, i] * (sum({SOFTMAX.format('j')} > {SOFTMAX.format('i')} for j) < 3)",
     "summed key": "x[b, i] * (sum(sum(x[c, j] ** 2 for c) <= sum(x[c, i] ** 2 for c) for j) < 4)",
     "of each class": "sum(c * x[b, i] for c in range(3)"
@@ -42,6 +42,9 @@ CUTS = {
 OTHERS = {
     "integer keys": "x[b, i] * (sum(g[b, j] > g[b, i] for j) < 5)",
     "others that tie": "x[b, i] * (sum(1 for j if j != i and t[b, j] >= t[b, i]) < 3)",
+    "other keys": "x[b, i] * (sum(u[j] > t[b, i] for j) < 5)",
+    "a few ask": "sum(x[b, i] for c in range(2) if sum(t[b, j] > t[b, c % K] for j) < 5)",
+    "a divisor of -0": f"x[b, i] * (({ABOVE} - 3) / sqrt(t[b, 0]) < 0)",
     "its own bound": f"x[b, i] * ({ABOVE} < g[b, i])",
     "not monotone": f"x[b, i] * (abs({ABOVE} - 5) < 3)",
     "twice": f"x[b, i] * ({ABOVE} - 2 * {ABOVE} * m[b, 0] < 0)",
@@ -62,7 +65,7 @@ def cut_everything(monkeypatch):
 def counting(text, monkeypatch, method, *calls):
     """What the interpreter gives when it compares each two."""
     with monkeypatch.context() as patch:
-        patch.setattr("lossc.passes.assemble.with_cuts", lambda program, _: program)
+        patch.setattr("lossc.passes.assemble.with_cuts", lambda program, *_: program)
         plain = Reference.of(lossc.compile(text).f)
         return [getattr(plain, method)(**given) for given in calls]
 
@@ -92,6 +95,22 @@ def test_nothing_is_sorted_or_counted(name):
     assert not any(getattr(node, "op", "") in SORTS for node in nodes)
     for fold in (node for node in nodes if isinstance(node, Reduce)):
         assert {i.size for i in fold.free}.isdisjoint(i.size for i in fold.over)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_counts_store_no_keys(name):
+    assert not lossc.compile(SPEC.format(OTHERS[name])).f.signature.ranked
+
+
+def test_short_rows_are_counted_and_longer_ones_get_the_lanes():
+    f = lossc.compile("op f(x: float[N, C]):\n    return sum(x[n, j] > x[n, c] for j) < 2").f
+    for width, lanes, counted in [(8, 0, ("C",)), (64, 1, ())]:
+        views = {"x": dense_view("float32", (4096, width), range(2), None)}
+        chosen = binding.Binding(f.signature, Request("none"), views, {}).variant().layout
+        assert (chosen.lanes, chosen.counted_dims) == (("x", lanes), counted)
+        assert chosen in [
+            each.layout for each in variants.for_a_package(f.signature, variants.Wish())
+        ]
 
 
 TOP = "op f(x: float[B, N], k: int[B]):\n    return sum(1 for j if {}) < k[b]"
@@ -129,6 +148,17 @@ def test_the_top_of_a_matrix_product(backend):
     found = backend(f.value_and_grad, h, w, wrt=("h", "w"), memory_budget=40_000)
     assert_close(found, (np.log(top.sum(1)).mean(), (slope @ w, slope.T @ h)))
     assert not has_nested_loops(f, "V")
+
+
+@pytest.mark.parametrize("result", ["logsumexp(z[n, v] for v if {})", "z[n, v] ** 2 where {}"])
+def test_the_top_of_an_input_beside_a_product_stays_in_the_budget(result, cpu):
+    f = lossc.compile(f"""
+        loss f(h: float[N, H], w: float[V, H], t: float[N, V]):
+            z[n, v] = sum(h[n, d] * w[v, d] for d)
+            return {result.format("sum(t[n, u] > t[n, v] for u) < 5")}
+    """).f
+    h, w, t = map(np.random.default_rng(0).standard_normal, [(200, 4), (60, 4), (200, 60)])
+    cpu.agrees(f, h, w, t, wrt=("h", "w"), memory_budget=t.nbytes // 3)
 
 
 def test_a_hessian_and_an_input_that_is_overwritten():

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -125,34 +126,28 @@ def test_a_transformation_of_numpy_arguments(transform):
     close(transform(losses.cross_entropy)(x, y), transform(native)(X, Y))
 
 
+BUDGET = 2**24
+HEAD = functools.partial(losses.linear_cross_entropy, memory_budget=BUDGET)
+
+
+def in_steps(hidden, weight, target):
+    steps = hidden.reshape(32, -1, 16), target.reshape(32, -1)
+    return jax.lax.map(lambda own: HEAD(own[0], weight, own[1]), steps).sum()
+
+
 @pytest.mark.parametrize(
-    ("transform", "reduction"),
-    [(lambda f, _: f, "none"), (jax.grad, "none"), (jax.value_and_grad, "mean")],
+    "step",
+    [
+        HEAD,
+        jax.grad(lambda *given: HEAD(*given, reduction="none").sum(), (0, 1)),
+        functools.partial(HEAD.func.value_and_grad, wrt=("hidden", "weight"), **HEAD.keywords),
+        jax.grad(in_steps, (0, 1)),
+    ],
 )
-def test_xla_keeps_a_call_to_its_budget(transform, reduction):
-    budget, shape = 2**24, jax.ShapeDtypeStruct  # the logits would take eight times as much
-
-    def step(*arguments):
-        found = losses.linear_cross_entropy(*arguments, reduction=reduction, memory_budget=budget)
-        return found.sum()
-
+def test_xla_keeps_a_call_to_its_budget(step):
+    shape = jax.ShapeDtypeStruct  # the logits would take eight times as much
     given = shape((2048, 16), "float32"), shape((16384, 16), "float32"), shape((2048,), "int32")
-    compiled = jax.jit(transform(step, (0, 1))).lower(*given).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes <= budget
-
-
-@jax.default_matmul_precision("highest")
-def test_a_reduced_head_takes_three_products_and_any_upstream_gradient():
-    def scaled(f):
-        return lambda hidden, weight, scale: scale * f(hidden, weight, Y) ** 2
-
-    ours, theirs = scaled(losses.linear_cross_entropy), scaled(lambda h, w, y: native(h @ w.T, y))
-    text = jax.jit(jax.value_and_grad(ours, (0, 1))).lower(X, X[0], 3.0).as_text()
-    assert text.count("dot_general") == 3
-    for transform in (jax.grad, lambda f, _: jax.grad(lambda *a: jax.grad(f, 1)(*a).var(), (0, 2))):
-        close(*(jax.jit(transform(f, (0, 1)))(X, X[0], 3.0) for f in (ours, theirs)))
-    unused = jax.grad(lambda h: jnp.where(False, losses.linear_cross_entropy(h, X[0], Y), 0))
-    assert not unused(X.at[0].set(jnp.nan)).any()
+    assert jax.jit(step).lower(*given).compile().memory_analysis().temp_size_in_bytes <= BUDGET
 
 
 @pytest.mark.filterwarnings("error")

@@ -310,7 +310,10 @@ def test_a_module_follows_its_attributes(device):
             setattr(module, name, value)
         close(*(module(x, y) for module in pair))
         assert pair[0].state_dict().keys() == pair[1].state_dict().keys()
-    assert pair[0].reduction == "sum"
+    copy.copy(pair[0]).reduction = "none"
+    assert (pair[0].reduction, pair[0].weight) == ("sum", None)
+    pair[0].logits = torch.nn.Linear(2, 2)
+    assert len(list(pair[0].parameters())) == 2
 
 
 @pytest.mark.parametrize(

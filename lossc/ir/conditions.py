@@ -7,7 +7,19 @@ from collections.abc import Iterable
 
 from lossc.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, convert, equals
 from lossc.ir.indexing import reduce, substitute
-from lossc.ir.nodes import Apply, Index, Input, Load, Node, Product, Scan, Tensor, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Input,
+    Load,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    Table,
+    Tensor,
+    postorder,
+)
 from lossc.ir.program import rewrite
 
 _CONDITIONS_TRIED = 8
@@ -33,6 +45,7 @@ def has_any_term(body: Node, indices: Iterable[Index]) -> Node | None:
         c
         for c in _conditions(body)
         if rows < c.free <= body.free and _is_early(c)
+        if not any(isinstance(part, Reduce | Scan | Table) for part in postorder([c]))
         if any(isinstance(read, Load) and read.free == c.free for read in postorder([c]))
     ]
     vital = all_of(c for c in wider[:_CONDITIONS_TRIED] if vanishes(body, const(0.0), c))

@@ -101,11 +101,8 @@ class Input(Tensor):
 
 
 SORTS = "rank", "place"
-IN_ORDER = (
-    *SORTS,
-    "keys",
-    "cut",
-)  # tables that are set, and stored in the order of their dimensions
+# Tables that are set, and stored in the order of their dimensions.
+IN_ORDER = *SORTS, "keys", "cut"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

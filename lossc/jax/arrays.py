@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -16,7 +16,7 @@ from lossc.runtime.algebra import FOLDS, Algebra
 from lossc.runtime.arrays import ITEM_BYTES, Evaluator, Library, View, dense_view
 from lossc.runtime.binding import arithmetic_type
 from lossc.runtime.cuda import BoundCuda, is_checking
-from lossc.runtime.variant import VALUE, seed_name, value_and_gradients
+from lossc.runtime.variant import seed_name
 
 if TYPE_CHECKING:
     from lossc.runtime.function import Loss
@@ -36,22 +36,6 @@ def _with_weak_numbers(arrays: dict[str, Any]) -> list[Any]:
     others = {name: dtype for name, dtype in floats.items() if name not in weak}
     real = arithmetic_type(others or floats)
     return [jnp.asarray(x, real) if name in weak else x for name, x in arrays.items()]
-
-
-def _saves_a_product(
-    loss: Loss, request: Request, arrays: dict[str, Any], wrt: Collection[str]
-) -> bool:
-    """True if the gradients should come with the value. A 16-bit one would be rounded twice."""
-    is_reduced = request.results == (VALUE,) and request.reduction != "none"
-    real = arithmetic_type({name: array.dtype.name for name, array in arrays.items()})
-    are_wide = {arrays[name].dtype.name for name in wrt} == {real}
-    return loss.signature.has_products and is_reduced and are_wide
-
-
-def _scaled(gradient: Any, upstream: Any) -> Any:
-    """Zero wins."""
-    product = gradient * upstream
-    return jnp.where(jnp.isnan(product) & ((gradient == 0) | (upstream == 0)), 0, product)
 
 
 class _Algebra(Algebra):
@@ -118,11 +102,8 @@ class Jax(Library):
                 for name, x in zip(names, given, strict=True)
                 if x.perturbed and "float" in own[name].dtype.name
             }
-            if not _saves_a_product(loss, request, own, wrt):
-                return self.evaluate(loss, request, own, options, {}), (own, wrt)
-            both = value_and_gradients(request.reduction, (), tuple(wrt))
-            value, *gradients = self.evaluate(loss, both, own, options, {})
-            return [value], (None, dict(zip(wrt, gradients, strict=True)))
+            # Gradients that came with the value would save a product, but `lax.scan` would stack them.
+            return self.evaluate(loss, request, own, options, {}), (own, wrt)
 
         def backward(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
             own, wrt = saved
@@ -134,8 +115,6 @@ class Jax(Library):
             }
             if not (seeds and wrt):
                 return (None,) * len(names)
-            if own is None:
-                return tuple(_scaled(wrt[n], seeds[VALUE]) if n in wrt else None for n in names)
             pulled = request.pulled_back(tuple(seeds), tuple(wrt))
             own = own | {seed_name(len(pulled.pullbacks), name): g for name, g in seeds.items()}
             gradients = dict(zip(wrt, self.evaluate(loss, pulled, own, options, {}), strict=True))

@@ -24,6 +24,7 @@ from lossc.ir.printer import show
 from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
 from lossc.passes.choices import Choices
+from lossc.passes.cuts import ranked_dims
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.passes.gathers import find_gathers, find_picked_rows
@@ -177,6 +178,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         () if has_products else tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
+        tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),
     )
 
 

@@ -96,7 +96,7 @@ def sorted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> 
 
 
 def counted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> tuple[str, ...]:
-    known = (dim for dim in signature.sortable if names_in(dim.size) <= values.keys())
+    known = (dim for dim in signature.ranked if names_in(dim.size) <= values.keys())
     fewest = _WORTH_CUTTING_ON_CPU if lead.device is None else _WORTH_CUTTING_ON_GPU
     return tuple(dim.text for dim in known if extent(dim.size, values) < fewest)
 
@@ -120,6 +120,10 @@ def choose_layout(
         is_picked = lead.dims[fastest.number].text in signature.picked_rows
         if limits is _CPU and is_picked and fastest.size >= _PICKED_ROW:
             lanes = fastest  # across such rows, each lane would be fetched alone
+        elif (
+            lead.dims[fastest.number] in signature.ranked and fastest.size >= _WORTH_CUTTING_ON_CPU
+        ):
+            lanes = fastest  # as in the table of its keys
         elif is_map and fastest.size < limits.plain_row and slower[0].run >= limits.row:
             lanes, inner = slower[0], [fastest]
         elif limits is _CPU and fastest.size < limits.row:

@@ -123,7 +123,7 @@ class Prebuilt:
         return (
             -len(built.layout.entries),
             -len(built.products),
-            -len(built.layout.sorted_dims),
+            -len(built.layout.sorted_dims + built.layout.counted_dims),
             ours[0] != theirs[0],
             len(ours[1] ^ theirs[1]),
             len(ours[2] ^ theirs[2]),
@@ -166,6 +166,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and set(built.layout.slotted) <= set(wanted.layout.slotted)
         and set(built.layout.entries) <= set(wanted.layout.entries)
         and set(built.layout.sorted_dims) <= set(wanted.layout.sorted_dims)
+        and set(built.layout.counted_dims) <= set(wanted.layout.counted_dims)
         and ours.pullbacks == theirs.pullbacks
         and set(theirs.results) <= set(ours.results)
         and (

@@ -141,6 +141,7 @@ class Signature:
     sortable: tuple[Dim, ...] = ()  # those along which a filter compares each two keys
     nests: tuple[tuple[str, ...], ...] = ()  # the dimensions of each fold that runs in a row
     entries: tuple[Entries, ...] = ()
+    ranked: tuple[Dim, ...] = ()  # those along which a top k is taken
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

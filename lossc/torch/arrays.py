@@ -116,11 +116,10 @@ class Torch(Library):
             or autograd.is_lazy(array)
             or not is_plain
         ):
+            advice = "; pass its `.to_local()`, with `shard=`" if hasattr(array, "to_local") else ""
             raise InputError(
                 "a tensor must be dense and hold its own values: not sparse, nested, lazy or a "
-                f"wrapper, as this {type(array).__name__} ({array.layout}) is"
-                + "; pass its `.to_local()`, with `shard=`"
-                * hasattr(array, "to_local")
+                f"wrapper, as this {type(array).__name__} ({array.layout}) is{advice}"
             )
         if array.device.type not in ("cpu", "cuda"):
             raise InputError(f"a tensor must be on the CPU or on CUDA, not on '{array.device}'")

@@ -27,28 +27,28 @@ class LossModule(torch.nn.Module):
             self._hold(name, value)
 
     def _hold(self, name: str, value: Any) -> None:
-        self._options.pop(name, None)
         if name in self._held:
-            self._held.remove(name)
             delattr(self, name)
+        self._held = [each for each in self._held if each != name]
+        self._options = {each: x for each, x in self._options.items() if each != name}
         if isinstance(value, torch.Tensor):
             is_learned = isinstance(value, torch.nn.Parameter)
             register: Any = self.register_parameter if is_learned else self.register_buffer
             register(name, value)
             self._held.append(name)
-        elif value is not None:
+        else:
             self._options[name] = value
 
+    def _is_argument(self, name: str) -> bool:
+        is_free = "_held" in vars(self) and name not in vars(self) and name not in self._modules
+        return is_free and (name in self._loss.signature.by_name or name in CALL_ARGUMENTS)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        is_argument = (
-            "_held" in vars(self)
-            and name not in vars(self)
-            and (name in self._loss.signature.by_name or name in CALL_ARGUMENTS)
-        )
-        if is_argument and not (name in self._held and isinstance(value, torch.Tensor)):
-            self._hold(name, value)
-        else:
+        is_replaced = self._is_argument(name) and name in self._held and torch.is_tensor(value)
+        if is_replaced or isinstance(value, torch.nn.Module) or not self._is_argument(name):
             super().__setattr__(name, value)
+        else:
+            self._hold(name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_options", ()):
@@ -61,7 +61,8 @@ class LossModule(torch.nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         held = {name: getattr(self, name) for name in self._held}
-        return self._loss(*args, **{**self._options, **held, **kwargs})
+        options = {name: x for name, x in self._options.items() if x is not None}
+        return self._loss(*args, **{**options, **held, **kwargs})
 
     def extra_repr(self) -> str:
         return ", ".join([self._loss.__name__, *(f"{n}={x!r}" for n, x in self._options.items())])
