@@ -11,7 +11,7 @@ import numpy as np
 
 from lossc.errors import InputError
 from lossc.jax.ffi import after, invoke
-from lossc.jax.meshes import placed_alike, varying, varying_axes
+from lossc.jax.meshes import is_manual, placed_alike, varying, varying_axes
 from lossc.runtime.algebra import FOLDS, Algebra
 from lossc.runtime.arrays import ITEM_BYTES, Evaluator, Library, View, dense_view
 from lossc.runtime.binding import arithmetic_type
@@ -123,7 +123,7 @@ class Jax(Library):
         function = jax.custom_vjp(primal)
         function.defvjp(forward, backward, symbolic_zeros=True)
         # Outside jit, shard_map has no symbolic zeros.
-        run = jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+        run = jax.jit(function) if is_manual() else function
         return list(run(*placed_alike(_with_weak_numbers(arrays))))
 
     def evaluator(
