@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -42,6 +42,7 @@ class _Algebra(Algebra):
     """Nothing is written in place: XLA decides what shares memory."""
 
     can_skip_rows = False
+    _last: Sequence[Any] = ()
 
     @property
     def wide(self) -> str:  # type: ignore[override]
@@ -53,9 +54,11 @@ class _Algebra(Algebra):
     def assign(self, array: Any, where: Any, value: Any) -> Any:
         return array.at[where].set(jnp.asarray(value, array.dtype))
 
-    def after(self, array: Any, earlier: Iterable[Any]) -> Any:
-        traced = [x for x in earlier if isinstance(x, jax.core.Tracer)]
-        return after(array, traced, self.library.view(array).device) if traced else array
+    def end_chunk(self, results: Iterable[Any]) -> None:
+        self._last = [x for x in results if isinstance(x, jax.core.Tracer)]
+
+    def after_last_chunk(self, array: Any) -> Any:
+        return after(array, self._last, self.library.view(array).device) if self._last else array
 
     def arange(self, count: int, like: Any) -> Any:
         return jnp.arange(count, dtype="int32")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -127,7 +127,7 @@ def invoke(
     return dict(zip(call.results, varying(results, axes), strict=True)), rest
 
 
-def after(array: Any, earlier: list[Any], device: int | None) -> Any:
+def after(array: Any, earlier: Sequence[Any], device: int | None) -> Any:
     """The same array, which XLA cannot have before those. It sees through its own barriers."""
     axes = varying_axes([array, *earlier])
     same = jax.ffi.ffi_call(

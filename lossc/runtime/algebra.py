@@ -38,8 +38,10 @@ class Algebra:
         array[where] = value
         return array
 
-    def after(self, array: Any, earlier: Iterable[Any]) -> Any:
-        """A library that orders operations by itself must not use the array before it has those."""
+    def end_chunk(self, results: Iterable[Any]) -> None:
+        """For a library that orders operations by itself, and would start all chunks at once."""
+
+    def after_last_chunk(self, array: Any) -> Any:
         return array
 
     def standalone(self, array: Any) -> Any:

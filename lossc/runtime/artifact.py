@@ -27,8 +27,7 @@ class Artifact:
             return Built(self.variant, tuple(CpuKernel(*pair) for pair in pairs), self.stages)
         from lossc.runtime.cuda import CudaKernel
 
-        kernels = tuple(CudaKernel(plan, path.read_bytes()) for plan, path in pairs)
-        return Built(self.variant, kernels, self.stages)
+        return Built(self.variant, tuple(CudaKernel(*pair) for pair in pairs), self.stages)
 
 
 def best_machine(device: int | None) -> str:

@@ -74,7 +74,7 @@ def open_library(interface: Any, path: Path) -> Any:
 
 class CpuKernel(Kernel):
     def __init__(self, plan: Plan, path: Path) -> None:
-        super().__init__(plan, path.read_bytes())
+        super().__init__(plan, path)
         self._library = open_library(ffi(), path)
         self.entry = getattr(self._library, C_ENTRY)
         # A package's kernel may have only the entry that finds its own memory.

@@ -7,6 +7,7 @@ import contextvars
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from lossc.runtime import driver as cuda
@@ -20,9 +21,9 @@ _WORD = struct.Struct("Q")
 
 
 class CudaKernel(Kernel):
-    def __init__(self, plan: Plan, cubin: bytes) -> None:
-        super().__init__(plan, cubin)
-        self.cubin = cubin
+    def __init__(self, plan: Plan, path: Path) -> None:
+        super().__init__(plan, path)
+        self.cubin = path.read_bytes()
         self._modules: dict[int, int] = {}
         self._functions: dict[tuple[int, str], int] = {}
 

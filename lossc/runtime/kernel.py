@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, Protocol
 
 from lossc.runtime.arrays import Arrays, Library, View
-from lossc.runtime.cache import digest
 from lossc.runtime.formula import evaluate, extent
 from lossc.runtime.plan import MAX_PIECES, Plan, Word
 from lossc.runtime.signature import Spec
@@ -26,8 +26,8 @@ Picker = Callable[[Arrays], Arrays]
 class Kernel(ABC):
     """One loaded binary."""
 
-    def __init__(self, plan: Plan, binary: bytes) -> None:
-        self.plan, self.digest = plan, digest(binary)
+    def __init__(self, plan: Plan, path: Path) -> None:
+        self.plan, self.digest = plan, path.stem  # a binary is named after its content
 
     @abstractmethod
     def bind(self, words: bytes, values: Mapping[str, Any], device: int | None) -> Launch: ...

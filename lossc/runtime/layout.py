@@ -84,21 +84,22 @@ def folded_dims(signature: Signature, dims: Sequence[Dim], wrt: Iterable[str]) -
     return folded
 
 
+def _lengths(dims: Iterable[Dim], values: Mapping[str, Any]) -> list[tuple[str, int]]:
+    return [(d.text, extent(d.size, values)) for d in dims if names_in(d.size) <= values.keys()]
+
+
 def sorted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> tuple[str, ...]:
-    known = (dim for dim in signature.sortable if names_in(dim.size) <= values.keys())
     fewest_pairs = 0 if lead.device is None else _PAIRS_WORTH_LAUNCHES
     return tuple(
-        dim.text
-        for dim in known
-        if (length := extent(dim.size, values)) in _WORTH_SORTING
-        if length * max(math.prod(lead.shape), length) >= fewest_pairs
+        name
+        for name, length in _lengths(signature.sortable, values)
+        if length in _WORTH_SORTING and length * max(math.prod(lead.shape), length) >= fewest_pairs
     )
 
 
 def counted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> tuple[str, ...]:
-    known = (dim for dim in signature.ranked if names_in(dim.size) <= values.keys())
     fewest = _WORTH_CUTTING_ON_CPU if lead.device is None else _WORTH_CUTTING_ON_GPU
-    return tuple(dim.text for dim in known if extent(dim.size, values) < fewest)
+    return tuple(name for name, length in _lengths(signature.ranked, values) if length < fewest)
 
 
 def choose_layout(

@@ -76,7 +76,6 @@ class _Run:
         self.budget = pipeline.budget(self.values)
         self.arrays: dict[str, Any] = {}
         self.kept: dict[str, Any] = {}  # tiles that an earlier sweep left for a later one
-        self.latest: list[Any] = []
         self.taken = set(operands)  # the caller has these, so no further result may view one
         for name, array in operands.items():
             placed = self.binding.placed[name]
@@ -115,15 +114,7 @@ class _Run:
         pairings = Pairings(self.library, self.budget.real, self.stages.pair_forms, self._pair)
         launch = functools.partial(self._launch, self.pipeline.built.kernels[number])
         return Sweep(
-            step,
-            self.budget,
-            self.algebra,
-            pairings,
-            self.get,
-            launch,
-            self.like,
-            self.latest,
-            partner,
+            step, self.budget, self.algebra, pairings, self.get, launch, self.like, partner
         )
 
     def advance(self, start: int) -> int:

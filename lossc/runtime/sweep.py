@@ -32,14 +32,10 @@ class Sweep:
         get: Callable[[str], Any],
         launch: Launch,
         like: Any,
-        latest: list[Any],
         partner: Sweep | None = None,
     ) -> None:
-        """A `partner` takes turns with it, so they share their copies of operands.
-
-        The call's sweeps keep in `latest` what its last chunk gave, for which the next one waits.
-        """
-        self.pairings, self.launch, self.latest = pairings, launch, latest
+        """A `partner` takes turns with it, so they share their copies of operands."""
+        self.pairings, self.launch = pairings, launch
         self.step, self.budget, self.algebra, self.get, self.like = step, budget, algebra, get, like
         self.shapes, self.dtypes = budget.shapes, budget.stages.dtypes
         swept = [tile.own for tile in step.tiles]
@@ -132,13 +128,13 @@ class Sweep:
         for pull in step.pulls:
             gradient = found[pull.gradient].reshape(homes[pull.gradient].shape)
             self._pull(pull, gradient.T if step.is_turned else gradient, chosen, where, start)
-        self.latest[:] = totals.values()
+        algebra.end_chunk(totals.values())
         return chunk
 
     def _tile(self, tile: Tile, chosen: Any, where: Any) -> Any:
         if tile.name in self.ready:
             return self.ready[tile.name]
-        own = self.algebra.after(self._swept_rows(tile.own, tile, chosen, where), self.latest)
+        own = self.algebra.after_last_chunk(self._swept_rows(tile.own, tile, chosen, where))
         other = self._matrix(tile.other, tile)[self._locate(tile, where)[0]]
         left, right = (other, own) if self.step.is_turned else (own, other)
         room = self._room(tile.name, len(chosen)).reshape(*left.shape[:-1], right.shape[-2])
