@@ -215,13 +215,21 @@ def _chance_between(low: Node, high: Node) -> Weighted:
 
 def _normal_tail(x: Node, start: float, terms: int) -> Weighted:
     """Far out, erfc(x) is exp(-x ** 2) times an asymptotic series."""
-    is_far, square = apply("lt", start, x), apply("mul", x, x)
-    step: Node = apply("div", 0.5, square)
-    series: Node = _ONE
-    for odd in range(2 * terms - 1, 0, -2):
-        series = apply("sub", 1.0, apply("mul", apply("mul", odd, step), series))
-    far = apply("div", series, apply("mul", math.sqrt(math.pi), x))
-    return Weighted(select(is_far, far, apply("erfc", x)), mask(is_far, apply("neg", square)))
+    is_far, inverse = apply("lt", start, x), apply("div", 1.0, x)
+    step = apply("mul", inverse, inverse)
+    factors = [
+        math.prod(0.5 - i for i in range(1, k + 1)) / math.sqrt(math.pi) for k in range(terms + 1)
+    ]
+    slopes = [-(2 * k + 1) * factor for k, factor in enumerate(factors)]
+    value, slope = (_polynomial(step, each) for each in (factors, slopes))
+    far = apply("sloped", apply("mul", inverse, value), x, apply("mul", step, slope))
+    exponent = apply("neg", apply("mul", x, x))
+    return Weighted(select(is_far, far, apply("erfc", x)), mask(is_far, exponent))
+
+
+def _polynomial(x: Node, factors: list[float]) -> Node:
+    rest = apply("mul", x, _polynomial(x, factors[1:])) if factors[1:] else _ZERO
+    return apply("add", factors[0], rest)
 
 
 def _sum_of_two(op: str, a: Weighted, b: Weighted) -> Weighted:
