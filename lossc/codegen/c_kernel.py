@@ -5,6 +5,7 @@ Loops run in blocks. A block lies within one piece of a group, and bounds a floa
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 
@@ -18,7 +19,7 @@ from lossc.codegen.printer import (
 )
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
-from lossc.schedule.cost import cost_of
+from lossc.schedule.cost import cost_of, cost_of_step
 from lossc.schedule.phases import phases
 
 _IN_STEPS = {
@@ -26,6 +27,7 @@ _IN_STEPS = {
     *("lgamma", "digamma", "trigamma"),
     *(name for name, primitive in PRIMITIVES.items() if primitive.libm),
 }
+_FEW_STEPS = 3  # so many are quicker to take than to skip
 _WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
 
 
@@ -252,10 +254,7 @@ class CPrinter(SumPrinter):
         v = "v" * (var.kind == "int")
         join = f"lc_{v}{'add' if fold.op == 'sum' else fold.op}"
         total = self._total(var, "part" if _is_float_sum(fold) else "all")
-        condition = "1"
-        if fold.when:
-            masks = [self.name(fold.when).replace("[u]", f"[{u}]") for u in range(self.copies)]
-            condition = f"LC_RARELY(lc_any({' | '.join(dict.fromkeys(masks))}))"
+        condition = f"LC_RARELY({self.truth(fold.when)})" if fold.when else "1"
         if not is_along:
             step = f"{total} = {join}({self.vector(fold.value)}, {total})"
             self.line(
@@ -330,9 +329,28 @@ class CPrinter(SumPrinter):
             arg.name if arg.is_varying else f"(lc_vec[]){{{', '.join([arg.name] * self.copies)}}}"
             for arg in let.args
         )
-        call = f"lc_{let.op}_tile({let.var.name}, {', '.join(tiles)}, LC_COPIES);"
-        self.line(f"lc_vec {let.var.name}[LC_COPIES]{' = {0}' * bool(let.when)};")
-        self.line(f"if ({self.truth(let.when)}) {call}" if let.when else call)
+        self.line(f"lc_vec {let.var.name}[LC_COPIES];")
+        self.line(f"lc_{let.op}_tile({let.var.name}, {', '.join(tiles)}, LC_COPIES);")
+
+    def statements(self, body: list[ir.Statement]) -> None:
+        for when, run in itertools.groupby(body, lambda s: isinstance(s, ir.Let) and s.when):
+            steps = list(run)
+            lets = [step for step in steps if isinstance(step, ir.Let)]
+            if when and sum(cost_of_step(let.op) for let in lets) > _FEW_STEPS:
+                self._if_wanted(when, lets)
+            else:
+                super().statements(steps)
+
+    def _if_wanted(self, when: ir.Var, lets: list[ir.Let]) -> None:
+        results = {let.var: self._total(let.var, "wanted") for let in lets}
+        for var in results:
+            self.declare("lc_vec", f"{var.name}_wanted", var.is_varying, "lc_splat(0)")
+        with self.braces(f"if ({self.truth(when)})"):
+            for let in lets:
+                self.simple(let)
+                self.each(let.var.is_varying, f"{results[let.var]} = {self.name(let.var)}")
+        for var, result in results.items():
+            self.assign(var, result)
 
     def simple(self, statement: ir.Statement) -> None:
         match statement:
@@ -346,12 +364,8 @@ class CPrinter(SumPrinter):
                     self.assign(var, f"{SPLAT[var.kind]}({scalar})")
             case ir.Let(var=var, op=op) if var.is_varying and op in _IN_STEPS:
                 self._in_steps(statement)
-            case ir.Let(var=var, when=None):
+            case ir.Let(var=var):
                 self.assign(var, self.operation(statement))
-            case ir.Let(var=var, when=ir.Var() as when):
-                self.assign(var, "lc_splat(0)")
-                with self.braces(f"if ({self.truth(when)})"):
-                    self.each(var.is_varying, f"{self.name(var)} = {self.operation(statement)}")
             case ir.Read(var=var):
                 if var not in self.tiles:
                     self.read(var, statement.access)

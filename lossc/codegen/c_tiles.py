@@ -53,7 +53,9 @@ class TilePrinter(KernelPrinter):
         return "int64_t" if var.kind == "int" and not var.is_varying else VECTOR_TYPES[var.kind]
 
     def truth(self, condition: ir.Var) -> str:
-        return f"{condition.name}[0]"
+        if not condition.is_varying:
+            return f"{condition.name}[0]"
+        return f"lc_any({' | '.join(f'{condition.name}[{u}]' for u in range(self.copies))})"
 
     def has_nan(self, tiles: list[str]) -> str:
         names = [f"{tile}[{u}]" for tile in tiles for u in range(self.copies)]
@@ -74,7 +76,8 @@ class TilePrinter(KernelPrinter):
             with self.braces("LC_ROLLED for (int u = 0; u < LC_COPIES; ++u)"):
                 for let in retry.body:
                     value, self.renamed[let.var] = self.operation(let), let.var.name
-                    value = f"{self.truth(let.when)} ? {value} : lc_splat(0)" if let.when else value
+                    if let.when and not let.when.is_varying:
+                        value = f"{self.truth(let.when)} ? {value} : lc_splat(0)"
                     self.line(f"const {self.type_of(let.var)} {let.var.name} = {value};")
                 for var in retry.suspects:
                     self.line(f"{var.name}_again[u] = {var.name};")

@@ -148,7 +148,7 @@ class KernelPrinter(ABC):
 
     @abstractmethod
     def truth(self, condition: ir.Var) -> str:
-        """A C condition for a boolean that does not vary."""
+        """A C condition for a boolean. On the CPU that may vary, and one lane is then enough."""
 
     @abstractmethod
     def retry(self, retry: ir.Retry) -> None: ...

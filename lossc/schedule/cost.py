@@ -7,11 +7,16 @@ from lossc.schedule import loops as ir
 
 # The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
 _COPIES = {4: 260, 2: 700}
+_COSTLY = 8
+
+
+def cost_of_step(op: str) -> int:
+    return _COSTLY if PRIMITIVES[op].is_costly else 1
 
 
 def cost_of(body: list[ir.Statement]) -> int:
     return sum(
-        8 if isinstance(s, ir.ScanStep) or PRIMITIVES[s.op].is_costly else 1
+        _COSTLY if isinstance(s, ir.ScanStep) else cost_of_step(s.op)
         for s in body
         if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
     )

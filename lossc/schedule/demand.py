@@ -1,15 +1,18 @@
-"""Finds the work that a kernel can skip at run time: unused options, and rows that are left out."""
+"""Finds the work that a kernel can skip: unused options, untaken branches, and rows that are left out."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 from lossc.ir.build import FALSE, TRUE, apply, conjuncts
 from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Scan, Symbol, postorder
 from lossc.ir.program import rewrite
+from lossc.schedule.cost import cost_of_step
 
 Demand = frozenset[Node]
 _ROW_CONDITIONS_TRIED = 4
+_CHEAPEST_SKIPPED = 28  # operations; a cheaper branch does not repay the test
 
 
 def demands(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, Demand]:
@@ -40,6 +43,30 @@ def demands(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, 
             wanted = Demand() if child in fixed else demand[node] | more
             demand[child] = demand.get(child, wanted) & wanted
     return demand
+
+
+def costly_branches(roots: list[Node], is_inside: Callable[[Node], bool]) -> dict[Node, Demand]:
+    """For each float step within such branches, the conditions on the data that lead there."""
+    order = list(postorder(roots, is_inside))
+    known = {*order, *(apply("not", node) for node in order if node.kind == "bool")}
+    taken: dict[Node, Demand] = dict.fromkeys(roots, Demand())
+    forks: set[Node] = set()  # a mere mask is seldom false for a whole tile
+    for node in filter(is_inside, reversed(order)):
+        # A fold's terms come in an earlier pass than the conditions around it.
+        wanted = [taken[node] if isinstance(node, Apply) else Demand()] * len(node.children)
+        if isinstance(node, Apply) and node.op == "select":
+            for side, condition in enumerate([node.args[0], apply("not", node.args[0])], 1):
+                wanted[side] |= known.intersection(conjuncts(condition))
+                forks.update(() if isinstance(node.args[-side], Const) else conjuncts(condition))
+        for child, conditions in zip(node.children, wanted, strict=True):
+            own = frozenset(c for c in conditions if c.free and c.free <= child.free)
+            taken[child] = taken.get(child, own) & own
+    steps = [n for n in order if isinstance(n, Apply) and is_inside(n) and n.kind == "float"]
+    spared = Counter[Node]()
+    for step in steps:
+        spared.update(dict.fromkeys(taken[step], cost_of_step(step.op)))
+    worthwhile = {fork for fork in forks if spared[fork] >= _CHEAPEST_SKIPPED}
+    return {step: taken[step] & worthwhile for step in steps}
 
 
 def row_shortcut(

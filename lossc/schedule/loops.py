@@ -97,7 +97,7 @@ class Access:
 
 @dataclass(eq=False)
 class Let:
-    """A primitive. Unless `when` holds, nothing depends on its value."""
+    """A primitive. Where `when` does not hold, nothing depends on its value."""
 
     var: Var
     op: str

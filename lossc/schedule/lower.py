@@ -29,7 +29,7 @@ from lossc.ir.nodes import (
 )
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
-from lossc.schedule.demand import Demand, demands, row_shortcut
+from lossc.schedule.demand import Demand, costly_branches, demands, row_shortcut
 from lossc.schedule.fuse import Group
 from lossc.schedule.jobs import surface
 from lossc.schedule.memory import Memory
@@ -74,14 +74,9 @@ class Scope:
 
 class Lowering:
     def __init__(
-        self, group: Group, storage: Storage, memory: Memory, keeps_costly: bool, name: str
+        self, group: Group, storage: Storage, memory: Memory, is_cpu: bool, name: str
     ) -> None:
-        self.storage, self.memory, self.keeps_costly, self.name = (
-            storage,
-            memory,
-            keeps_costly,
-            name,
-        )
+        self.storage, self.memory, self.is_cpu, self.name = storage, memory, is_cpu, name
         self.rows, self.chain = group.rows, group.jobs[0].chain
         self.stored = {fold: table for job in group.jobs for fold, table in job.stored.items()}
         self.outer = memory.nest(group.rows)
@@ -97,7 +92,7 @@ class Lowering:
             self.values_of[table] = value
             buffer = storage.destination(job, self.outer)
             self.sinks.append(Sink(buffer, storage.arrange(buffer, table.keys), value, nest))
-        self.demand = demands(self._roots(self.sinks), self._is_inside)
+        self._find_demands(self.sinks)
         self.numbers = itertools.count()
         self.inner_counters: dict[tuple[Index, bool], ir.Counter] = {}
         self.earlier: dict[Node, Scope] = {}  # what an earlier pass over the row computed
@@ -108,6 +103,11 @@ class Lowering:
     @staticmethod
     def _roots(sinks: Iterable[Sink]) -> list[Node]:
         return [node for sink in sinks for node in (sink.value, *sink.keys)]
+
+    def _find_demands(self, sinks: Iterable[Sink]) -> None:
+        roots = self._roots(sinks)
+        self.demand = demands(roots, self._is_inside)
+        self.branches = costly_branches(roots, self._is_inside) if self.is_cpu else {}
 
     def _is_inside(self, node: Node) -> bool:
         return not isinstance(node, Tensor) and node not in self.stored
@@ -179,7 +179,7 @@ class Lowering:
         sides = []
         for values in shortcut[1:]:
             sinks = [replace(s, value=value) for s, value in zip(self.sinks, values, strict=True)]
-            self.demand = demands(self._roots(sinks), self._is_inside)
+            self._find_demands(sinks)
             sides.append(Scope(row.parent, row.counters, values=dict(row.values)))
             self.earlier = {}
             self._row(sides[-1], sinks, held)
@@ -339,9 +339,7 @@ class Lowering:
         if node not in self.earlier or scope.home(node).counters != self.earlier[node].counters:
             return False
         return (
-            node in self.costly
-            if self.keeps_costly
-            else isinstance(node, Scan) and self._is_inside(node)
+            node in self.costly if self.is_cpu else isinstance(node, Scan) and self._is_inside(node)
         )
 
     def _compute(self, node: Node, scope: Scope) -> ir.Var:
@@ -372,7 +370,8 @@ class Lowering:
         if is_costly or any(c in self.costly and c.free == node.free for c in node.children):
             self.costly.add(node)
         if isinstance(node, Apply):
-            when = self._when(self.demand.get(node, Demand()), scope) if is_costly else None
+            demand = self.demand.get(node, Demand()) if is_costly else Demand()
+            when = self._when(demand | self.branches.get(node, Demand()), scope)
             return ir.Let(self._var(node.op, node, scope), node.op, args, when)
         assert isinstance(node, Scan)
         carry = None
