@@ -10,8 +10,9 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
-from lossc.codegen.c_sums import SumPrinter, has_cheap_sums
-from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, get_tile, put_tile
+from lossc.codegen.c_folds import FoldPrinter, is_float_sum
+from lossc.codegen.c_sums import has_cheap_sums
+from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, get_tile, put_tile
 from lossc.codegen.printer import (
     folds_of,
     neutral,
@@ -31,16 +32,12 @@ _FEW_STEPS = 3  # so many are quicker to take than to skip
 _WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
 
 
-def _is_float_sum(fold: ir.Fold) -> bool:
-    return (fold.op, fold.var.kind) == ("sum", "float")
-
-
 def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
     """True for a scan that each lane runs along a row of its own."""
     return scan.var.is_varying and not counter.is_lanes
 
 
-class CPrinter(SumPrinter):
+class CPrinter(FoldPrinter):
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
@@ -69,12 +66,9 @@ class CPrinter(SumPrinter):
         self.fresh.clear()
         name, step = counter.name, "LC_TILE" if counter.is_lanes else "1"
         folds, scans = folds_of(loop), scans_of(loop)
-        sums = [fold.var for fold in folds if _is_float_sum(fold)]
         pieced = dict.fromkeys((move.access.buffer, dim) for move, dim in self.pieced_moves(loop))
         for fold in folds:
-            self._start_fold(fold)
-        for total in sums if not counter.is_lanes else ():
-            self.assign(total, "lc_splat(0)")
+            self.start_fold(fold, counter)
         for scan in scans:
             self._start_scan(scan, counter)
         run = f"&{self.block.pieces(counter.size)}" if pieced else "NULL"
@@ -99,16 +93,16 @@ class CPrinter(SumPrinter):
             for buffer, dim in pieced:
                 origin = f"{self.block.offset(buffer, dim, first)} - {first} * {self.block.stride(buffer, dim)}"
                 self.line(f"const int64_t {self.origin(buffer, dim, counter)} = {origin};")
-            for total in sums:
-                self.declare("lc_vec", f"{total.name}_part", total.is_varying, "lc_splat(0)")
+            for fold in folds:
+                self.start_block(fold)
             self.open_halos(loop)
             with self.in_runs(loop), self.in_strips(loop):
                 self.steps(loop, steps, pieced)
-            for total in sums:
-                self._add_block(total, counter, *(ends[::-1] if loop.reverse and scans else ends))
+            for fold in folds:
+                self.add_block(fold, counter, *(ends[::-1] if loop.reverse and scans else ends))
         self.defer(loop)
         for fold in folds:
-            self._finish_fold(fold, counter)
+            self.finish_fold(fold, counter)
         for scan in scans:
             if scan.carry:
                 self.line(
@@ -118,7 +112,7 @@ class CPrinter(SumPrinter):
     def block_length(self, loop: ir.Loop) -> str:
         if loop.counter.is_lanes:
             return "LC_STRIP"
-        is_short = any(map(_is_float_sum, folds_of(loop))) or self.sliding_reads(loop)
+        is_short = any(map(is_float_sum, folds_of(loop))) or self.sliding_reads(loop)
         has_distances = any(self._with_labels(loop, "sub"))  # their steps must be exact as floats
         return "LC_BLOCK" if is_short or has_distances else "LC_LONGEST_BLOCK"
 
@@ -237,60 +231,6 @@ class CPrinter(SumPrinter):
             is_cached = self.is_cached(moves[access])
             self.line(f"if ({is_cached}) {fetch}" if is_cached else fetch)
 
-    def _total(self, var: ir.Var, stage: str) -> str:
-        return f"{var.name}_{stage}" + "[u]" * var.is_varying
-
-    def _start_fold(self, fold: ir.Fold) -> None:
-        var, nothing = fold.var, f"{SPLAT[fold.var.kind]}({neutral(fold.op, fold.var.kind)})"
-        type_, start = (
-            ("lc_wide", "(lc_wide){0}")
-            if _is_float_sum(fold)
-            else (VECTOR_TYPES[var.kind], nothing)
-        )
-        self.declare(type_, f"{var.name}_all", var.is_varying, start)
-
-    def _fold(self, fold: ir.Fold) -> None:
-        var, is_along = fold.var, self.loops[-1].counter.is_lanes
-        v = "v" * (var.kind == "int")
-        join = f"lc_{v}{'add' if fold.op == 'sum' else fold.op}"
-        total = self._total(var, "part" if _is_float_sum(fold) else "all")
-        condition = f"LC_RARELY({self.truth(fold.when)})" if fold.when else "1"
-        if not is_along:
-            step = f"{total} = {join}({self.vector(fold.value)}, {total})"
-            self.line(
-                f"{f'if ({condition}) ' * bool(fold.when)}{f'LC_ALL({step})' if var.is_varying else step};"
-            )
-            return
-        with self.braces(f"if ({condition})" if fold.when else ""):
-            self.declare(VECTOR_TYPES[var.kind], "terms", True, self.vector(fold.value))
-            dead = f"lc_{v}live(terms[u], LC_LIVE, {neutral(fold.op, var.kind)})"
-            self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
-            self.line(f"{total} = {join}(LC_JOINED({join}, terms), {total});")
-
-    def _add_block(self, total: ir.Var, counter: ir.Counter, is_first: str, is_last: str) -> None:
-        """Adds a block's sum to the wide one, which a short row can do without."""
-        whole, part = self._total(total, "all"), self._total(total, "part")
-        add = f"{whole} = lc_wide_add({whole}, {part})"
-        if counter.is_lanes:
-            self.each(total.is_varying, add)
-            return
-        with self.braces(f"if ({is_first} && {is_last})"):
-            self.each(total.is_varying, f"{self.name(total)} = {part}")
-        with self.braces("else"):
-            self.each(total.is_varying, add)
-            with self.braces(f"if ({is_last})"):
-                self.each(total.is_varying, f"{self.name(total)} = lc_wide_narrow({whole})")
-
-    def _finish_fold(self, fold: ir.Fold, counter: ir.Counter) -> None:
-        var, total = fold.var, self._total(fold.var, "all")
-        if _is_float_sum(fold):
-            if counter.is_lanes:
-                self.assign(var, f"lc_wide_across({total})")
-        elif counter.is_lanes:
-            self.assign(var, f"lc_{'v' * (var.kind == 'int')}across_{fold.op}({total})")
-        else:
-            self.assign(var, f"lc_vlane({total}, 0)" if self.type_of(var) == "int64_t" else total)
-
     def _start_scan(self, scan: ir.ScanStep, counter: ir.Counter) -> None:
         name = f"{scan.var.name}_state"
         if not _is_apart(scan, counter):
@@ -342,7 +282,7 @@ class CPrinter(SumPrinter):
                 super().statements(steps)
 
     def _if_wanted(self, when: ir.Var, lets: list[ir.Let]) -> None:
-        results = {let.var: self._total(let.var, "wanted") for let in lets}
+        results = {let.var: self.at_stage(let.var, "wanted") for let in lets}
         for var in results:
             self.declare("lc_vec", f"{var.name}_wanted", var.is_varying, "lc_splat(0)")
         with self.braces(f"if ({self.truth(when)})"):
@@ -381,6 +321,6 @@ class CPrinter(SumPrinter):
                 else:
                     self.write(statement.access, statement.value)
             case ir.Fold():
-                self._fold(statement)
+                self.fold(statement)
             case ir.ScanStep():
                 self._scan(statement)

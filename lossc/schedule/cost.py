@@ -7,16 +7,18 @@ from lossc.schedule import loops as ir
 
 # The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
 _COPIES = {4: 260, 2: 700}
-_COSTLY = 8
+_COSTLY_STEP = 8
+COSTLY = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.is_costly)
+SLOW = COSTLY | {"div", "ratio", "sqrt"}
 
 
 def cost_of_step(op: str) -> int:
-    return _COSTLY if PRIMITIVES[op].is_costly else 1
+    return _COSTLY_STEP if op in COSTLY else 1
 
 
 def cost_of(body: list[ir.Statement]) -> int:
     return sum(
-        _COSTLY if isinstance(s, ir.ScanStep) else cost_of_step(s.op)
+        _COSTLY_STEP if isinstance(s, ir.ScanStep) else cost_of_step(s.op)
         for s in body
         if isinstance(s, ir.Let | ir.ScanStep) and s.var.is_varying
     )

@@ -24,7 +24,7 @@ from lossc.ir.nodes import (
     Tensor,
     postorder,
 )
-from lossc.ir.primitives import PRIMITIVES
+from lossc.schedule.cost import COSTLY, SLOW
 from lossc.schedule.memory import Memory, Rows
 
 
@@ -73,38 +73,49 @@ def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
     if not (rows and isinstance(node, Apply) and rows - node.free and node.free - rows):
         return False
     parts = list(surface(node))
-    steps = [PRIMITIVES[n.op] for n in parts if isinstance(n, Apply) and n.free == node.free]
-    is_slow = any(step.is_costly or step.name in ("div", "ratio", "sqrt") for step in steps)
+    is_slow = any(isinstance(n, Apply) and n.op in SLOW and n.free == node.free for n in parts)
     return is_slow and any(isinstance(n, Reduce) and n.free == node.free for n in parts)
 
 
-def _repeated(roots: Iterable[Node], loops: Rows, innermost: Rows, memory: Memory) -> set[Node]:
+def following(ops: Container[str], nodes: Iterable[Node]) -> set[Node]:
+    """The floats that these primitives lead to at the same indices. Operands must come first."""
+    found: set[Node] = set()
+    for node in nodes:
+        if isinstance(node, Apply) and node.kind == "float":
+            follows = any(arg in found and arg.free == node.free for arg in node.args)
+            found.update([node] if follows or node.op in ops else [])
+    return found
+
+
+def _repeated(
+    roots: Iterable[Node], rows: Rows, loops: Rows, innermost: Rows, memory: Memory
+) -> set[Node]:
     """Costly functions of the innermost index that an outer loop repeats, as a class's weight is.
 
     Their tables are no larger than one dimension, or than an input.
     """
-    costly: set[Node] = set()
+    nodes = list(surface(*roots))
     folded: set[Node] = set()
     reads: dict[Node, set[Rows]] = {}
-    for node in surface(*roots):
+    for node in nodes:
         args = node.args if isinstance(node, Apply) else ()
         reads[node] = set[Rows]().union(*(reads[arg] for arg in args))
         match node:
             case Load(tensor=Input(name=name)) if not name.startswith("$"):
                 reads[node].add(Rows(i for i in node.subscripts if isinstance(i, Index)))
-            case Reduce() | Scan():
+            case _ if isinstance(node, Reduce | Scan) or not folded.isdisjoint(args):
                 folded.add(node)
-            case Apply() if not folded.isdisjoint(args):
-                folded.add(node)
-            case Apply(kind="float") if PRIMITIVES[node.op].is_costly or any(
-                arg in costly and arg.free == node.free for arg in args
-            ):
-                costly.add(node)
+
+    def is_repeated(node: Node) -> bool:
+        # Within a row, the CPU has a buffer for one index, and a table would take the folds twice.
+        stays = node in folded or (memory.can_nest and len(node.free - rows) == 1)
+        around = rows if stays else loops
+        return not all(memory.is_short(i.size) or i.size in memory.thin for i in around - node.free)
+
     return {
         node
-        for node in costly
-        if node.free and memory.nest(innermost)[-1] in node.free
-        if not all(memory.is_short(i.size) or i.size in memory.thin for i in loops - node.free)
+        for node in following(COSTLY, nodes)
+        if node.free and memory.nest(innermost)[-1] in node.free and is_repeated(node)
         if len(node.free) == 1 or node.free in reads[node]
     }
 
@@ -170,14 +181,14 @@ class Cutter:
         chain = body if isinstance(body, Scan) and is_whole_scan and body not in self.rows else None
         rows = domain if chain else self._choose_rows(table)
         job = Job(table, rows, {}, [], set(), chain, own_cells=self._own_cells(_cells(table), body))
-        bound = domain if rows is None else rows
+        outer = domain if rows is None else rows
         # Expressions, with the indices that are bound around their loops, and those of the loops.
-        pending = [(chain.args if chain else table.children, bound, domain - bound)]
+        pending = [(chain.args if chain else table.children, outer, domain - outer)]
         seen = set(pending)
         while pending:
             roots, bound, nest = pending.pop()
             tabled = {node for node in surface(*roots) if self._is_tabled(node, rows, domain)}
-            tabled |= _repeated(roots, bound | nest, nest or bound, self.memory)
+            tabled |= _repeated(roots, outer, bound | nest, nest or bound, self.memory)
             nodes = list(surface(*roots, stops=tabled))
             job.nodes.update(nodes)
             inline = self._inline(nodes, rows, bound, nest)

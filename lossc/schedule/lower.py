@@ -29,9 +29,10 @@ from lossc.ir.nodes import (
 )
 from lossc.ir.primitives import PRIMITIVES
 from lossc.schedule import loops as ir
+from lossc.schedule.cost import SLOW
 from lossc.schedule.demand import Demand, costly_branches, demands, row_shortcut
 from lossc.schedule.fuse import Group
-from lossc.schedule.jobs import surface
+from lossc.schedule.jobs import following, surface
 from lossc.schedule.memory import Memory
 from lossc.schedule.storage import Storage, identifier
 
@@ -107,6 +108,8 @@ class Lowering:
     def _find_demands(self, sinks: Iterable[Sink]) -> None:
         roots = self._roots(sinks)
         self.demand = demands(roots, self._is_inside)
+        steps = filter(self._is_inside, postorder(roots, self._is_inside))
+        self.slow = following(SLOW, steps) if self.is_cpu else set()
         self.branches = costly_branches(roots, self._is_inside) if self.is_cpu else {}
 
     def _is_inside(self, node: Node) -> bool:
@@ -181,7 +184,7 @@ class Lowering:
             sinks = [replace(s, value=value) for s, value in zip(self.sinks, values, strict=True)]
             self._find_demands(sinks)
             sides.append(Scope(row.parent, row.counters, values=dict(row.values)))
-            self.earlier = {}
+            self.earlier, self.kept = {}, {}
             self._row(sides[-1], sinks, held)
         row.body.append(ir.Branch(condition, sides[0].body, sides[1].body))
 
@@ -300,7 +303,9 @@ class Lowering:
 
         def needs_operands(node: Node) -> bool:
             is_computed = isinstance(node, Apply | Scan) and self._is_inside(node)
-            return is_computed and not scope.find(node) and not self._is_worth_keeping(node, scope)
+            if not is_computed or scope.find(node):
+                return False
+            return not (self._is_worth_keeping(node, scope) or self._is_repeated(node, scope))
 
         wanted = list(postorder(roots, needs_operands))
         for node in wanted:
@@ -342,9 +347,30 @@ class Lowering:
             node in self.costly if self.is_cpu else isinstance(node, Scan) and self._is_inside(node)
         )
 
+    def _is_repeated(self, node: Node, scope: Scope) -> bool:
+        """True for a costly value at one index of a pair, which the other's loop would repeat."""
+        if node not in self.slow or len(node.free.difference(self.outer)) != 1:
+            return False
+        home = scope.home(node)
+        is_alike = self.is_across or bool(home.loop and home.loop.counter.is_lanes)
+        return is_alike and len(home.counters) > len(self.outer) + 1
+
+    def _pass_for(self, node: Node, scope: Scope) -> None:
+        """Computes a repeated value for the whole row, before the loops that need it."""
+        (index,) = node.free.difference(self.outer)
+        row = scope.chain()[len(self.outer) + 1]
+        own = self._enter(row, index, scope.counters[index], reverse=False)
+        self.value(node, own)
+        self.earlier = dict.fromkeys(own.values, own) | self.earlier
+        assert own.loop
+        row.body.append(own.loop)
+
     def _compute(self, node: Node, scope: Scope) -> ir.Var:
         statement: ir.Statement
-        if self._is_worth_keeping(node, scope):
+        is_repeated = self._is_repeated(node, scope)
+        if is_repeated and node not in self.earlier:
+            self._pass_for(node, scope)
+        if is_repeated or self._is_worth_keeping(node, scope):
             statement = ir.Read(self._var("kept", node, scope), self._keep(node, scope))
         elif node in self.stored or isinstance(node, Load):
             table = self.stored.get(node)
