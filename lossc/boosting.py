@@ -37,28 +37,23 @@ class Objective:
             labels, scores = first, second
         scores, labels = np.asarray(scores), np.asarray(labels)
         inputs = self.loss.signature.tensors
-        if labels.size == scores.size:  # XGBoost flattens several targets
+        has_classes = len(inputs[0].dims or ()) > len(inputs[1].dims or ())
+        if labels.size == scores.size and not has_classes:  # XGBoost flattens several targets
             labels = labels.reshape(scores.shape)
         if inputs[1].kind in ("int", "bool") and labels.dtype.kind == "f":  # both store floats
             if not (np.isfinite(labels) & (labels == np.rint(labels))).all():
                 raise InputError(f"'{inputs[1].name}' must hold whole numbers")
             labels = labels.astype(np.int64)
-        arguments = dict(self.arguments)
-        if sample_weight is not None and len(sample_weight):
-            shape = self.loss.infer(scores.shape, labels.shape, **self._shapes())
-            if shape[:1] != (len(sample_weight),):
-                raise InputError(f"there are sample weights, but the loss has the shape {shape}")
-            rows = np.reshape(sample_weight, (-1, *[1] * (len(shape) - 1)))
-            arguments["cotangent"] = np.broadcast_to(rows, shape)
-        if self.loss.signature.is_loss:
-            arguments["reduction"] = "none"
-        return self.loss.grad_and_hessian(scores, labels, **arguments)
-
-    def _shapes(self) -> dict[str, Any]:
-        tensors = {parameter.name for parameter in self.loss.signature.tensors}
-        own = {n: x for n, x in self.arguments.items() if n in self.loss.signature.by_name}
-        shapes = {n: np.shape(x) if n in tensors else x for n, x in own.items()}
-        return shapes | ({"reduction": "none"} if self.loss.signature.is_loss else {})
+        reduction: dict[str, Any] = {"reduction": "none"} if self.loss.signature.is_loss else {}
+        found = self.loss.grad_and_hessian(scores, labels, **(self.arguments | reduction))
+        if sample_weight is None or not len(sample_weight):
+            return found
+        if scores.shape[:1] != (len(sample_weight),):
+            raise InputError(
+                f"there are {len(sample_weight)} sample weights, but the scores have the shape {scores.shape}"
+            )
+        rows = np.reshape(sample_weight, (-1, *[1] * (scores.ndim - 1)))
+        return tuple(np.multiply(each, rows, out=each) for each in found)
 
 
 def objective(loss: Loss, /, **arguments: Any) -> Objective:

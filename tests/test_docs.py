@@ -132,3 +132,14 @@ def test_objectives_with_sample_weights_in_every_interface():
     data = xgboost.DMatrix(x, labels)
     model = xgboost.train({"num_class": 3}, data, 5, obj=objective(losses.cross_entropy))
     assert (model.predict(data, output_margin=True).argmax(1) == labels).mean() > 0.95
+
+
+@pytest.mark.parametrize("term", ["softplus(s[j] - s[i])", "softplus(-(s[i] - s[j]))"])
+def test_sample_weights_follow_the_scores_rows(term):
+    f = lossc.compile(f"loss f(s: float[N], y: float[N]):\n    return {term} where y[i] > y[j]").f
+    np.testing.assert_allclose(objective(f)([1.0, 0], [0.0, 0], [1, 10]), [[-0.5, 5], [0.25, 2.5]])
+
+
+def test_an_objective_takes_one_column_of_scores():
+    f = lossc.compile("loss f(s: float[N, Q], y: float[N]):\n    return (s[n, q] - y[n]) ** 2").f
+    assert objective(f)(np.ones(2), np.zeros((2, 1)))[0].tolist() == [[-2], [-2]]
