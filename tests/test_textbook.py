@@ -210,3 +210,9 @@ def test_weights_without_a_gradient_may_leave_the_range(result, in_logs):
     np.testing.assert_allclose(value, wanted.item(), rtol=1e-6)
     np.testing.assert_allclose(by_x, torch.autograd.grad(wanted, x)[0], 1e-5, 1e-6)
     assert not by_w.any()
+
+
+def test_a_quotient_by_one_less_a_chance_of_one_is_positive(backend):
+    odds = lossc.compile("op f(x: float[N]):\n    return exp(x[n]) / (1 - exp(x[n]))").f
+    x = np.array([-1e-6, 0, -0.0, 200], np.float32)
+    np.testing.assert_allclose(backend(odds, x), [999999.5, np.inf, np.inf, -1], 1e-6)

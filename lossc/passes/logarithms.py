@@ -43,6 +43,8 @@ class Logarithms:
             match node:
                 case Apply(op="exp" | "expm1", args=(x,)):
                     found = frozenset([] if _is_log_of_chance(x) else [x])
+                case Apply(op="gap", args=(Const(value=0), x)):
+                    found = self._exponents(x)
                 case Apply() if node.op not in _ARITHMETIC:
                     found = frozenset()
                 case _ if node.kind != "float" or getattr(node, "op", "") in ("logsumexp", "peak"):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lossc.ir.build import apply, const, mask, select
+from lossc.ir.build import apply, const, equals, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program, rewrite
 from lossc.passes.baselines import Baselines
@@ -32,7 +32,7 @@ class Rewrite:
 
 
 def stabilise(program: Program, real: str, note: Callable[[Rewrite], None]) -> Program:
-    return program.rewrite(_Stabiliser(real, note).visit)
+    return program.rewrite(_with_a_positive_pole).rewrite(_Stabiliser(real, note).visit)
 
 
 def stabilised(node: Node, real: str) -> Node:
@@ -165,6 +165,15 @@ class _Stabiliser:
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None
+
+
+def _with_a_positive_pole(node: Node) -> Node:
+    """At 0, -expm1(x) would be -0, and a quotient by it infinite with the wrong sign."""
+    match node:
+        case Apply(op="div", args=(top, Apply(op="sub", args=(one, Apply(op="exp"))) as rest)):
+            if equals(one, 1):
+                return apply("div", top, apply("gap", 0.0, apply("neg", rest)))
+    return node
 
 
 def _log_cosh(x: Node) -> Node:

@@ -74,6 +74,8 @@ class Splitter:
         match node.op, node.args:
             case "neg", (x,) if part := split(x):
                 return Weighted(apply("neg", part.weight), part.log)
+            case "gap", (zero, x) if zero is _ZERO and (part := split(x)):
+                return Weighted(apply("gap", zero, part.weight), part.log)
             case "stop_gradient", (x,) if part := split(x):
                 return Weighted(*(apply("stop_gradient", each) for each in part))
             case "per", (x, count) if part := split(x):
