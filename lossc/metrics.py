@@ -34,7 +34,7 @@ class Auc:
     def __init__(
         self, num_thresholds: int = 4095, curve: str = "ROC", window: int | None = None
     ) -> None:
-        if curve not in _CURVES:
+        if not isinstance(curve, str) or curve not in _CURVES:
             raise InputError(f"'curve' must be 'ROC' or 'PR', not {curve!r}")
         if window is not None and not (isinstance(window, numbers.Integral) and window >= 1):
             raise InputError(f"'window' must be a positive number of batches, not {window!r}")

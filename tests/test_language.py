@@ -148,6 +148,10 @@ def test_a_file_in_another_encoding_is_named_as_such(tmp_path):
         ("x: float[...]", "return x[n]", "a group"),
         ("x: float[N, C]", "return x[n][c]", "one pair of brackets"),
         ("x: float[N]", "return log2(x[n])", r"log\(x\) / log\(2\)"),
+        ("x: float[N]", "return softmax(x[n] for n)", "logsumexp"),
+        ("x: float[N]", "return e ** x[n]", r"exp\(x\)"),
+        ("x: float[N], k: int = 2 ** 10", "return x[n]", r"int\("),
+        ("x: float[N]", "return sum(x[n] for n if n > 0 if n < 3)", "one filter"),
         ("x: float[N]", "assert N > 0", "require"),
         ("x: float[N]", "if N > 0:", "a if condition else b"),
     ],
@@ -307,3 +311,27 @@ def test_a_short_polynomial_keeps_its_filter_and_its_slope_at_zero():
     value, slope = f.value_and_grad([0.0, -2.0])
     np.testing.assert_allclose(3 * value, [1, 1 - 4 - 32])
     np.testing.assert_allclose(3 * slope, [2, 2 + 48])
+
+
+def test_a_returned_call_takes_a_further_condition_and_weight(backend):
+    spec = """
+        from cross_entropy import cross_entropy
+
+        loss f(x: float[N, C], y: int[N], keep: bool[N], w: float[C]):
+            return cross_entropy(x, y, w) {}
+    """
+    x, y, w = np.sin(np.arange(12.0)).reshape(4, 3), np.array([0, -100, 2, 7]), X[1]
+    keep = np.array([True, True, True, False])
+    kept = np.where(keep, y, -100)
+    found = backend(lossc.compile(spec.format("where keep[n]")).f.value_and_grad, x, y, keep, w)
+    for pair in zip(found, losses.cross_entropy.value_and_grad(x, kept, w), strict=True):
+        np.testing.assert_allclose(*pair)
+    plain = lossc.compile(spec.format("per 1 where keep[n]")).f
+    total = losses.cross_entropy(x, kept, w, reduction="sum")
+    assert backend(plain, x, y, keep, w) == pytest.approx(total / 2)
+    with pytest.raises(lossc.SpecError, match=r"has elements \[N\], but .* over \[C\]"):
+        lossc.compile(spec.format("where w[c] > 0"))
+
+
+def test_a_name_may_have_a_hat():
+    assert lossc.compile("op f(x\u0302: float[]):\n    return 2 * x\u0302").f(3.0) == 6

@@ -53,11 +53,11 @@ class Block:
         stem = size.name if isinstance(size, Symbol) else "extent"
         return self._field(("extent", size), stem, Word("extent", to_formula(size)))
 
-    def symbol(self, symbol: Symbol) -> str:
-        if symbol.role != "option":
-            return self.extent(symbol)
-        kind = "float" if symbol.kind == "float" else "int"
-        return self._field(symbol, symbol.name, Word(kind, symbol.name))
+    def scalar(self, node: Node) -> str:
+        if isinstance(node, Symbol) and node.role != "option":
+            return self.extent(node)
+        word = Word("float" if node.kind == "float" else "int", to_formula(node))
+        return self._field(node, node.name if isinstance(node, Symbol) else "rounded", word)
 
     def pieces(self, group: Node) -> str:
         assert isinstance(group, Symbol)

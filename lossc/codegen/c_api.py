@@ -142,6 +142,8 @@ class _Wrapper:
                 fields[field] = f"{{1, {{{self.names[word.name]}}}}}"
             elif word.kind == "extent":
                 fields[field] = self.extent(word.formula)
+            elif isinstance(word.formula, list):
+                fields[field] = f"(int64_t){self.formula(word.formula)}"
             elif word.kind in ("int", "float"):
                 fields[field] = (scalars | self.names)[word.formula]
             elif not word.name.startswith("$seed"):

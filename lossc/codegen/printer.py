@@ -10,7 +10,7 @@ from typing import Any
 
 from lossc.codegen.block import STORAGE_TYPES, Block, item_bytes
 from lossc.ir.build import identity
-from lossc.ir.nodes import WEIGHTED_SCANS, Const, Kind, Symbol
+from lossc.ir.nodes import WEIGHTED_SCANS, Const, Kind
 from lossc.runtime.plan import MAX_PIECES
 from lossc.schedule import loops as ir
 
@@ -117,10 +117,9 @@ class KernelPrinter(ABC):
         """A constant, option, size or counter as a scalar."""
         if isinstance(given.source, Const):
             return literal(given.source)
-        if isinstance(given.source, Symbol):
-            return self.block.symbol(given.source)
-        assert isinstance(given.source, ir.Counter)
-        return given.source.name
+        if isinstance(given.source, ir.Counter):
+            return given.source.name
+        return self.block.scalar(given.source)
 
     def assign(self, var: ir.Var, value: str) -> None:
         self.line(f"{self.type_of(var)} {var.name} = {value};")

@@ -135,6 +135,10 @@ def _unexpected(source: Source, error: UnexpectedToken, brackets: list[Token]) -
         hint = "a parameter needs a type, as in gamma: float = 2"
     elif token == "." and line[at.column - 1 :].startswith("..."):
         hint = "any number of dimensions is a group with a name, as in float[*N]"
+    elif token == ")" and "ELSE" in expected and " for " in line:
+        hint = (
+            "a branch needs its 'else'; a reduction has one filter, so join conditions with 'and'"
+        )
     elif token in _HINTS:
         hint = _HINTS[token]
     elif brackets and brackets[-1].line != token.line and "NUMBER" not in expected:

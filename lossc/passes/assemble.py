@@ -39,7 +39,7 @@ from lossc.passes.scans import find_scans
 from lossc.passes.scope import Definition, Size
 from lossc.passes.shard import localise
 from lossc.passes.stabilise import Rewrite, stabilise
-from lossc.passes.witnesses import Faults, anywhere, merge
+from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
 from lossc.runtime import variant as names
 from lossc.runtime.formula import names_in
 from lossc.runtime.signature import Signature
@@ -145,6 +145,7 @@ class Assembly:
         pairs = zip(self.block.required, self.generic.required, strict=True)
         faults = [(own.indices, own.faults) for own, generic in pairs if not is_static(generic)]
         faults += [(d.indices, d.value.faults) for d in definitions.values()]
+        faults += [((), of_ranges(d.indices, self.block.size_faults)) for d in definitions.values()]
         if VALUE in wanted and request.reduction != "none":
             results |= self._reduced()
             if request.reduction != "sum":

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import Diagnostic, SpecError, suggest
 from lossc.grammar import syntax as s
-from lossc.ir.build import TRUE, const, convert, mask
+from lossc.ir.build import TRUE, apply, const, convert, mask
+from lossc.ir.indexing import substitute
 from lossc.ir.nodes import Index, Node
 from lossc.passes.arguments import bind_block, match_arguments
-from lossc.passes.expressions import CONSTANTS, Frame, fault_unless, reads
+from lossc.passes.expressions import CONSTANTS, Frame, fault_unless, reads, show_axis
 from lossc.passes.modules import Entry, check_name
 from lossc.passes.products import ProductFinder
 from lossc.passes.scope import (
@@ -51,6 +52,7 @@ class Checker:
         self.required: list[Required] = []
         self.names: dict[Node, str] = {}
         self.ordered_groups: set[Node] = set()
+        self.size_faults: dict[Node, Faults] = {}
         self._operations = 0
         self._callers: list[Entry] = []
         self._helper_results: dict[tuple[object, ...], Value] = {}
@@ -180,21 +182,40 @@ class Checker:
     def _result(self, frame: Frame, result: s.Return, is_loss: bool) -> Instance:
         if result.per and not is_loss:
             raise result.per.at.error("an op has no 'per'", "make it a loss, or divide yourself")
-        whole = None if result.per or result.where else _whole_instance(frame, result.value)
-        if whole is None:
+        whole = _whole_instance(frame, result.value)
+        if whole is None or result.per or result.where:
             inner = _bind_free(frame, [e for e in (result.value, result.per, result.where) if e])
-            value = inner.value(result.value)
-            weight = inner.value(result.per) if result.per else Value(const(1.0))
+            value, weight, kept = _elements(frame, inner, result.value, whole)
+            weight = inner.value(result.per) if result.per else weight
             where = inner.value(result.where) if result.where else Value(TRUE)
-            kept = convert(where.node, "bool")
-            faults = merge(where.faults, only_if(kept, value.faults))
-            elements = _definition(frame, inner, Value(mask(kept, value.node), faults))
+            own = convert(where.node, "bool")
+            faults = merge(where.faults, only_if(own, value.faults))
+            elements = _definition(frame, inner, Value(mask(own, value.node), faults))
+            kept = apply("and", own, kept)
             weight = Value(weight.node, only_if(kept, weight.faults))
             whole = Instance(is_loss, elements, weight, {}, kept)
         value = whole.elements.value
         if is_loss:
             value = Value(convert(value.node, "float"), value.faults)
         return replace(whole, is_loss=is_loss, elements=replace(whole.elements, value=value))
+
+
+def _elements(
+    outer: Frame, inner: Frame, expr: s.Expr, called: Instance | None
+) -> tuple[Value, Value, Node]:
+    """A result's value, with the weight and the condition that a whole call brings along."""
+    own = _definition(outer, inner, Value(TRUE))
+    if not (called and called.elements.axes and own.axes):
+        return inner.value(expr), Value(const(1.0)), TRUE
+    if own.axes != called.elements.axes:
+        shapes = (", ".join(map(show_axis, each.axes)) for each in (called.elements, own))
+        raise expr.at.error(
+            "this call has elements [{}], but its 'per' and 'where' are over [{}]".format(*shapes),
+            "give its result a name first, and subscript that",
+        )
+    places = dict(zip(called.elements.indices, own.indices, strict=True))
+    value, weight = called.elements.value.at(places), called.weight.at(places)
+    return value, weight, substitute(called.where, places)
 
 
 def _definition(outer: Frame, inner: Frame, value: Value) -> Definition:

@@ -34,6 +34,7 @@ from lossc.passes.parameters import Knowns, bind_parameters
 from lossc.passes.products import ProductFinder
 from lossc.passes.scans import as_scan
 from lossc.passes.scope import Definition, Instance, Meaning, Value
+from lossc.passes.witnesses import Faults
 from lossc.runtime.signature import Output, Parameter, Requirement, Signature, SizedProduct
 
 _BAKED_EXPONENTS = (0.5, 1, 2, 3, 4)
@@ -48,6 +49,7 @@ class CheckedBlock:
     names: dict[Node, str]
     ordered_groups: set[Node]
     sized_products: tuple[SizedProduct, ...]
+    size_faults: dict[Node, Faults]
 
     @property
     def results(self) -> list[Definition]:
@@ -70,6 +72,7 @@ def check_block(entry: Entry, knowns: Knowns) -> CheckedBlock:
         checker.names,
         checker.ordered_groups,
         tuple(checker.products.sized.values()),
+        checker.size_faults,
     )
 
 

@@ -42,7 +42,7 @@ from lossc.passes.scope import (
     Size,
     Value,
 )
-from lossc.passes.witnesses import NO_FAULT, Faults, anywhere, merge, only_if
+from lossc.passes.witnesses import NO_FAULT, Faults, anywhere, merge, of_ranges, only_if
 
 CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 FUNCTIONS = [name for name, primitive in PRIMITIVES.items() if primitive.is_public]
@@ -57,6 +57,7 @@ _HABITS = {
     "pow": "write a ** b", "square": "write x ** 2", "ln": "write log(x)",
     "log2": "write log(x) / log(2)", "log10": "write log(x) / log(10)", "exp2": "write 2 ** x",
     "None": "an optional input's default is a number, such as 1",
+    "e": "write exp(x) for e ** x; an index is bound on the left side or by 'for'",
     "len": "a dimension's name is its size", "detach": "write stop_gradient(x)",
     "softmax": "write exp(x[c] - logsumexp(x[k] for k))",
     "log_softmax": "write x[c] - logsumexp(x[k] for k)",
@@ -69,6 +70,7 @@ class Calls(Protocol):
 
     ordered_groups: set[Node]
     products: ProductFinder
+    size_faults: dict[Node, Faults]
 
     def spend(self, at: s.Position) -> None: ...
     def call(self, entry: Entry, call: s.Call, caller: Frame) -> Value | Instance: ...
@@ -162,12 +164,14 @@ class Frame:
         )
 
     def size(self, expr: s.Expr) -> Node:
-        node = self.value(expr).node
+        size = self.value(expr)
+        node = size.node
         if node.kind != "int" or to_formula(node) is None:
             raise expr.at.error(
                 "a size is integer arithmetic on sizes and int options",
                 "use // to divide; for a length that depends on data, filter: 'for k if k < n[b]'",
             )
+        self.checker.size_faults.setdefault(node, size.faults)
         # As many values as a group has, but one flat dimension.
         return Apply("int", "max", (node, const(0))) if is_group(node) else node
 
@@ -200,7 +204,8 @@ class Frame:
                 return Value(flat_position(meaning.indices, meaning.axis))
             case Instance(is_loss=True, elements=elements):
                 faults = merge(elements.value.faults, meaning.weight.faults)
-                return Value(apply("per", *mean_parts(meaning)), anywhere(elements.indices, faults))
+                mean = apply("per", *mean_parts(meaning))
+                return Value(mean, self._over(elements.indices, faults))
             case Instance(elements=Definition(axes=()) as scalar) | (Definition(axes=()) as scalar):
                 return scalar.value
         raise expr.at.error(
@@ -304,7 +309,7 @@ class Frame:
         function = expr.function.name
         if function not in REDUCTIONS or expr.function.member:
             hint = suggest(function, REDUCTIONS, f"the reductions are {', '.join(REDUCTIONS)}")
-            raise expr.at.error(f"'{function}' is not a reduction", hint)
+            raise expr.at.error(f"'{function}' is not a reduction", _HABITS.get(function, hint))
         inner = self.bind(expr.binders, [part for part in (expr.body, expr.condition) if part])
         over = inner.indices[len(self.indices) :]
         body = inner.value(expr.body)
@@ -314,7 +319,10 @@ class Frame:
         faults = merge(condition.faults, only_if(condition.node, body.faults))
         node = self.checker.products.find(function, over, body.node, condition.node, self.indices)
         node = node or fold(function, over, body.node, condition.node)
-        return Value(node, anywhere(over, faults))
+        return Value(node, self._over(over, faults))
+
+    def _over(self, indices: Sequence[Index], faults: Faults) -> Faults:
+        return merge(anywhere(indices, faults), of_ranges(indices, self.checker.size_faults))
 
 
 def reads(

@@ -102,7 +102,9 @@ def _check(parameter: s.Parameter, block: s.Block, frame: Frame) -> float | None
     if not isinstance(default, Const):
         raise parameter.default.at.error("a default must be a constant", "write a number")
     if default.kind == "float" and type_.name in ("int", "bool", "axis"):
-        raise parameter.default.at.error(f"the default is not of the type {type_.name}", "round it")
+        raise parameter.default.at.error(
+            f"the default is not of the type {type_.name}", "/ and ** give floats: write int(...)"
+        )
     return bool(default.value) if type_.name == "bool" else default.value + 0
 
 

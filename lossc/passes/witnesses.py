@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from lossc.ir.build import TRUE, all_of, apply, const, select, unmask
 from lossc.ir.indexing import reduce
@@ -28,6 +28,11 @@ def merge(*parts: Faults) -> Faults:
 
 def only_if(condition: Node, faults: Faults) -> Faults:
     return {fault: select(condition, witness, NO_FAULT) for fault, witness in faults.items()}
+
+
+def of_ranges(indices: Iterable[Index], size_faults: Mapping[Node, Faults]) -> Faults:
+    """Those of working out their sizes, which an empty range does not excuse."""
+    return merge(*(size_faults.get(index.size, {}) for index in indices))
 
 
 def anywhere(over: Iterable[Index], faults: Faults) -> Faults:

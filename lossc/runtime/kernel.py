@@ -10,8 +10,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
 
+from lossc.errors import InputError
 from lossc.runtime.arrays import Arrays, Library, View
-from lossc.runtime.formula import evaluate, extent
+from lossc.runtime.formula import evaluate, extent, names_in
 from lossc.runtime.plan import MAX_PIECES, Plan, Word
 from lossc.runtime.signature import Spec
 from lossc.runtime.stages import Stages
@@ -79,9 +80,11 @@ def _pack(
     if word.kind == "float":
         return struct.pack("d", values[word.formula])
     if word.kind in ("int", "extent"):
-        return struct.pack(
-            "q", (extent if word.kind == "extent" else evaluate)(word.formula, values)
-        )
+        number = (extent if word.kind == "extent" else evaluate)(word.formula, values)
+        if not -(2**63) <= number < 2**63:
+            given = ", ".join(f"{n} = {values[n]}" for n in sorted(names_in(word.formula)))
+            raise InputError(f"a size is beyond 64 bits ({given})")
+        return struct.pack("q", number)
     if word.kind == "stride":
         return struct.pack("q", *placed[word.name].strides_of(word.dim))
     # A group that a staged call has flattened is one piece.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Mapping
 from typing import Any, cast
@@ -138,11 +139,19 @@ class Sizes:
         """Finds sizes that appear only in arithmetic, such as the K of `2 * K + 1`."""
         for parameter, dim, size in self._found * 2:
             unknown = names_in(dim.size) - self.values.keys()
-            if len(unknown) == 1 and (name := unknown.pop()) not in self.groups:
-                base, next_ = (evaluate(dim.size, self.values | {name: n}) for n in (0, 1))
-                if next_ != base:
-                    self.values[name] = max((size - base) // (next_ - base), 0)
-                    self._origins[name] = self._name(parameter)
+            is_alone = len(unknown) == 1 and (name := unknown.pop()) not in self.groups
+            if is_alone and (found := self._root(dim, name, size)) is not None:
+                self.values[name], self._origins[name] = found, self._name(parameter)
+
+    def _root(self, dim: Dim, name: str, size: int) -> int | None:
+        def given(number: int) -> Any:
+            return evaluate(dim.size, self.values | {name: number})
+
+        if not (slope := given(1) - given(0)):
+            return None
+        guess: int = max((size - given(0)) // slope, 0)
+        is_steeper = slope > 0 and given(guess) > size  # as M * M is
+        return bisect.bisect_left(range(guess), size, key=given) if is_steeper else guess
 
     def _compare(self) -> None:
         for parameter, dim, size in self._found:

@@ -107,7 +107,7 @@ class Let:
 
 @dataclass(eq=False)
 class Given:
-    """A constant, an option, a size, or a counter as a number."""
+    """A constant, an option, a size, what the host works out from those, or a counter."""
 
     var: Var
     source: Node | Counter

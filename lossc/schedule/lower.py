@@ -303,7 +303,7 @@ class Lowering:
 
         def needs_operands(node: Node) -> bool:
             is_computed = isinstance(node, Apply | Scan) and self._is_inside(node)
-            if not is_computed or scope.find(node):
+            if not is_computed or scope.find(node) or node in self.storage.from_host:
                 return False
             return not (self._is_worth_keeping(node, scope) or self._is_repeated(node, scope))
 
@@ -381,7 +381,7 @@ class Lowering:
             buffer = self.storage.buffer(tensor)
             access = self._access(buffer, self.storage.arrange(buffer, subscripts), scope)
             statement = ir.Read(self._var(buffer.name, node, scope), access)
-        elif isinstance(node, Const | Symbol | Index):
+        elif isinstance(node, Const | Symbol | Index) or node in self.storage.from_host:
             source = scope.counters[node] if isinstance(node, Index) else node
             stem = node.name if isinstance(node, Symbol) else "k"
             statement = ir.Given(self._var(stem, node, scope), source)

@@ -74,7 +74,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
         corrected = apply("mul", load(Input("float", old.dims, name), old.indices), factor)
         corrections.append(_result_job(name, Result(old.indices, corrected), cutter))
         results[0].needs += corrections[-1].needs  # the value needs the denominator anyway
-    storage = Storage(variant, memory, program.names)
+    storage = Storage(variant, memory, program)
     kernels: list[Kernel] = []
     orders: dict[Node, set[Hashable]] = defaultdict(set)
     stored: set[tuple[Node, Table]] = set()

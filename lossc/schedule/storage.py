@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 
 from lossc.ir.nodes import IN_ORDER, Cut, Index, Input, Kind, Node, Scan, Tensor
+from lossc.ir.program import Program
+from lossc.passes.formulas import decided_by_host
 from lossc.runtime.variant import Variant, result_dtype
 from lossc.schedule.jobs import Job
 from lossc.schedule.loops import Buffer
@@ -19,9 +21,10 @@ def identifier(text: str) -> str:
 
 
 class Storage:
-    def __init__(self, variant: Variant, memory: Memory, names: dict[Node, str]) -> None:
+    def __init__(self, variant: Variant, memory: Memory, program: Program) -> None:
         self.real, self.dtypes = variant.real, dict(variant.dtypes)
-        self.memory, self.names = memory, names
+        self.memory, self.names = memory, program.names
+        self.from_host = decided_by_host(program.roots)
         self.arguments: dict[str, Buffer] = {}
         self._tables: dict[Tensor, Buffer] = {}
         self._orders: dict[Buffer, list[int]] = {}
