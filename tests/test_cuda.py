@@ -82,6 +82,13 @@ def test_rows_move_in_16_byte_pieces_through_shared_memory(tmp_path):
 
 
 @needs_nvcc
+def test_a_card_without_asynchronous_copies_has_kernels_too(tmp_path):
+    code = nvcc(sources("cross_entropy", "bfloat16"), tmp_path, "--ptx", "-arch=sm_75").decode()
+    assert "shfl.sync.bfly" in code
+    assert not re.search(r"cp\.async|bf16x2|max\.NaN", code)
+
+
+@needs_nvcc
 def test_the_driver_declarations_match_the_toolkit(tmp_path):
     names = re.findall(r"int (cu\w+)\(", driver._DECLARATIONS)
     checks = "".join(f"void *p{name} = (void *){name};\n" for name in names)

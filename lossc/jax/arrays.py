@@ -67,7 +67,10 @@ class _Algebra(Algebra):
         return getattr(jnp, FOLDS[op])(total, part)
 
     def multiply(self, a: Any, b: Any, into: Any, adds: bool, scratch: int) -> Any:
-        product = jnp.matmul(a, b, preferred_element_type=into.dtype)
+        # Left to itself, a GPU would round float32 operands to 11 bits.
+        is_open = a.dtype == jnp.float32 and not jax.config.jax_default_matmul_precision
+        precision = "highest" if is_open else None
+        product = jnp.matmul(a, b, precision=precision, preferred_element_type=into.dtype)
         return into + product if adds else product
 
     def multiply_in_blocks(self, a: Any, b: Any, into: Any, scratch: int) -> Any:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lossc.runtime import driver as cuda
 from lossc.runtime.algebra import Algebra
 from lossc.runtime.arrays import Library, View, library_of, packing
-from lossc.runtime.driver import CURRENT_CONTEXT
+
+if TYPE_CHECKING:
+    from lossc.runtime.arrays import Evaluator
+    from lossc.runtime.function import Loss
+    from lossc.runtime.variant import Request
 
 
 class DeviceLibrary(Library):
@@ -32,6 +37,29 @@ class DeviceLibrary(Library):
 
 class CuPy(DeviceLibrary):
     name = "CuPy"
+
+    def evaluate(
+        self,
+        loss: Loss,
+        request: Request,
+        arrays: dict[str, Any],
+        options: dict[str, Any],
+        out: dict[str, Any],
+    ) -> Sequence[Any]:
+        """CuPy's own operations run on the current device, whichever holds their operands."""
+        with next(iter(arrays.values())).device:
+            return super().evaluate(loss, request, arrays, options, out)
+
+    def evaluator(
+        self, loss: Loss, request: Request, arrays: dict[str, Any], options: dict[str, Any]
+    ) -> Evaluator:
+        anywhere = super().evaluator(loss, request, arrays, options)
+
+        def on_their_device(values: tuple[Any, ...]) -> Sequence[Any]:
+            with values[0].device:
+                return anywhere(values)
+
+        return on_their_device
 
     def algebra(self) -> Algebra:
         return Algebra(self, importlib.import_module("cupy"))
@@ -64,11 +92,11 @@ class PyCuda(DeviceLibrary):
     has_matmul = False
 
     def __init__(self) -> None:
-        self._pools: dict[object, Any] = {}
+        self._pools: dict[int, Any] = {}
 
     def _allocator(self) -> Any:
         """Freeing device memory waits for the device; handing it back to a pool does not."""
-        context = importlib.import_module("pycuda.driver").Context.get_current()
+        context = cuda.driver().context_id()
         if context not in self._pools:
             self._pools[context] = importlib.import_module("pycuda.tools").DeviceMemoryPool()
         return self._pools[context].allocate
@@ -78,7 +106,7 @@ class PyCuda(DeviceLibrary):
         return to_gpu(array.copy(), allocator=self._allocator())
 
     def view(self, array: Any) -> View:
-        return View(array.dtype.name, array.shape, array.strides, CURRENT_CONTEXT)
+        return View(array.dtype.name, array.shape, array.strides, cuda.CURRENT_CONTEXT)
 
     def address(self, array: Any) -> int:
         return int(array.gpudata or 0)

@@ -22,6 +22,7 @@ int cuDeviceGet(int *, int);
 int cuDeviceGetAttribute(int *, int, int);
 int cuDevicePrimaryCtxRetain(handle *, int);
 int cuCtxGetCurrent(handle *);
+int cuCtxGetId(handle, unsigned long long *);
 int cuCtxGetDevice(int *);
 int cuCtxPushCurrent_v2(handle);
 int cuCtxPopCurrent_v2(handle *);
@@ -81,14 +82,22 @@ class Driver:
         """The dynamic shared memory that a block may have."""
         return self._attribute(_MOST_SHARED_BYTES, device) - _STATIC_SHARED_BYTES
 
+    def context_id(self) -> int:
+        """Of the current one. Unlike its handle, no later context gets the same."""
+        found = self.ffi.new("unsigned long long *")
+        self.call("cuCtxGetId", self.get("cuCtxGetCurrent"), found)
+        return int(found[0])
+
     def context(self, device: int) -> contextlib.AbstractContextManager[int]:
-        """Makes the device's primary context current: a framework's thread may have none."""
+        """Makes the device's primary context current, as a thread may have none, and gives a key for it."""
+        if device == CURRENT_CONTEXT:
+            return contextlib.nullcontext(self.context_id())
         current = self.get("cuCtxGetCurrent")
-        if device != CURRENT_CONTEXT and device not in self._primary_contexts:
+        if device not in self._primary_contexts:
             self._primary_contexts[device] = self.get(
                 "cuDevicePrimaryCtxRetain", self._device(device)
             )
-        wanted = self._primary_contexts.get(device, current)
+        wanted = self._primary_contexts[device]
         return contextlib.nullcontext(current) if wanted == current else self._pushed(wanted)
 
     @contextlib.contextmanager

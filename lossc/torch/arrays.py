@@ -52,6 +52,8 @@ class _Algebra(Algebra):
 
     def is_native(self, a: Any, b: Any, into: Any, adds: bool) -> bool:
         widens = a.is_cuda and (a.element_size(), into.dtype) == (2, torch.float32)
+        if widens and a.dtype == torch.bfloat16:
+            widens = torch.cuda.get_device_capability(a.device) >= (8, 0)  # PyTorch's limit
         return bool(a.dtype == b.dtype and (a.dtype == into.dtype or widens))
 
     def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:

@@ -123,7 +123,7 @@ void run_block(int shared_bytes) {
 }  // namespace
 
 extern "C" {
-int launch_count, wait_count;
+int launch_count, wait_count, context_id;
 uintptr_t last_stream;
 
 int cuInit(unsigned) { return 0; }
@@ -132,6 +132,7 @@ int cuDeviceGet(int *device, int number) { *device = number; return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int) { *value = attribute == 97 ? kSharedBytes : attribute == 16; return 0; }
 int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) { *context = 100 + device; return 0; }
 int cuCtxGetCurrent(uintptr_t *context) { *context = contexts.empty() ? 0 : contexts.back(); return 0; }
+int cuCtxGetId(uintptr_t context, unsigned long long *id) { *id = context_id; return context ? 0 : refuse("no context"); }
 int cuCtxGetDevice(int *device) { *device = 0; return contexts.empty() ? refuse("no context") : 0; }
 int cuCtxPushCurrent_v2(uintptr_t context) { contexts.push_back(context); return 0; }
 int cuCtxPopCurrent_v2(uintptr_t *context) { *context = contexts.back(); contexts.pop_back(); return 0; }
