@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import re
 
 import numpy as np
 import pytest
 from test_cuda import needs_nvcc, nvcc
 
 import lossc
-from lossc import compiler
+from lossc import compiler, losses
 from lossc.runtime import binding, layout
 from lossc.runtime.arrays import dense_view
 from lossc.runtime.formula import extent
@@ -164,3 +165,15 @@ def test_they_compile(tmp_path):
     chosen = [(getattr(SPEC, n), sizes) for n, sizes in LARGE if n in ("spread", "ranked", "top")]
     texts = [generated(f, large_call(f, sizes))[0] for f, sizes in chosen]
     assert b"sort0_merge" in nvcc(texts, tmp_path, "--cubin", "-arch=sm_90")
+
+
+@pytest.mark.parametrize(
+    ("f", "sizes"),
+    [(SPEC.top, {"B": 1, "K": 2**23}), (losses.listmle_loss, {"N": 128, "K": 2**20})],
+)
+def test_a_few_very_long_rows_keep_most_multiprocessors_busy(f, sizes):
+    call = large_call(f, sizes)
+    steps = Launches(generated(f, call)[1], call.values, SHARED_BYTES, PROCESSORS).steps
+    heavy = [step for step in steps if step.function.endswith("_count")] or steps[1:2]
+    assert min(step.blocks for step in heavy) >= 128
+    assert not any(re.fullmatch(r"cut\d+", step.function) for step in steps)

@@ -9,7 +9,7 @@ from test_witnesses import has_nested_loops
 import lossc
 from lossc import compiler
 from lossc.ir.nodes import SORTS, Cut, Reduce, postorder
-from lossc.runtime import binding, layout
+from lossc.runtime import binding, layout, teams
 from lossc.runtime.arrays import dense_view
 from lossc.runtime.variant import Layout, Request
 from lossc.tools import variants
@@ -118,7 +118,9 @@ TOP = "op f(x: float[B, N], k: int[B]):\n    return sum(1 for j if {}) < k[b]"
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_any_k_in_rows_of_any_kind(dtype, backend, request):
+def test_any_k_in_rows_of_any_kind(dtype, backend, request, monkeypatch):
+    monkeypatch.setattr(teams, "_TALLIED_ROW", 600)
+    monkeypatch.setattr(teams, "_KEYS_A_BLOCK", 300)
     f = lossc.compile(TOP.format("x[b, j] > x[b, i] or x[b, j] == x[b, i] and j < i")).f
     random, is_emulated = np.random.default_rng(0), "emulated" in request.node.name
     for length in [129, 600] if is_emulated else [48, 64, 129, 511, 600, 20_000]:

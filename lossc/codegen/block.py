@@ -132,6 +132,7 @@ class Block:
                     b.is_scattered,
                     b.op in SORTS,
                     tuple(map(to_formula, b.cut_row)),
+                    item_bytes(b.among) if b.among else 0,
                 )
                 for b, kernel in self.writers.items()
             ),

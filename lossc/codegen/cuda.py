@@ -15,7 +15,7 @@ from lossc.codegen.printer import header_context
 from lossc.codegen.templates import render
 from lossc.ir.nodes import SORTS
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime.plan import RUNS_A_MERGE, Plan
+from lossc.runtime.plan import RUNS_A_MERGE, TALLY_BYTES, Plan
 from lossc.schedule import loops as ir
 
 _PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter, BatchPrinter)
@@ -43,6 +43,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         whole=[(k, ThreadPrinter(k, block, True).text()) for k in schedule.kernels if has_whole],
         sorts=sorts,
         cuts=cuts,
+        tally_bytes=TALLY_BYTES,
         runs_a_merge=RUNS_A_MERGE,
         library={name: primitive for name, primitive in PRIMITIVES.items() if primitive.libm},
         is_half=largest and largest.dtype.endswith("float16") and schedule.real == "float32",

@@ -10,6 +10,7 @@ MAX_PIECES = 16
 NO_FAULT = 2**63 - 1  # the witness of a check that passed
 C_ENTRY = "lossc_run"
 RUNS_A_MERGE = 4  # in a sort on a GPU
+TALLY_BYTES = 8 * (2 + 256)  # for each long row whose k-th key a GPU finds
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Temporary:
     is_scattered: bool
     is_sorted: bool = False  # along its last dimension, once that kernel has run
     cut_row: tuple[Formula, ...] = ()  # the sizes of a row of keys, if each cell then gets its k-th
+    key_bytes: int = 0  # of those keys, if there are CUDA kernels that tally them
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lossc.runtime.formula import extent
-from lossc.runtime.plan import RUNS_A_MERGE, KernelShape, Plan
+from lossc.runtime.plan import RUNS_A_MERGE, TALLY_BYTES, KernelShape, Plan
 
 MOST_SWEEPS = 32
 _WARP = 32
@@ -30,6 +30,7 @@ _SLOT_BYTES = 2**25
 _FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
 _ROW_BYTES = 2**27
 _SORTED_CELL_BYTES, _SORTING_TEAM = 24, 256
+_TALLIED_ROW, _KEYS_A_BLOCK, _DIGITS = 2**14, 2**13, 256
 _ALIGNMENT = 256
 _TINY_WORK = 2**13  # up to this many steps in each kernel, one block runs a whole call
 
@@ -73,6 +74,7 @@ class Launches:
         self.plan, self.values = plan, values
         self.shared_bytes, self.processors = shared_bytes, processors
         self.cells = [math.prod(extent(d, values) for d in t.dims) for t in plan.temporaries]
+        self.cell_bytes = [temporary.cell_bytes for temporary in plan.temporaries]
         self.slots = [1] * len(self.cells)
         self.steps: list[Step] = []
         self.tail: list[int] = []
@@ -82,12 +84,11 @@ class Launches:
                 shape = replace(shape, vector=1, staged_bytes=0, kept_bytes=0, folds_columns=False)
             self._kernel(shape, [i for i, t in enumerate(plan.temporaries) if t.kernel == number])
         self.offsets, self.workspace_bytes, largest = [], 0, 0
-        for temporary, cells, slots in zip(plan.temporaries, self.cells, self.slots, strict=True):
+        for i, temporary in enumerate(plan.temporaries):
             self.offsets.append(self.workspace_bytes)
-            cell_bytes = _SORTED_CELL_BYTES if temporary.is_sorted else temporary.cell_bytes
-            size = cells * slots * cell_bytes
-            self.workspace_bytes += -(-size // _ALIGNMENT) * _ALIGNMENT
-            largest = max(largest, cells * slots * (temporary.role == "partial"))
+            cells = self.cells[i] * self.slots[i]
+            self.workspace_bytes += -(-cells * self.cell_bytes[i] // _ALIGNMENT) * _ALIGNMENT
+            largest = max(largest, cells * (temporary.role == "partial"))
         if self.is_tiny:
             teams = max((step.blocks * step.teams for step in self.steps), default=1)
             self.steps = [Step("whole", 1, _WARP, min(teams, _LARGEST_TEAM // _WARP))]
@@ -193,12 +194,23 @@ class Launches:
                 self._find_cuts(i)
 
     def _find_cuts(self, number: int) -> None:
-        length = math.prod(extent(d, self.values) for d in self.plan.temporaries[number].cut_row)
-        team, teams = _block(_power_of_two(length / _STEPS_ALONG_A_ROW, _LARGEST_TEAM))
-        self.steps.append(Step(f"cut{number}", -(-self.cells[number] // teams), team, teams))
+        temporary, rows, name = self.plan.temporaries[number], self.cells[number], f"cut{number}"
+        length = math.prod(extent(d, self.values) for d in temporary.cut_row)
+        if length < _TALLIED_ROW or not temporary.key_bytes:
+            team, teams = _block(_power_of_two(length / _STEPS_ALONG_A_ROW, _LARGEST_TEAM))
+            self.steps.append(Step(name, -(-rows // teams), team, teams))
+            return
+        self.cell_bytes[number] += TALLY_BYTES
+        parts = max(min(length // _KEYS_A_BLOCK, self.processors * _TASKS_A_PROCESSOR // rows), 1)
+        of_ties = range((length.bit_length() + 7) // 8)
+        self.steps.append(Step(f"{name}_clear", rows, _DIGITS, 1))
+        for byte in reversed([*of_ties, *range(8, 8 + temporary.key_bytes)]):
+            self.steps.append(Step(f"{name}_count", rows * parts, _DIGITS, 1, sweep=byte))
+            self.steps.append(Step(f"{name}_settle", rows, _DIGITS, 1, sweep=byte))
 
     def _sort(self, number: int) -> None:
         length = extent(self.plan.temporaries[number].dims[-1], self.values)
+        self.cell_bytes[number] = _SORTED_CELL_BYTES
         merges = next(n for n in range(1, MOST_SWEEPS, 2) if RUNS_A_MERGE**n >= length)
         grid = -(-self.cells[number] // _SORTING_TEAM), _SORTING_TEAM, 1
         self.steps += [Step(f"sort{number}_merge", *grid, sweep=n) for n in range(merges)]
@@ -219,7 +231,8 @@ class Launches:
             temporary = self.plan.temporaries[i]
             size = max(self.cells[i] * temporary.cell_bytes, 1)
             if temporary.role == "row":
-                wanted = min(wanted, _ROW_BYTES // (size * (team if shape.is_across_rows else 1)))
+                fitting = _ROW_BYTES // (size * (team if shape.is_across_rows else 1))
+                wanted = min(wanted, max(fitting, self.processors))
             elif not temporary.is_scattered:
                 room[i] = _MOST_CARRIES if temporary.role == "carry" else _SLOT_BYTES // size
         cuts, places = {}, list(enumerate(sizes))
