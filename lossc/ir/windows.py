@@ -7,12 +7,13 @@ index that it is tied to, so that visiting all of it for each of those would be 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, total
 from lossc.ir.linear import Linear, combine, difference, from_linear, linear
-from lossc.ir.nodes import Apply, Const, Index, Node, Symbol, postorder
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Symbol, postorder
 
 _WIDEST_UNCLIPPED = 256
 
@@ -122,3 +123,10 @@ def _extreme(centre: Node, sign: int) -> Node:
 
 def _divided_up(number: Node, step: int) -> Node:
     return number if step == 1 else apply("floordiv", apply("add", number, step - 1), step)
+
+
+def stencil_width(node: Node) -> int:
+    """At how many places it reads one array, outside its folds."""
+    parts = postorder([node], lambda part: isinstance(part, Apply))
+    counts = Counter(part.tensor for part in parts if isinstance(part, Load) and part.free)
+    return max(counts.values(), default=0)

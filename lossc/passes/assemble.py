@@ -63,7 +63,8 @@ class Assembly:
         integers = frozenset(name for name, dtype in variant.dtypes if "float" not in dtype)
         sizes = _sizes_in_names(signature, variant)
         constants = absent | {name: value for name, value in variant.baked if name not in sizes}
-        knowns = Knowns(constants, integers, bool(variant.chunks), variant.products)
+        may_store = not (variant.may_be_staged or self.request.has_hessian)
+        knowns = Knowns(constants, integers, bool(variant.chunks), variant.products, may_store)
         self.block = check_block(entry, knowns)
         self.generic = check_block(entry, Knowns())
         self.inputs = _inputs(self.block)
@@ -71,7 +72,6 @@ class Assembly:
         pullbacks = () if variant.reads_early else self.request.pullbacks
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None
-        may_store = not (variant.may_be_staged or self.request.has_hessian)
         is_second = self.request.has_hessian or len(self.request.pullbacks) > 1
         self.rewrites: list[Rewrite] = []
         self.stages: dict[str, Program] = {}

@@ -26,6 +26,7 @@ from lossc.passes.scope import (
     Meaning,
     Value,
 )
+from lossc.passes.stencils import with_stored_stencils
 from lossc.passes.witnesses import Faults, merge, only_if
 
 MAX_OPERATIONS = 50_000
@@ -46,8 +47,8 @@ class Required:
 class Checker:
     """Checks one block, with all that it calls."""
 
-    def __init__(self, products: ProductFinder | None = None) -> None:
-        self.products = products or ProductFinder()
+    def __init__(self, products: ProductFinder | None = None, may_store: bool = False) -> None:
+        self.products, self.may_store = products or ProductFinder(), may_store
         self.errors: list[Diagnostic] = []
         self.required: list[Required] = []
         self.names: dict[Node, str] = {}
@@ -171,9 +172,13 @@ class Checker:
                 finally:
                     frame.names[name.name] = meaning
 
+    def _for(self, frame: Frame, exprs: Sequence[s.Expr]) -> Frame:
+        return with_stored_stencils(frame, exprs) if self.may_store else frame
+
     def _define(self, frame: Frame, statement: s.Definition) -> Meaning:
         if not statement.binders and (instance := _whole_instance(frame, statement.value)):
             return instance
+        frame = self._for(frame, [statement.value])
         inner = frame.bind(statement.binders, [statement.value])
         value = inner.value(statement.value)
         self.names.setdefault(value.node, statement.name.name)
@@ -184,7 +189,8 @@ class Checker:
             raise result.per.at.error("an op has no 'per'", "make it a loss, or divide yourself")
         whole = _whole_instance(frame, result.value)
         if whole is None or result.per or result.where:
-            inner = _bind_free(frame, [e for e in (result.value, result.per, result.where) if e])
+            exprs = [e for e in (result.value, result.per, result.where) if e]
+            inner = _bind_free(self._for(frame, exprs), exprs)
             value, weight, kept = _elements(frame, inner, result.value, whole)
             weight = inner.value(result.per) if result.per else weight
             where = inner.value(result.where) if result.where else Value(TRUE)

@@ -58,7 +58,7 @@ class CheckedBlock:
 
 def check_block(entry: Entry, knowns: Knowns) -> CheckedBlock:
     assert isinstance(entry.item, s.Block)
-    checker = Checker(ProductFinder(knowns.has_matmul, knowns.products))
+    checker = Checker(ProductFinder(knowns.has_matmul, knowns.products), knowns.may_store)
     with checker.reporting(entry.item.name.at):
         names, parameters = bind_parameters(entry.item, Frame(checker, entry.module), knowns)
         instance = checker.block(entry, entry.item, dict(names))

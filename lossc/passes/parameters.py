@@ -31,6 +31,7 @@ class Knowns:
     integers: frozenset[str] = frozenset()  # the `number` inputs that hold integers
     has_matmul: bool = False  # the arrays' library can take matrix products over
     products: tuple[str, ...] = ()  # the sized ones that it takes
+    may_store: bool = True  # a definition may become a table
 
 
 def bind_parameters(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from lossc.ir.build import TRUE, all_of, apply, const, select, unmask
-from lossc.ir.indexing import reduce
+from lossc.ir.indexing import reduce, tabulate
 from lossc.ir.nodes import Apply, Index, Node, postorder
 from lossc.ir.program import Fault
 from lossc.ir.special import INT_MAX
@@ -44,6 +44,18 @@ def anywhere(over: Iterable[Index], faults: Faults) -> Faults:
             for part in (_parts(witness) if indices else [witness])
         )
     )
+
+
+def stored(faults: Faults) -> Faults:
+    """In tables, each over as few indices as it can be."""
+    alike: dict[tuple[Fault, frozenset[Index]], list[Faults]] = {}
+    for fault, witness in faults.items():
+        for part in _parts(witness):
+            alike.setdefault((fault, part.free), []).append({fault: part})
+    wholes = (item for parts in alike.values() for item in merge(*parts).items())
+    # A read beyond a table gives 0, which must stand for no fault.
+    tables = ((fault, tabulate(apply("sub", whole, NO_FAULT))) for fault, whole in wholes)
+    return merge(*({fault: apply("add", read, NO_FAULT)} for fault, read in tables))
 
 
 def _parts(witness: Node) -> list[Node]:
