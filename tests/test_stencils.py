@@ -36,15 +36,16 @@ def statements(f):
 
 @pytest.mark.parametrize("name", STEPS)
 def test_twice_the_steps_are_at_most_four_times_the_code(name):
-    assert statements(chain(STEPS[name], 14)) < 4 * statements(chain(STEPS[name], 7))
+    assert statements(chain(STEPS[name], 16)) < 4 * statements(chain(STEPS[name], 8))
 
 
 @pytest.mark.in_turns
 @pytest.mark.parametrize("name", STEPS)
 def test_tables_change_no_result(name, backend, monkeypatch):
     x = np.random.default_rng(0).uniform(-0.5, 0.5, (3, 70))
+    monkeypatch.setattr(stencils, "_MOST_READS", 8)
     found = backend(chain(STEPS[name], 5).value_and_grad, x)
-    monkeypatch.setattr(stencils, "_MOST_READS", 10**6)
+    monkeypatch.setattr(stencils, "_are_too_many", lambda _: False)
     assert_close(found, Reference.of(chain(STEPS[name], 5)).value_and_grad(x))
 
 
@@ -56,7 +57,8 @@ op f(x: float[N], y: int[T], m: bool[T]):
 """
 
 
-def test_a_stored_read_is_checked_where_it_is_used_and_nowhere_else():
+def test_a_stored_read_is_checked_where_it_is_used_and_nowhere_else(monkeypatch):
+    monkeypatch.setattr(stencils, "_MOST_READS", 8)
     x, y, m = np.arange(4.0), np.array([0, 1, 2, 1, 2, 3, 0, 0, 0, 9]), np.zeros(10, bool)
     f = lossc.compile(LABELLED.format(4)).f
     assert f(x, y, m).tolist() == [4, 3, -1, -1, -1]
@@ -66,8 +68,32 @@ def test_a_stored_read_is_checked_where_it_is_used_and_nowhere_else():
         lossc.compile(LABELLED.format(5)).f(x, y % 4, ~m)
 
 
-def test_a_third_difference_needs_no_table():
-    f = chain("{new}[b, i in range(T - {k})] = {u}[b, i + 1] - {u}[b, i]", 3)
+def has_tables(f):
     variant = variants.variant(f.signature, variants.Wish())
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
-    assert not any(kernel.written("table") for kernel in schedule.kernels)
+    return any(kernel.written("table") for kernel in schedule.kernels)
+
+
+def test_a_short_chain_needs_no_table():
+    assert not has_tables(chain(STEPS["inner"], 3))
+
+
+def test_no_table_is_made_of_all_pairs(monkeypatch):
+    monkeypatch.setattr(stencils, "_MOST_READS", 0)
+    f = lossc.compile("""
+        loss f(x: float[N]):
+            gap[i, j] = abs(x[i] - x[j])
+            return sum(gap[i, i + 1] * gap[i, i + 2] for i in range(N - 2))
+    """).f
+    assert not has_tables(f)
+
+
+def test_a_function_of_a_stored_stencil_is_still_stabilised(monkeypatch):
+    monkeypatch.setattr(stencils, "_MOST_READS", 0)
+    f = lossc.compile("""
+        loss f(x: float[T]):
+            p[t in range(T - 1)] = sigmoid(x[t + 1] - x[t])
+            return -sum(p[t] * log(1 - p[t + 1]) for t in range(T - 2))
+    """).f
+    assert has_tables(f)
+    assert f(np.array([0, 0, 30], np.float32)) == pytest.approx(15)

@@ -125,8 +125,11 @@ def _divided_up(number: Node, step: int) -> Node:
     return number if step == 1 else apply("floordiv", apply("add", number, step - 1), step)
 
 
-def stencil_width(node: Node) -> int:
-    """At how many places it reads one array, outside its folds."""
+def stencil_widths(node: Node) -> Counter[Node]:
+    """At how many places it reads each array, outside its folds."""
     parts = postorder([node], lambda part: isinstance(part, Apply))
-    counts = Counter(part.tensor for part in parts if isinstance(part, Load) and part.free)
-    return max(counts.values(), default=0)
+    return Counter(part.tensor for part in parts if isinstance(part, Load) and part.free)
+
+
+def is_a_stencil(node: Node) -> bool:
+    return any(width > 1 for width in stencil_widths(node).values())

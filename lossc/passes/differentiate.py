@@ -39,7 +39,7 @@ from lossc.ir.nodes import (
 )
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Result, rewrite
-from lossc.ir.windows import stencil_width
+from lossc.ir.windows import is_a_stencil
 from lossc.passes.mixtures import mixture_shares
 from lossc.passes.slopes import Slopes, chain
 
@@ -123,9 +123,7 @@ class Backward:
                     earlier = substitute(node, {node.index: before})  # it reads 0 past the end
                     self._add(node.args[1], apply("mul", share, earlier), node.free)
             case Table():
-                is_chained = (
-                    len(self.shares[node][frozenset()]) > 1 and stencil_width(node.body) > 1
-                )
+                is_chained = len(self.shares[node][frozenset()]) > 1 and is_a_stencil(node.body)
                 if is_chained and node.op == "set" and not (self.kept or self.has_products):
                     adjoint = tabulate(adjoint)  # each of its own reads would spell that out again
                 self._add(node.body, self._gather(node, adjoint), frozenset(node.over))

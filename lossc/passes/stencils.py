@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from lossc.grammar import syntax as s
-from lossc.ir.indexing import has_product, load, table
-from lossc.ir.nodes import Const
-from lossc.ir.windows import stencil_width
+from lossc.ir.indexing import has_product, tabulate
+from lossc.ir.nodes import Apply, Const, Input, Load, Node, postorder
+from lossc.ir.program import rewrite
+from lossc.ir.windows import is_a_stencil, stencil_widths
 from lossc.passes.expressions import Frame, reads
 from lossc.passes.scope import Definition, Value
 from lossc.passes.witnesses import stored
 
-_MOST_READS = 8  # of one array; so many are quicker to repeat than a table is to fill
+_MOST_READS = 40  # of one array; fewer compile quickly, and need no pass over a table
+_MOST_TABLE_READS = 8  # once a chain has begun
+_MOST_STEPS = 300
+_FEW_COORDINATES = 8
 
 
 def with_stored_stencils(frame: Frame, exprs: Iterable[s.Expr]) -> Frame:
@@ -25,15 +30,22 @@ def with_stored_stencils(frame: Frame, exprs: Iterable[s.Expr]) -> Frame:
         if isinstance(meaning := frame.names.get(read.tensor.name), Definition)
     }.values()
     shifted = {read.tensor.name: own for read, own in found if _is_shifted(read, own)}
-    widths = {name: stencil_width(own.value.node) for name, own in shifted.items()}
-    if sum(widths.get(read.tensor.name, 0) for read, _ in found) <= _MOST_READS:
+    if not _are_too_many([own.value.node for read, own in found if read.tensor.name in shifted]):
         return frame
-    tables = {
-        name: _stored(own)
-        for name, own in shifted.items()
-        if widths[name] > 1 and not has_product(own.value.node)
-    }
+    tables = {name: _stored(own) for name, own in shifted.items() if _fits_a_table(own.value.node)}
     return replace(frame, names=frame.names.new_child({**tables}))
+
+
+def _are_too_many(copies: list[Node]) -> bool:
+    widths = sum(map(stencil_widths, copies), Counter[Node]())
+    return sum(len(_steps(node)) for node in copies) > _MOST_STEPS or any(
+        width > (_MOST_READS if isinstance(array, Input) else _MOST_TABLE_READS)
+        for array, width in widths.items()
+    )
+
+
+def _steps(node: Node) -> list[Node]:
+    return list(postorder([node], lambda part: isinstance(part, Apply)))
 
 
 def _spelling(expr: s.Expr) -> tuple[object, ...]:
@@ -47,11 +59,21 @@ def _is_shifted(read: s.Read, definition: Definition) -> bool:
     return any(
         isinstance(place, s.Operation | s.Call)
         and not any(isinstance(part, s.Read) for part in place.walk())
-        and not all(isinstance(size, Const) and size.value <= _MOST_READS for size in axis)
+        and not all(isinstance(size, Const) and size.value <= _FEW_COORDINATES for size in axis)
         for place, axis in zip(read.subscripts, definition.axes, strict=False)
     )
 
 
+def _fits_a_table(node: Node) -> bool:
+    """True for a stencil that is no larger than an array that it reads, unlike a table of pairs."""
+    is_small = any(isinstance(part, Load) and part.free == node.free for part in _steps(node))
+    return is_small and is_a_stencil(node) and not has_product(node)
+
+
 def _stored(own: Definition) -> Definition:
-    cells = table("set", [i.size for i in own.indices], own.indices, own.indices, own.value.node)
-    return replace(own, value=Value(load(cells, own.indices), stored(own.value.faults)))
+    """Functions of the whole stencil stay outside, where the stable rewrites can see them."""
+    core = whole = own.value.node
+    while isinstance(core, Apply) and len(varying := {x for x in core.args if x.free}) == 1:
+        (core,) = varying
+    node = rewrite([whole], lambda part: part, {core: tabulate(core)})[whole]
+    return replace(own, value=Value(node, stored(own.value.faults)))
