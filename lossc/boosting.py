@@ -53,7 +53,8 @@ class Objective:
                 f"there are {len(sample_weight)} sample weights, but the scores have the shape {scores.shape}"
             )
         rows = np.reshape(sample_weight, (-1, *[1] * (scores.ndim - 1)))
-        return tuple(np.multiply(each, rows, out=each) for each in found)
+        # A weight of 0 removes its row, whatever that holds.
+        return tuple(np.multiply(x, rows, out=np.zeros_like(x), where=rows != 0) for x in found)
 
 
 def objective(loss: Loss, /, **arguments: Any) -> Objective:

@@ -143,3 +143,8 @@ def test_sample_weights_follow_the_scores_rows(term):
 def test_an_objective_takes_one_column_of_scores():
     f = lossc.compile("loss f(s: float[N, Q], y: float[N]):\n    return (s[n, q] - y[n]) ** 2").f
     assert objective(f)(np.ones(2), np.zeros((2, 1)))[0].tolist() == [[-2], [-2]]
+
+
+def test_a_sample_weight_of_zero_removes_its_row():
+    found = objective(losses.mse_loss)([1.0, np.nan], [0.0, 0], [1, 0])
+    assert np.array(found).tolist() == [[-2, 0], [2, 0]]

@@ -329,6 +329,8 @@ def test_a_returned_call_takes_a_further_condition_and_weight(backend):
     plain = lossc.compile(spec.format("per 1 where keep[n]")).f
     total = losses.cross_entropy(x, kept, w, reduction="sum")
     assert backend(plain, x, y, keep, w) == pytest.approx(total / 2)
+    flagged = lossc.compile(spec.format("where N > 1")).f
+    assert backend(flagged, x, kept, keep, w, reduction="sum") == pytest.approx(total)
     with pytest.raises(lossc.SpecError, match=r"has elements \[N\], but .* over \[C\]"):
         lossc.compile(spec.format("where w[c] > 0"))
 

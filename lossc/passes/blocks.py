@@ -191,28 +191,28 @@ class Checker:
         if whole is None or result.per or result.where:
             exprs = [e for e in (result.value, result.per, result.where) if e]
             inner = _bind_free(self._for(frame, exprs), exprs)
-            value, weight, kept = _elements(frame, inner, result.value, whole)
+            whole = _elements(frame, inner, result.value, whole)
+            value, weight = whole.elements.value, whole.weight
             weight = inner.value(result.per) if result.per else weight
             where = inner.value(result.where) if result.where else Value(TRUE)
             own = convert(where.node, "bool")
-            faults = merge(where.faults, only_if(own, value.faults))
-            elements = _definition(frame, inner, Value(mask(own, value.node), faults))
-            kept = apply("and", own, kept)
+            value = Value(mask(own, value.node), merge(where.faults, only_if(own, value.faults)))
+            kept = apply("and", own, whole.where)
             weight = Value(weight.node, only_if(kept, weight.faults))
-            whole = Instance(is_loss, elements, weight, {}, kept)
+            whole = Instance(is_loss, replace(whole.elements, value=value), weight, {}, kept)
         value = whole.elements.value
         if is_loss:
             value = Value(convert(value.node, "float"), value.faults)
         return replace(whole, is_loss=is_loss, elements=replace(whole.elements, value=value))
 
 
-def _elements(
-    outer: Frame, inner: Frame, expr: s.Expr, called: Instance | None
-) -> tuple[Value, Value, Node]:
-    """A result's value, with the weight and the condition that a whole call brings along."""
+def _elements(outer: Frame, inner: Frame, expr: s.Expr, called: Instance | None) -> Instance:
+    """A result before its own `per` and `where`, over the indices that those have."""
     own = _definition(outer, inner, Value(TRUE))
-    if not (called and called.elements.axes and own.axes):
-        return inner.value(expr), Value(const(1.0)), TRUE
+    if not (called and called.elements.axes):
+        return Instance(False, replace(own, value=inner.value(expr)), Value(const(1.0)), {})
+    if not own.axes:
+        return called
     if own.axes != called.elements.axes:
         shapes = (", ".join(map(show_axis, each.axes)) for each in (called.elements, own))
         raise expr.at.error(
@@ -220,8 +220,8 @@ def _elements(
             "give its result a name first, and subscript that",
         )
     places = dict(zip(called.elements.indices, own.indices, strict=True))
-    value, weight = called.elements.value.at(places), called.weight.at(places)
-    return value, weight, substitute(called.where, places)
+    elements = replace(own, value=called.elements.value.at(places))
+    return Instance(False, elements, called.weight.at(places), {}, substitute(called.where, places))
 
 
 def _definition(outer: Frame, inner: Frame, value: Value) -> Definition:
