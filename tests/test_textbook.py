@@ -216,3 +216,24 @@ def test_a_quotient_by_one_less_a_chance_of_one_is_positive(backend):
     odds = lossc.compile("op f(x: float[N]):\n    return exp(x[n]) / (1 - exp(x[n]))").f
     x = np.array([-1e-6, 0, -0.0, 200], np.float32)
     np.testing.assert_allclose(backend(odds, x), [999999.5, np.inf, np.inf, -1], 1e-6)
+
+
+@pytest.mark.parametrize("scale", [0.04, 30])
+def test_a_density_keeps_its_normaliser_in_range(scale, backend):
+    f = lossc.compile("""
+        loss f(s: float[K], x: float[K, D]):
+            bell[k] = exp(-sum((x[k, d] / s[k]) ** 2 for d) / 2)
+            return -log(mean(bell[k] / ((2 * pi) ** (D / 2) * s[k] ** D) for k))
+    """).f
+    s, x = np.full(2, scale, np.float32), np.zeros((2, 128), np.float32)
+    value, slope = backend(f.value_and_grad, s, x)
+    assert value == pytest.approx(128 * np.log(scale * np.sqrt(2 * np.pi)), 1e-6)
+    np.testing.assert_allclose(slope, 64 / s, 1e-5)
+
+
+def test_a_power_of_a_size_keeps_a_base_that_is_not_positive():
+    f = lossc.compile("op f(x: float[N]):\n    return log(x[n] ** N * exp(x[n]))").f
+    value, slope = f.value_and_grad(np.array([-2.0, 3]))
+    np.testing.assert_allclose(
+        [value, slope], [[np.log(4) - 2, np.log(9) + 3], [0, 5 / 3]], atol=1e-15
+    )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lossc.ir.build import TRUE, all_of, apply, const, equals, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan
-from lossc.ir.nodes import Apply, Load, Node, Product, Reduce, Scan, Table, postorder
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Scan, Symbol, Table, postorder
 from lossc.passes.logarithms import (
     NOTHING,
     Logarithms,
@@ -82,6 +82,10 @@ class Splitter:
                 return Weighted(apply("per", part.weight, count), part.log)
             case "pow", (x, power) if part := self.split(x, depth):
                 return Weighted(apply("pow", part.weight, power), apply("mul", power, part.log))
+            case "pow", (x, power) if _counts_dimensions(power):
+                is_positive = apply("lt", 0, x)
+                log = apply("mul", power, apply("log", x))
+                return Weighted(select(is_positive, _ONE, node), mask(is_positive, log))
             case "sqrt", (x,) if part := split(x):
                 return Weighted(apply("sqrt", part.weight), apply("mul", 0.5, part.log))
             case "mul", _ if parts := _filled(map(split, node.args), node.args):
@@ -158,6 +162,13 @@ def _filled(parts: Iterable[Weighted | None], nodes: Iterable[Node]) -> list[Wei
     pairs = list(zip(parts, nodes, strict=True))
     is_any_split = any(part for part, _ in pairs)
     return [part or Weighted(node, _ZERO) for part, node in pairs] if is_any_split else []
+
+
+def _counts_dimensions(power: Node) -> bool:
+    """As in a density's normaliser, whose powers soon leave the range."""
+    parts = list(postorder([power], lambda node: isinstance(node, Apply) and node.op != "per"))
+    has_size = any(isinstance(part, Symbol) and part.role != "option" for part in parts)
+    return has_size and not any(isinstance(part, Index) for part in parts)
 
 
 def has_fold(*roots: Node) -> bool:
