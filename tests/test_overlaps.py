@@ -8,7 +8,7 @@ from backends import assert_close
 
 import lossc
 from lossc import compiler
-from lossc.ir.nodes import Apply, Reduce, postorder
+from lossc.ir.nodes import Apply, Load, Reduce, postorder
 from lossc.ir.primitives import PRIMITIVES
 from lossc.tools import variants
 
@@ -93,3 +93,12 @@ def test_division_by_a_power_of_two_floors(backend):
     f = lossc.compile("op f(y: int[N]):\n    return 1000 * (y[n] // 8) + y[n] % 4\n").f
     y = np.arange(-70, 70)
     np.testing.assert_array_equal(backend(f, y), 1000 * (y // 8) + y % 4)
+
+
+def test_no_window_gathers():
+    formula = "sum(x[i, j + u] - x[i, clamp(int(x[i, j + u]), 0, W - 1)] for u in K)"
+    for fold in (each for each in folds_for_each_element(formula) if each.kind == "float"):
+        parts = postorder([fold.body], lambda node: isinstance(node, Apply))
+        places = [place for read in parts if isinstance(read, Load) for place in read.subscripts]
+        assert places
+        assert not any(isinstance(part, Load) for part in postorder(places))

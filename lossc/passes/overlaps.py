@@ -98,6 +98,8 @@ def _with_costly_parts_stored(fold: Reduce, slides: list[_Slide]) -> Node:
 def _is_costly(node: Node) -> bool:
     """As it will be once it is expanded."""
     match node:
+        case Load():  # a gather, as in a warped image
+            return any(isinstance(part, Load) for part in postorder(node.subscripts))
         case Apply(op="pow", args=(_, Const(value=power))):
             return power % 1 != 0
         case Apply(op="sigmoid" | "log_sigmoid" | "softplus" | "logaddexp"):
