@@ -28,7 +28,7 @@ _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one warp
 _SLOT_BYTES = 2**25
 _FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
-_ROW_BYTES = 2**27
+_ROW_BYTES, _MOST_ROW_BYTES = 2**27, 2**29  # of a row buffer; more only to fill the multiprocessors
 _SORTED_CELL_BYTES, _SORTING_TEAM = 24, 256
 _TALLIED_ROW, _KEYS_A_BLOCK, _DIGITS = 2**14, 2**13, 256
 _ALIGNMENT = 256
@@ -231,8 +231,9 @@ class Launches:
             temporary = self.plan.temporaries[i]
             size = max(self.cells[i] * temporary.cell_bytes, 1)
             if temporary.role == "row":
-                fitting = _ROW_BYTES // (size * (team if shape.is_across_rows else 1))
-                wanted = min(wanted, max(fitting, self.processors))
+                size *= team if shape.is_across_rows else 1
+                filling = min(self.processors, _MOST_ROW_BYTES // size)
+                wanted = min(wanted, max(_ROW_BYTES // size, filling))
             elif not temporary.is_scattered:
                 room[i] = _MOST_CARRIES if temporary.role == "carry" else _SLOT_BYTES // size
         cuts, places = {}, list(enumerate(sizes))
