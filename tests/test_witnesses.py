@@ -86,3 +86,34 @@ def test_the_first_bad_label_that_is_read(name, backend, monkeypatch):
     f = lossc.compile(text).f
     assert [culprit(backend, f, *each) for each in calls] == wanted
     assert 5 < wanted.count(None) < 35
+
+
+def test_an_edge_counts_at_both_its_ends_without_a_visit_to_each_vertex(backend):
+    f = lossc.compile("""
+        op f(w: float[E], ends: int[E, 2], x: float[V]):
+            around[v in V] = sum(w[e] * x[ends[e, 0]] for e if ends[e, 0] == v or ends[e, 1] == v)
+            return around[v]
+    """).f
+    variant = variants.variant(f.signature, variants.Wish())
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert all(len(kernel.outer) + len(kernel.inner_loops) < 2 for kernel in schedule.kernels)
+    w, ends = np.array([1.0, 2, 4]), np.array([[0, 1], [1, 1], [2, 0]])
+    value, slope = backend(f.value_and_grad, w, ends, np.ones(3))
+    assert (value.tolist(), slope.tolist()) == ([5, 3, 4], [2, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("read", "is_checked"),
+    [
+        ("x[t + 1] if t < T - 1", False),
+        ("x[t - 1] if t > 0", False),
+        ("x[t + 2] if t < T - 1", True),
+        ("x[t - 1] if t >= 0", True),
+    ],
+)
+def test_a_read_that_its_condition_keeps_in_range_has_no_check(read, is_checked):
+    f = lossc.compile(f"op f(x: float[T]):\n    y[t in T] = {read} else 0\n    return y[t]").f
+    variant = variants.variant(f.signature, variants.Wish())
+    assert (
+        bool(compiler.assemble(f.provider.spec, f.signature, variant).program.checks) == is_checked
+    )

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -90,13 +91,17 @@ def substitute(root: Node, replacements: Mapping[Index, Node]) -> Node:
         elif isinstance(node, Index):
             done[node] = mapping[node]
         elif isinstance(node, Reduce | Scan):
-            done[node] = _substitute_fold(node, {i: mapping.get(i, i) for i in node.free})
+            done[node] = _substitute_fold(
+                node, frozenset((i, mapping.get(i, i)) for i in node.free)
+            )
         else:
             done[node] = rebuild(node, [done[child] for child in node.children])
     return done[root]
 
 
-def _substitute_fold(node: Reduce | Scan, mapping: dict[Index, Node]) -> Node:
+@functools.lru_cache(2**12)  # each step of an unrolled iteration reaches all earlier steps' folds
+def _substitute_fold(node: Reduce | Scan, pairs: frozenset[tuple[Index, Node]]) -> Node:
+    mapping = dict(pairs)
     free = frozenset().union(*(new.free for new in mapping.values()))
     # A fold that is read at computed places, or at more places than it has, is computed once.
     reached = [new.free for new in mapping.values() if _is_shift(new)]
@@ -197,7 +202,7 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
         found = None if fold.is_ordered() else fold.as_histogram()
         if found and (running := fold.as_scan(along_itself=True)):
             return tabulate(running)
-        found = found or fold.as_scan()
+        found = found or fold.as_scan() or fold.as_two_histograms()
     if found:
         return found
     canonical = fresh_indices((index.size for index in over), body.free.difference(over))
@@ -320,6 +325,20 @@ class _Filtered:
         weight = apply("exp", apply("gap", body, load(peaks, cell)))
         weights = table("sum", dims, over, cell, weight)
         return apply("add", load(peaks, free), apply("log", load(weights, free)))
+
+    def as_two_histograms(self) -> Node | None:
+        """A term that either of two keys sends to a cell, as an edge goes to both its ends."""
+        # Two maxima would share a gradient among ties in another way than one.
+        is_divisible = self.op == "sum" or self.value.kind == "int"
+        for test in self.conditions if is_divisible else ():
+            if isinstance(test, Apply) and test.op == "or" and not self.is_ordered():
+                sides = test.args[0], apply("and", test.args[1], apply("not", test.args[0]))
+                terms = (select(side, self._without(test), self.nothing) for side in sides)
+                halves = [_Filtered(self.op, self.over, *unmask(x, self.nothing)) for x in terms]
+                first, second = (x.as_histogram() or x.as_two_histograms() for x in halves)
+                if first and second:
+                    return apply("add" if self.op == "sum" else self.op, first, second)
+        return None
 
     def is_ordered(self) -> bool:
         """True if one condition compares each two keys, and nothing else depends on its reader."""

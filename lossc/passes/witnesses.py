@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from lossc.ir.build import TRUE, all_of, apply, const, select, unmask
+from lossc.ir.build import TRUE, all_of, apply, conjuncts, const, select, unmask
 from lossc.ir.indexing import reduce, tabulate
+from lossc.ir.linear import combine, difference, is_nonnegative
 from lossc.ir.nodes import Apply, Index, Node, postorder
 from lossc.ir.program import Fault
 from lossc.ir.special import INT_MAX
@@ -27,7 +28,23 @@ def merge(*parts: Faults) -> Faults:
 
 
 def only_if(condition: Node, faults: Faults) -> Faults:
-    return {fault: select(condition, witness, NO_FAULT) for fault, witness in faults.items()}
+    """A read that the condition keeps in range needs no check."""
+    given = conjuncts(condition)
+    return {
+        fault: select(condition, witness, NO_FAULT)
+        for fault, witness in faults.items()
+        if not any(_exclude(a, b) for a in given for b in unmask(witness, NO_FAULT)[0])
+    }
+
+
+def _exclude(*tests: Node) -> bool:
+    """True for inequalities of integers that cannot all hold."""
+    excesses = [
+        (1, difference(test.args[0], test.args[1], int(test.op == "lt")))
+        for test in tests
+        if isinstance(test, Apply) and test.op in ("lt", "le") and test.args[0].kind == "int"
+    ]
+    return len(excesses) == len(tests) and is_nonnegative(combine(*excesses, (-1, {None: 1})))
 
 
 def of_ranges(indices: Iterable[Index], size_faults: Mapping[Node, Faults]) -> Faults:
