@@ -7,13 +7,13 @@ import functools
 import warnings
 from dataclasses import replace
 
-from lossc.errors import InputError
+from lossc.errors import BuildError, InputError
 from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, table_bytes
 from lossc.runtime.gathers import few_entries
 from lossc.runtime.kernel import Built, Provider
-from lossc.runtime.sized import are_slight
+from lossc.runtime.sized import are_slight, are_thin
 from lossc.runtime.variant import Variant
 
 MOST_BYTES_UNASKED = 2**30  # of whole arrays, in a way that was chosen only as the faster one
@@ -72,9 +72,9 @@ def _choose(
     if may_chunk and (fewer := call.signature.fewer_products(sized)):
         return _choose(call, provider, has_matmul, fewer, is_second_try, wanted)
     built = _built(call, provider, wanted)
-    if _leaves_it_to_loops(call, built, is_second_try):
-        wanted = replace(wanted, chunks="")
-        built = provider.built(wanted, call.device)
+    loops = replace(wanted, chunks="")
+    if _leaves_it_to_loops(call, built, is_second_try) or _is_a_mix(call, built, provider, loops):
+        wanted, built = loops, provider.built(loops, call.device)
     if built.stages:
         is_roomier = budget and budget.fewest_rows > Budget(call, built, call.values).fewest_rows
         return large if large and is_roomier else built
@@ -96,6 +96,19 @@ def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> boo
     budget = Budget(call, built, call.values)
     is_unfit = _is_too_large(budget) or are_slight(call, budget)
     return is_second_try or (is_unfit and not budget.is_asked)
+
+
+def _is_a_mix(call: Binding, built: Built, provider: Provider, loops: Variant) -> bool:
+    """True for products that only mix a few channels, if loops can be had within the default budget."""
+    if not built.stages or call.shard or call.device is not None:
+        return False
+    budget = Budget(call, built, call.values)
+    if budget.is_asked or not are_thin(budget):
+        return False
+    try:
+        return table_bytes(provider.built(loops, None).kernels[0].plan, call.values) <= budget.total
+    except BuildError:  # a package has the stages alone
+        return False
 
 
 def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> bool:

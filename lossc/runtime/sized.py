@@ -14,6 +14,7 @@ from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget
 from lossc.runtime.formula import evaluate, extent, names_in
 from lossc.runtime.signature import SizedProduct
+from lossc.runtime.stages import Tile
 
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
 _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU = 16, 2**28
@@ -26,6 +27,7 @@ _LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
 _NARROW_PAIRING, _NARROW_BULKY_PAIRING = (32, 8, 112, 2**22), (32, 24, 112, 2**22)
 _FEWEST_PAIRS = 48**2  # in each of a batch
 _FEWEST_TANGLED_TERMS = 32
+_SMALL_MATRIX, _MANY_MIXES = 64, 2**12
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
@@ -57,7 +59,19 @@ def are_slight(call: Binding, budget: Budget) -> bool:
     terms = [math.prod(budget.shapes[tile.own][-tile.inner :]) for tile in tiles]
     works = [math.prod(budget.shapes[t.own] + budget.shapes[t.name][1:]) for t in tiles]
     least_work = _LEAST_WORK if call.device is None else _LEAST_WORK_ON_GPU
-    return bool(tiles) and (max(terms) < _FEWEST_TANGLED_TERMS or max(works) < least_work)
+    return bool(tiles) and (max(terms) < _FEWEST_TANGLED_TERMS or sum(works) < least_work)
+
+
+def are_thin(budget: Budget) -> bool:
+    """True if each product has many rows or columns, with few multiplications for each."""
+
+    def is_thin(tile: Tile) -> bool:
+        own, other = budget.shapes[tile.own], budget.shapes[tile.other]
+        smaller, larger = sorted(map(math.prod, (own, other)))
+        return smaller <= _SMALL_MATRIX and larger >= _MANY_MIXES * math.prod(own[-tile.inner :])
+
+    tiles = [tile for step in budget.stages.steps for tile in step.tiles]
+    return bool(tiles) and all(map(is_thin, tiles))
 
 
 def _pays(product: SizedProduct, call: Binding) -> bool:

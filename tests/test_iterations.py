@@ -1,0 +1,63 @@
+"""Iterations that a spec unrolls, and matrices that are small, take no detour."""
+
+import numpy as np
+import pytest
+
+import lossc
+from lossc.ir import indexing
+
+
+def bisection(steps):
+    lines = ["low0[n] = max(x[n, c] for c) - 1"]
+    for k in range(steps):
+        middle = f"low{k}[n] + {0.5 ** (k + 1)}"
+        mass = f"sum(relu(x[n, c] - ({middle})) for c)"
+        lines.append(f"low{k + 1}[n] = {middle} if {mass} >= 1 else low{k}[n]")
+    return "op f(x: float[N, C]):\n    " + "\n    ".join([*lines, f"return low{steps}[n]"])
+
+
+def test_a_fold_is_renamed_once_however_many_steps_reach_it(monkeypatch):
+    made, reduce = [], indexing.reduce
+    monkeypatch.setattr(indexing, "reduce", lambda *args: made.append(1) or reduce(*args))
+    f = lossc.compile(bisection(16)).f
+    np.testing.assert_allclose(f([[0.3, 0.4, -2]]), [-0.15], atol=2**-16)
+    assert len(made) < 1000
+
+
+MIX = """
+loss f(x: float[N, C], mix: float[K, C]):
+    return sin(sum(x[n, c] * mix[k, c] for c))
+"""
+
+
+@pytest.mark.parametrize(
+    ("rows", "channels", "more", "is_fused"),
+    [(5000, 3, {}, True), (5000, 9, {}, False), (5000, 3, {"memory_budget": 2**24}, False)],
+)
+def test_a_few_channels_are_mixed_in_loops(rows, channels, more, is_fused, cpu, products):
+    x, mix = map(np.random.default_rng(0).standard_normal, [(rows, channels), (channels, channels)])
+    cpu.agrees(lossc.compile(MIX).f, x, mix, wrt=("x", "mix"), **more)
+    assert bool(products) != is_fused
+
+
+def test_a_package_without_those_loops_takes_the_library(monkeypatch, products):
+    f = lossc.compile(MIX).f
+    built = f.provider.built
+
+    def stages_alone(_, variant, device):
+        if not variant.chunks:
+            raise lossc.BuildError("there is no compiler")
+        return built(variant, device)
+
+    monkeypatch.setattr(type(f.provider), "built", stages_alone)
+    assert f(np.ones((5000, 3)), np.eye(3)) == pytest.approx(np.sin(1))
+    assert products
+
+
+def test_many_small_products_together_are_worth_the_library(products):
+    squares = [f"m{k + 1}[i, j] = sum(m{k}[i, l] * m{k}[l, j] for l)" for k in range(4)]
+    text = "op f(m0: float[D, D]):\n    " + "\n    ".join([*squares, "return sum(m4[i, i] for i)"])
+    value, slope = lossc.compile(text).f.value_and_grad(np.eye(100))
+    np.testing.assert_allclose(slope, 16 * np.eye(100))
+    assert value == 100
+    assert products
