@@ -1,10 +1,13 @@
-"""Iterations that a spec unrolls, and matrices that are small, take no detour."""
+"""Iterations that a spec unrolls, small matrices and vectors of a few coordinates take no detour."""
 
 import numpy as np
 import pytest
 
 import lossc
+from lossc import compiler
 from lossc.ir import indexing
+from lossc.ir.nodes import Const, Load, postorder
+from lossc.tools import variants
 
 
 def bisection(steps):
@@ -61,3 +64,26 @@ def test_many_small_products_together_are_worth_the_library(products):
     np.testing.assert_allclose(slope, 16 * np.eye(100))
     assert value == 100
     assert products
+
+
+ROTATION = """
+loss f(a: float[N, 3], b: float[N, 3]):
+    cross[n, k in range(3)] = a[n, (k + 1) % 3] * b[n, (k + 2) % 3] - a[n, (k + 2) % 3] * b[n, (k + 1) % 3]
+    turn[n, i in range(3), j in range(3)] = (
+        0 if i == j else a[n, 3 - i - j] * (-1 if (j - i) % 3 == 1 else 1)
+    )
+    return sum(b[n, i] * turn[n, i, j] * cross[n, j] for i in range(3), j in range(3))
+"""
+
+
+def test_shuffled_coordinates_are_read_at_constant_places(backend):
+    f = lossc.compile(ROTATION).f
+    program = compiler.assemble(
+        f.provider.spec, f.signature, variants.variant(f.signature, variants.Wish())
+    ).program
+    reads = [n for n in postorder([program.results["$value"].node]) if isinstance(n, Load)]
+    assert {type(read.subscripts[1]) for read in reads} == {Const}
+    a, b = np.random.default_rng(0).standard_normal((2, 40, 3))
+    value, slope = backend(f.value_and_grad, a, b, reduction="none")
+    np.testing.assert_allclose(value, -(np.cross(a, b) ** 2).sum(1))
+    np.testing.assert_allclose(slope, -2 * np.cross(b, np.cross(a, b)))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 from lossc.ir.build import TRUE, apply, const, convert, flat_position, identity, mask, select, total
-from lossc.ir.indexing import reduce, substitute
-from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, postorder
+from lossc.ir.indexing import has_product, reduce, substitute
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
 from lossc.passes.scope import Instance
 
 REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp", "argmax", "argmin")
 _MOST_POWERS = 9  # up to the eighth, a power is a product
+_MOST_COORDINATES = 4
 
 
 def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> Node:
@@ -27,21 +29,41 @@ def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> N
         first = fold("min", over, position, apply("and", condition, is_best))
         return select(apply("eq", first, identity("min", "int")), const(-1), first)
     term = select(condition, body, identity(function, body.kind))
-    if function == "sum" and len(over) == 1 and (powers := _few_powers(term, over[0])):
-        return total(powers)
+    if function == "sum" and (_has_few_powers(term, over) or _shuffles_coordinates(term, over)):
+        ranges = (map(const, range(_length(index))) for index in over)
+        places = (dict(zip(over, each, strict=True)) for each in itertools.product(*ranges))
+        return total(substitute(term, place) for place in places)
     return reduce(function, over, term)
 
 
-def _few_powers(term: Node, index: Index) -> list[Node]:
-    """A short polynomial's terms, whose exponents are then constants and need no logarithm."""
-    if not (isinstance(index.size, Const) and index.size.value <= _MOST_POWERS):
-        return []
+def _length(index: Index) -> int:
+    """0 unless it is a literal."""
+    return max(int(index.size.value), 0) if isinstance(index.size, Const) else 0
+
+
+def _has_few_powers(term: Node, over: Sequence[Index]) -> bool:
+    """True for a short polynomial. Spelled out, its exponents are constants and need no logarithm."""
+    if len(over) > 1 or not 0 < _length(index := over[0]) <= _MOST_POWERS:
+        return False
     parts = [node for node in postorder([term], lambda n: index in n.free) if index in node.free]
     exponents = (node.children[1] for node in parts if getattr(node, "op", "") == "pow")
     is_plain = all(isinstance(node, Apply | Index) for node in parts)
-    if not (is_plain and any(exponent.free == {index} for exponent in exponents)):
-        return []
-    return [substitute(term, {index: const(n)}) for n in range(int(index.size.value))]
+    return is_plain and any(exponent.free == {index} for exponent in exponents)
+
+
+def _shuffles_coordinates(term: Node, over: Sequence[Index]) -> bool:
+    """True for a cross product, or a matrix given by cases. Spelled out, no subscript is left to compute."""
+
+    def are_coordinates(indices: Collection[Index]) -> bool:
+        return len(indices) <= 3 and all(0 < _length(i) <= _MOST_COORDINATES for i in indices)
+
+    if len(over) > 2 or not are_coordinates(over) or has_product(term):
+        return False
+    return any(
+        isinstance(node, Apply) and node.op in ("mod", "eq", "ne") and are_coordinates(node.free)
+        for node in postorder([term], lambda node: isinstance(node, Apply | Load))
+        if not node.free.isdisjoint(over)
+    )
 
 
 def is_best_of_all(position: Node, size: Node) -> bool:
