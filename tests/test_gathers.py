@@ -183,3 +183,15 @@ def test_a_sum_of_histograms_that_is_needed_twice_keeps_both(backend):
     net = np.bincount(a, w) - np.bincount(b, w**2)
     assert_close(backend(f, w, a, b), 3 * net)
     assert_close(backend(f, w, a, b, outputs=("twice",)), (3 * net, {"twice": 2 * net}))
+
+
+def test_a_picked_row_that_is_read_in_parts_needs_no_table_of_the_input(backend):
+    f = lossc.compile("""
+        loss f(p: float[B, S, K], image: int[M], cell: int[M]):
+            own[m, k] = p[image[m], cell[m], k]
+            return own[m, 0] * own[m, 1] + sum(softplus(own[m, 2 + c]) for c in range(K - 2))
+    """).f
+    random = np.random.default_rng(0)
+    p = random.normal(size=(4, 500, 40))
+    backend.agrees(f, p, random.integers(4, size=30), random.integers(5, size=30) * 99)
+    assert largest_temporary(f) <= p.size / 40

@@ -12,9 +12,14 @@ from lossc.runtime.signature import Gather
 
 
 def _chosen(places: Iterable[Node]) -> tuple[list[Node], frozenset[Index]]:
-    """The computed ones, if data has a say in any, and the indices that they vary with."""
-    chosen = [place for place in places if not isinstance(place, Index)]
-    chosen = chosen if any(isinstance(node, Load) for node in postorder(chosen)) else []
+    """Those that data chooses or that are computed from the same indices, and those indices.
+
+    A constant or a shift of some other index is a place within the chosen row.
+    """
+    computed = [place for place in places if not isinstance(place, Index)]
+    by_data = [p for p in computed if any(isinstance(node, Load) for node in postorder([p]))]
+    indices = frozenset[Index]().union(*(place.free for place in by_data))
+    chosen = [place for place in computed if place in by_data or place.free & indices]
     return chosen, frozenset[Index]().union(*(place.free for place in chosen))
 
 
