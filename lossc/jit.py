@@ -25,6 +25,8 @@ def compile_source(source: str, variant: Variant, machine: str) -> bytes:
 
 
 class Jit:
+    is_a_package = False
+
     def __init__(self, spec: Spec, signature: Signature) -> None:
         self.spec, self.signature = spec, signature
         self._built: dict[tuple[Variant, str], Built] = {}

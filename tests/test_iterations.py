@@ -43,16 +43,9 @@ def test_a_few_channels_are_mixed_in_loops(rows, channels, more, is_fused, cpu, 
     assert bool(products) != is_fused
 
 
-def test_a_package_without_those_loops_takes_the_library(monkeypatch, products):
+def test_a_package_compiles_no_loops_for_that(monkeypatch, products):
     f = lossc.compile(MIX).f
-    built = f.provider.built
-
-    def stages_alone(_, variant, device):
-        if not variant.chunks:
-            raise lossc.BuildError("there is no compiler")
-        return built(variant, device)
-
-    monkeypatch.setattr(type(f.provider), "built", stages_alone)
+    monkeypatch.setattr(f.provider, "is_a_package", True)
     assert f(np.ones((5000, 3)), np.eye(3)) == pytest.approx(np.sin(1))
     assert products
 
@@ -87,3 +80,23 @@ def test_shuffled_coordinates_are_read_at_constant_places(backend):
     value, slope = backend(f.value_and_grad, a, b, reduction="none")
     np.testing.assert_allclose(value, -(np.cross(a, b) ** 2).sum(1))
     np.testing.assert_allclose(slope, -2 * np.cross(b, np.cross(a, b)))
+
+
+def test_a_sum_of_a_few_exponentials_keeps_its_range():
+    f = lossc.compile("""
+        op f(x: float[4]):
+            mixed[i in range(4)] = log(sum(exp(x[k] - x[j]) for k, j if k != j and k != i))
+            return mixed[i]
+    """).f
+    np.testing.assert_allclose(f(np.float32([120, 0, 0, 0]))[1:], 120 + np.log(3), 1e-6)
+
+
+def test_a_filter_of_many_alternatives_is_not_taken_apart(monkeypatch):
+    tried, histogram = [], indexing._Filtered.as_histogram
+    monkeypatch.setattr(
+        indexing._Filtered, "as_histogram", lambda own: tried.append(1) or histogram(own)
+    )
+    clauses = " and ".join(f"(x[j] > x[i] + {k} or x[j] < -{k})" for k in range(6))
+    f = lossc.compile(f"op f(x: float[N]):\n    return sum(x[j] for j if {clauses}) * x[i]").f
+    assert f([1.0, 9.0]).tolist() == [9, 0]
+    assert len(tried) < 100

@@ -237,3 +237,12 @@ def test_a_power_of_a_size_keeps_a_base_that_is_not_positive():
     np.testing.assert_allclose(
         [value, slope], [[np.log(4) - 2, np.log(9) + 3], [0, 5 / 3]], atol=1e-15
     )
+
+
+def test_a_low_power_of_a_size_keeps_its_curvature():
+    f = lossc.compile("""
+        loss f(x: float[N], z: float[D]):
+            return log(sum(exp(z[d]) * x[n] ** (D / 2) + exp(-z[d]) for d))
+    """).f
+    curvature = f.grad_and_hessian(np.float32([1e-8]), np.float32([1, 1]))[1]
+    np.testing.assert_allclose(curvature, -np.exp(4), 1e-5)

@@ -225,6 +225,16 @@ def _repeat(op: str, value: Node, count: Node) -> Node:
     return select(apply("lt", 0, count), value, identity(op, value.kind))
 
 
+def _tests_keys(condition: Node) -> bool:
+    """True if it cannot hold without an equality that reads data."""
+    match condition:
+        case Apply(op="or" | "and", args=parts):
+            return (all if condition.op == "or" else any)(map(_tests_keys, parts))
+        case Apply(op="eq"):
+            return any(isinstance(node, Load) for node in postorder([condition]))
+    return False
+
+
 class _Filtered:
     """A fold under a filter, and the cheaper forms that it may have."""
 
@@ -330,15 +340,18 @@ class _Filtered:
         """A term that either of two keys sends to a cell, as an edge goes to both its ends."""
         # Two maxima would share a gradient among ties in another way than one.
         is_divisible = self.op == "sum" or self.value.kind == "int"
-        for test in self.conditions if is_divisible else ():
-            if isinstance(test, Apply) and test.op == "or" and not self.is_ordered():
-                sides = test.args[0], apply("and", test.args[1], apply("not", test.args[0]))
-                terms = (select(side, self._without(test), self.nothing) for side in sides)
-                halves = [_Filtered(self.op, self.over, *unmask(x, self.nothing)) for x in terms]
-                first, second = (x.as_histogram() or x.as_two_histograms() for x in halves)
-                if first and second:
-                    return apply("add" if self.op == "sum" else self.op, first, second)
-        return None
+        forks = (c for c in self.conditions if getattr(c, "op", "") == "or" and _tests_keys(c))
+        if not (is_divisible and (test := next(forks, None))) or self.is_ordered():
+            return None
+        either, other = test.children
+        halves = []
+        for side in (either, apply("and", other, apply("not", either))):
+            term = select(side, self._without(test), self.nothing)
+            half = _Filtered(self.op, self.over, *unmask(term, self.nothing))
+            if not (found := half.as_histogram() or half.as_two_histograms()):
+                return None
+            halves.append(found)
+        return apply("add" if self.op == "sum" else self.op, *halves)
 
     def is_ordered(self) -> bool:
         """True if one condition compares each two keys, and nothing else depends on its reader."""

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 
 from lossc.ir.build import TRUE, apply, const, convert, flat_position, identity, mask, select, total
 from lossc.ir.indexing import has_product, reduce, substitute
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table, postorder
+from lossc.passes.pairings import has_exponential
 from lossc.passes.scope import Instance
 
 REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp", "argmax", "argmin")
@@ -59,11 +60,14 @@ def _shuffles_coordinates(term: Node, over: Sequence[Index]) -> bool:
 
     if len(over) > 2 or not are_coordinates(over) or has_product(term):
         return False
-    return any(
-        isinstance(node, Apply) and node.op in ("mod", "eq", "ne") and are_coordinates(node.free)
-        for node in postorder([term], lambda node: isinstance(node, Apply | Load))
-        if not node.free.isdisjoint(over)
-    )
+    steps = postorder([term], lambda node: isinstance(node, Apply | Load))
+    parts = [node for node in steps if not node.free.isdisjoint(over)]
+    # Inner folds would be repeated, and the stable rewrites need a sum of exponentials whole.
+    sources = (node.tensor if isinstance(node, Load) else node for node in parts)
+    if any(isinstance(node, Reduce | Scan | Table) for node in sources) or has_exponential(term):
+        return False
+    tests = (node for node in parts if isinstance(node, Apply) and node.op in ("mod", "eq", "ne"))
+    return any(are_coordinates(node.free) for node in tests)
 
 
 def is_best_of_all(position: Node, size: Node) -> bool:

@@ -25,6 +25,7 @@ from lossc.passes.logarithms import (
 DEEPEST = 10  # shared subexpressions can make the terms of a deep formula countless
 # Where erfc is about to underflow, and how many terms of its series reach the rounding from there.
 _TAILS = {"float32": (8.0, 4), "float64": (24.0, 7)}
+_LOW_POWER = 4  # near 1, the curvature of exp(p * log(x)) would cancel
 _ZERO, _ONE = const(0.0), const(1.0)
 
 
@@ -83,9 +84,10 @@ class Splitter:
             case "pow", (x, power) if part := self.split(x, depth):
                 return Weighted(apply("pow", part.weight, power), apply("mul", power, part.log))
             case "pow", (x, power) if _counts_dimensions(power):
-                is_positive = apply("lt", 0, x)
+                is_high = apply("lt", _LOW_POWER, apply("abs", power))
+                is_moved = apply("and", is_high, apply("lt", 0, x))
                 log = apply("mul", power, apply("log", x))
-                return Weighted(select(is_positive, _ONE, node), mask(is_positive, log))
+                return Weighted(select(is_moved, _ONE, node), mask(is_moved, log))
             case "sqrt", (x,) if part := split(x):
                 return Weighted(apply("sqrt", part.weight), apply("mul", 0.5, part.log))
             case "mul", _ if parts := _filled(map(split, node.args), node.args):
@@ -165,10 +167,12 @@ def _filled(parts: Iterable[Weighted | None], nodes: Iterable[Node]) -> list[Wei
 
 
 def _counts_dimensions(power: Node) -> bool:
-    """As in a density's normaliser, whose powers soon leave the range."""
-    parts = list(postorder([power], lambda node: isinstance(node, Apply) and node.op != "per"))
-    has_size = any(isinstance(part, Symbol) and part.role != "option" for part in parts)
-    return has_size and not any(isinstance(part, Index) for part in parts)
+    """True if it grows with a size, as in a density's normaliser, whose powers soon leave the range."""
+    parts = list(postorder([power], lambda node: isinstance(node, Apply)))
+    quotients = (part for part in parts if getattr(part, "op", "") in ("div", "per"))
+    divisors = set(postorder(part.children[1] for part in quotients))
+    sizes = {part for part in parts if isinstance(part, Symbol) and part.role != "option"}
+    return bool(sizes - divisors) and not any(isinstance(part, Index) for part in parts)
 
 
 def has_fold(*roots: Node) -> bool:

@@ -7,7 +7,7 @@ import functools
 import warnings
 from dataclasses import replace
 
-from lossc.errors import BuildError, InputError
+from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, table_bytes
@@ -100,15 +100,12 @@ def _leaves_it_to_loops(call: Binding, built: Built, is_second_try: bool) -> boo
 
 def _is_a_mix(call: Binding, built: Built, provider: Provider, loops: Variant) -> bool:
     """True for products that only mix a few channels, if loops can be had within the default budget."""
-    if not built.stages or call.shard or call.device is not None:
+    if not built.stages or call.shard or call.device is not None or provider.is_a_package:
         return False
     budget = Budget(call, built, call.values)
     if budget.is_asked or not are_thin(budget):
         return False
-    try:
-        return table_bytes(provider.built(loops, None).kernels[0].plan, call.values) <= budget.total
-    except BuildError:  # a package has the stages alone
-        return False
+    return table_bytes(provider.built(loops, None).kernels[0].plan, call.values) <= budget.total
 
 
 def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> bool:

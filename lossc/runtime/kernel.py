@@ -43,6 +43,7 @@ class Built:
 
 class Provider(Protocol):
     spec: Spec
+    is_a_package: bool  # and so should compile nothing for speed alone
 
     def built(self, variant: Variant, device: int | None) -> Built:
         """This variant, or a more general one."""

@@ -69,6 +69,8 @@ def open_package(folder: Path, on_demand: Callable[[Spec, Signature], Provider])
 class Prebuilt:
     """Serves a package's kernels, and compiles what it lacks."""
 
+    is_a_package = True
+
     def __init__(
         self, folder: Path, manifest: Manifest, signature: Signature, on_demand: Provider
     ) -> None:

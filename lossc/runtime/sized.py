@@ -27,7 +27,7 @@ _LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
 _NARROW_PAIRING, _NARROW_BULKY_PAIRING = (32, 8, 112, 2**22), (32, 24, 112, 2**22)
 _FEWEST_PAIRS = 48**2  # in each of a batch
 _FEWEST_TANGLED_TERMS = 32
-_SMALL_MATRIX, _MANY_MIXES = 64, 2**12
+_FEW_CHANNELS, _SMALL_MATRIX, _MANY_MIXES = 8, 64, 2**12
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
@@ -68,7 +68,8 @@ def are_thin(budget: Budget) -> bool:
     def is_thin(tile: Tile) -> bool:
         own, other = budget.shapes[tile.own], budget.shapes[tile.other]
         smaller, larger = sorted(map(math.prod, (own, other)))
-        return smaller <= _SMALL_MATRIX and larger >= _MANY_MIXES * math.prod(own[-tile.inner :])
+        terms = math.prod(own[-tile.inner :])
+        return terms <= _FEW_CHANNELS and smaller <= _SMALL_MATRIX and larger >= _MANY_MIXES * terms
 
     tiles = [tile for step in budget.stages.steps for tile in step.tiles]
     return bool(tiles) and all(map(is_thin, tiles))
