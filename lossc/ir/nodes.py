@@ -282,3 +282,8 @@ def postorder(
             stack.append((node, True))
             if descend(node):
                 stack.extend((child, False) for child in reversed(node.children))
+
+
+def elementwise(root: Node) -> Iterator[Node]:
+    """An expression's steps, down to and including its reads and folds."""
+    return postorder([root], lambda node: isinstance(node, Apply))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, total
 from lossc.ir.linear import Linear, combine, difference, from_linear, linear
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Symbol, postorder
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Symbol, elementwise, postorder
 
 _WIDEST_UNCLIPPED = 256
 
@@ -127,8 +127,7 @@ def _divided_up(number: Node, step: int) -> Node:
 
 def stencil_widths(node: Node) -> Counter[Node]:
     """At how many places it reads each array, outside its folds."""
-    parts = postorder([node], lambda part: isinstance(part, Apply))
-    return Counter(part.tensor for part in parts if isinstance(part, Load) and part.free)
+    return Counter(x.tensor for x in elementwise(node) if isinstance(x, Load) and x.free)
 
 
 def is_a_stencil(node: Node) -> bool:

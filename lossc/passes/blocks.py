@@ -172,13 +172,13 @@ class Checker:
                 finally:
                     frame.names[name.name] = meaning
 
-    def _for(self, frame: Frame, exprs: Sequence[s.Expr]) -> Frame:
+    def _frame_for(self, frame: Frame, exprs: Sequence[s.Expr]) -> Frame:
         return with_stored_stencils(frame, exprs) if self.may_store else frame
 
     def _define(self, frame: Frame, statement: s.Definition) -> Meaning:
         if not statement.binders and (instance := _whole_instance(frame, statement.value)):
             return instance
-        frame = self._for(frame, [statement.value])
+        frame = self._frame_for(frame, [statement.value])
         inner = frame.bind(statement.binders, [statement.value])
         value = inner.value(statement.value)
         self.names.setdefault(value.node, statement.name.name)
@@ -190,10 +190,10 @@ class Checker:
         whole = _whole_instance(frame, result.value)
         if whole is None or result.per or result.where:
             exprs = [e for e in (result.value, result.per, result.where) if e]
-            inner = _bind_free(self._for(frame, exprs), exprs)
+            inner = _bind_free(self._frame_for(frame, exprs), exprs)
             whole = _elements(frame, inner, result.value, whole)
-            value, weight = whole.elements.value, whole.weight
-            weight = inner.value(result.per) if result.per else weight
+            value = whole.elements.value
+            weight = inner.value(result.per) if result.per else whole.weight
             where = inner.value(result.where) if result.where else Value(TRUE)
             own = convert(where.node, "bool")
             value = Value(mask(own, value.node), merge(where.faults, only_if(own, value.faults)))

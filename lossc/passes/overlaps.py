@@ -6,14 +6,13 @@ A blur over K x K elements then takes 2 K terms for each.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from lossc.ir.build import all_of, apply, const, mask, total, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, rebuild, reduce, substitute, tabulate
 from lossc.ir.linear import linear
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, postorder
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, elementwise, postorder
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.passes.contractions import Factor, multiply
@@ -53,16 +52,12 @@ def _shared(fold: Node) -> Node:
     return _with_costly_parts_stored(fold, slides)
 
 
-def _surface(root: Node) -> Iterator[Node]:
-    return postorder([root], lambda node: isinstance(node, Apply))
-
-
 def _slides(fold: Reduce) -> list[_Slide]:
     """From a read's first dimension on, so that the innermost sum runs along memory."""
-    reads = (node for node in _surface(fold.body) if isinstance(node, Load))
+    reads = (node for node in elementwise(fold.body) if isinstance(node, Load))
     roots = [*(place for read in reads for place in read.subscripts), fold.body]
     found: dict[Index, _Slide] = {}
-    for part in (part for root in roots for part in _surface(root) if part.kind == "int"):
+    for part in (part for root in roots for part in elementwise(root) if part.kind == "int"):
         steps = {i: n for i, n in linear(part).items() if isinstance(i, Index)}
         match sorted(steps, key=lambda index: index in fold.free):
             case [own, mover] if own in fold.over and mover in fold.free and abs(steps[own]) == 1:
@@ -85,7 +80,7 @@ def _by_position(node: Node, slides: list[_Slide]) -> tuple[Node, dict[Index, No
 
 def _with_costly_parts_stored(fold: Reduce, slides: list[_Slide]) -> Node:
     costly: set[Node] = set()
-    for node in _surface(fold.body):
+    for node in elementwise(fold.body):
         varies = not node.free.isdisjoint(fold.over)
         if varies and (_is_costly(node) or not costly.isdisjoint(node.children)):
             costly.add(node)
@@ -112,7 +107,7 @@ def _stored(node: Node, fold: Reduce, slides: list[_Slide]) -> Node | None:
     if node.free.issubset(fold.over):
         return tabulate(node) if node.free.issubset(slide.own for slide in slides) else None
     own = [slide for slide in slides if slide.own in node.free]
-    is_small = any(isinstance(part, Load) and part.free == node.free for part in _surface(node))
+    is_small = any(isinstance(part, Load) and part.free == node.free for part in elementwise(node))
     is_shared = math.prod(slide.overlap for slide in own) >= _LEAST_OVERLAP
     found = _by_position(node, own) if is_small and is_shared else None
     return found and substitute(tabulate(found[0]), found[1])
@@ -158,7 +153,7 @@ def _gaussian_factors(exponent: Node, own: Index, others: frozenset[Index]) -> l
     first = total(each for each in addends if own in each.free)
     second = total(each for each in addends if each.free & others)
     # Data that a filter leaves out must not set a peak.
-    reads = (part for part in _surface(exponent) if isinstance(part, Load | Reduce))
+    reads = (part for part in elementwise(exponent) if isinstance(part, Load | Reduce))
     if first.free & others or any(read.free & bound for read in reads):
         return []
     shared = total(each for each in addends if each.free.isdisjoint(bound))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from lossc.grammar import syntax as s
 from lossc.ir.indexing import has_product, tabulate
-from lossc.ir.nodes import Apply, Const, Input, Load, Node, postorder
+from lossc.ir.nodes import Apply, Const, Input, Load, Node, elementwise
 from lossc.ir.program import rewrite
 from lossc.ir.windows import is_a_stencil, stencil_widths
 from lossc.passes.expressions import Frame, reads
@@ -38,14 +38,10 @@ def with_stored_stencils(frame: Frame, exprs: Iterable[s.Expr]) -> Frame:
 
 def _are_too_many(copies: list[Node]) -> bool:
     widths = sum(map(stencil_widths, copies), Counter[Node]())
-    return sum(len(_steps(node)) for node in copies) > _MOST_STEPS or any(
+    return sum(1 for node in copies for _ in elementwise(node)) > _MOST_STEPS or any(
         width > (_MOST_READS if isinstance(array, Input) else _MOST_TABLE_READS)
         for array, width in widths.items()
     )
-
-
-def _steps(node: Node) -> list[Node]:
-    return list(postorder([node], lambda part: isinstance(part, Apply)))
 
 
 def _spelling(expr: s.Expr) -> tuple[object, ...]:
@@ -66,7 +62,7 @@ def _is_shifted(read: s.Read, definition: Definition) -> bool:
 
 def _fits_a_table(node: Node) -> bool:
     """True for a stencil that is no larger than an array that it reads, unlike a table of pairs."""
-    is_small = any(isinstance(part, Load) and part.free == node.free for part in _steps(node))
+    is_small = any(isinstance(part, Load) and part.free == node.free for part in elementwise(node))
     return is_small and is_a_stencil(node) and not has_product(node)
 
 
