@@ -218,6 +218,15 @@ def test_a_quotient_by_one_less_a_chance_of_one_is_positive(backend):
     np.testing.assert_allclose(backend(odds, x), [999999.5, np.inf, np.inf, -1], 1e-6)
 
 
+@pytest.mark.parametrize(
+    "formula", ["-log(1 - exp(x))", "sqrt(1 - exp(-x))", "log(exp(x) - 1)", "(1 - exp(-x)) ** 0.3"]
+)
+@pytest.mark.in_turns
+def test_an_infinite_slope_has_the_sign_of_those_beside_it(formula, backend):
+    f = lossc.compile(f"loss f(z: float[N]):\n    return {formula.replace('x)', 'z[n])')}").f
+    assert (backend(f.value_and_grad, np.array([0, -0.0], np.float32))[1] == np.inf).all()
+
+
 @pytest.mark.parametrize("scale", [0.04, 30])
 def test_a_density_keeps_its_normaliser_in_range(scale, backend):
     f = lossc.compile("""

@@ -38,7 +38,7 @@ from lossc.passes.rows import with_shared_rows
 from lossc.passes.scans import find_scans
 from lossc.passes.scope import Definition, Size
 from lossc.passes.shard import localise
-from lossc.passes.stabilise import Rewrite, stabilise
+from lossc.passes.stabilise import Rewrite, stabilise, with_a_positive_zero
 from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
 from lossc.runtime import variant as names
 from lossc.runtime.formula import names_in
@@ -114,6 +114,7 @@ class Assembly:
             "filtered": with_filtered_chances,
             "overlapped": with_shared_overlaps if may_store else lambda program: program,
             "aligned": lambda program: align_with_gradients(program, aligned),
+            "signed": lambda program: program.rewrite(with_a_positive_zero),
             "differentiated": self._differentiate,
         }
         if variant.target == "cuda":

@@ -176,6 +176,15 @@ def _with_a_positive_pole(node: Node) -> Node:
     return node
 
 
+def with_a_positive_zero(node: Node) -> Node:
+    """The same for an infinite slope. It comes last, since other rules look for -expm1(x)."""
+    match node:
+        case Apply(args=(Apply(op="neg", args=(Apply(op="expm1") as less,)), *power)):
+            if node.op in ("log", "sqrt", "rsqrt", "pow"):
+                return apply(node.op, apply("gap", 0.0, less), *power)
+    return node
+
+
 def _log_cosh(x: Node) -> Node:
     """One exponential serves both ends, and the slope."""
     size = apply("abs", x)
