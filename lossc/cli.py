@@ -241,6 +241,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(run: Callable[[argparse.Namespace], int], summary: str) -> Callable[..., Any]:
         own = commands.add_parser(run.__name__[1:], help=summary, description=summary)
         own.set_defaults(run=run)
+        own._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 is taken for a flag
         if run in (_explain, _bench, _plot):
             own.add_argument("spec", metavar="SPEC", help="a file, or a name from the library")
             own.add_argument("--name", help="which loss or op of the file")

@@ -329,6 +329,8 @@ def test_exit_statuses_and_messages(tmp_path, capsys):
         ),
         (["plot", "huber_loss", "--set", "delta=-inf", "--set", "target=0"], 2, "delta = -inf"),
         (["plot", "mse_loss", "--set", "target=abc"], 2, "target=abc"),
+        (["plot", "mse_loss", "--range", "-1e-3", "1e-3", "-o", tmp_path / "a.png"], 0, "wrote"),
+        (["bench", "mse_loss", "--shape", "N=8", "--peer", "math:sin"], 2, "--peer failed on ("),
         (["test", tmp_path / "both.loss"], 1, "states an error, and results"),
         (["list"], 0, "Squared error."),
         (["--version"], 0, lossc.__version__),

@@ -123,6 +123,10 @@ def _in_torch(
 
     runs = {"lossc, autograd": backward(lambda: loss(**tensors, **options))}
     if peer:
+        try:
+            peer(*tensors.values())
+        except Exception as error:
+            raise InputError(f"--peer failed on ({', '.join(tensors)}): {error!r}") from None
         compiled = torch.compile(peer)
         runs["PyTorch eager"] = backward(lambda: peer(*tensors.values()))
         runs["torch.compile"] = backward(lambda: compiled(*tensors.values()))
