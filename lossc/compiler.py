@@ -113,12 +113,16 @@ def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bo
 
 def _scheduled(part: Program, variant: Variant, whole: Program) -> Schedule:
     """Only a stage's own program shows which of its counts have a whole row at hand."""
-    if variant.may_be_staged:
-        products = [
-            n.dims for n in postorder(whole.roots) if isinstance(n, Product) and is_outer(n)
-        ]
-        part = with_cuts(part, variant.layout.counted_dims, too_large=products)
-    return schedule(part, variant)
+    if not variant.may_be_staged:
+        return schedule(part, variant)
+    products = [n.dims for n in postorder(whole.roots) if isinstance(n, Product) and is_outer(n)]
+    counted = variant.layout.counted_dims
+    bounded, every = with_cuts(part, counted, too_large=products), with_cuts(part, counted)
+    if every.roots != bounded.roots:
+        found = schedule(every, variant)
+        if not any(b.op == "keys" for kernel in found.kernels for b in kernel.written("table")):
+            return found
+    return schedule(bounded, variant)
 
 
 def lower(

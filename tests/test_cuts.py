@@ -1,5 +1,7 @@
 """A rank that is only compared with a bound: finding the k-th key must give what counting gives."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from backends import assert_close
@@ -12,6 +14,7 @@ from lossc.ir.nodes import SORTS, Cut, Reduce, postorder
 from lossc.runtime import binding, layout, teams
 from lossc.runtime.arrays import dense_view
 from lossc.runtime.variant import Layout, Request
+from lossc.schedule.loops import Selection, walk
 from lossc.tools import variants
 from lossc.tools.reference import Reference
 
@@ -128,10 +131,46 @@ def test_any_k_in_rows_of_any_kind(dtype, backend, request, monkeypatch):
         sparse = np.where(random.random(length) < 0.97, np.nan, noise)
         ends = random.choice([-np.inf, -0.0, 0.0, np.inf, 1e-40], length)
         rows = [noise, steps, -steps, steps % 16, 0 * steps, noise.round(), sparse, ends]
-        ks = [-1, 0, 1, 2, 7, length // 9, length // 2, length - 1, length, length + 1, 2**62]
+        ks = [-1, 0, 1, 2, 7, 20, length // 9, length // 2, length - 1, length, length + 1, 2**62]
         x, k = np.repeat(rows, len(ks), 0).astype(dtype), np.tile(ks, len(rows))
         ranks = np.argsort(np.argsort(-x, kind="stable")) * ~np.isnan(x)
         np.testing.assert_array_equal(backend(f, x, k), ranks < k[:, None])
+
+
+IN_ROWS = [name for name in CUTS if name not in ("whole batch", "columns", "summed key")]
+
+
+def schedule_of(text, **wish):
+    f = lossc.compile(text).f
+    variant = variants.variant(f.signature, variants.Wish(**wish))
+    variant = replace(variant, layout=Layout(("x", 1)))
+    return compiler.lower(f.provider.spec, f.signature, variant)[0][0]
+
+
+@pytest.mark.parametrize("name", IN_ROWS)
+def test_a_rows_keys_stay_in_its_kernel(name, monkeypatch):
+    text = SPEC.format(CUTS[name])
+    tables = [b for kernel in schedule_of(text).kernels for b in kernel.written("table")]
+    assert not any(table.op == "keys" for table in tables)
+    given = arguments(5, 150, "float32") | {"wrt": ("x", "u")}
+    given["g"] = given["g"].clip(-9, 99)
+    (wanted,) = counting(text, monkeypatch, "value_and_grad", given)
+    assert_close(lossc.compile(text).f.value_and_grad(**given), wanted)
+
+
+def test_a_selection_that_two_kernels_need_is_made_once():
+    text = """
+        loss f(x: float[N, C]):
+            kept[n, c] = sum(x[n, j] > x[n, c] for j) < 3
+            load[c] = mean(x[n, c] * kept[n, c] for n)
+            return sum(load[c] ** 2 for c)
+    """
+    steps = [step for kernel in schedule_of(text).kernels for step in walk(kernel.body)]
+    assert sum(isinstance(step, Selection) for step in steps) == 1
+    x = np.random.default_rng(0).normal(size=(9, 200))
+    kept = x >= np.sort(x)[:, -3:-2]
+    load = (x * kept).mean(0)
+    assert_close(lossc.compile(text).f.value_and_grad(x), (load @ load, 2 * load * kept / 9))
 
 
 HEAD = """
@@ -161,6 +200,7 @@ def test_the_top_of_an_input_beside_a_product_stays_in_the_budget(result, cpu):
     """).f
     h, w, t = map(np.random.default_rng(0).standard_normal, [(200, 4), (60, 4), (200, 60)])
     cpu.agrees(f, h, w, t, wrt=("h", "w"), memory_budget=t.nbytes // 3)
+    assert not has_nested_loops(f, "V")
 
 
 def test_a_hessian_and_an_input_that_is_overwritten():

@@ -324,3 +324,8 @@ class CPrinter(FoldPrinter):
                 self.fold(statement)
             case ir.ScanStep():
                 self._scan(statement)
+            case ir.Selection(var=var, position=position, k=k):
+                keys = f"(lc_real *){statement.keys.name}"
+                length = self.block.extent(statement.length)
+                self.assign(position, f"lc_cut_row({keys}, {length}, {k.name}, {keys} + {length})")
+                self.assign(var, f"lc_splat({position.name} < 0 ? NAN : ({keys})[{position.name}])")

@@ -194,6 +194,6 @@ def header_context(schedules: list[ir.Schedule]) -> dict[str, Any]:
         "scans": sorted({(s.op, s.var.kind) for s in statements if isinstance(s, ir.ScanStep)}),
         "weighted_scans": WEIGHTED_SCANS,
         "partials": sorted({(b.op, b.kind) for b in buffers if b.role == "partial"}),
-        "has_cuts": any(buffer.among for buffer in buffers),
+        "has_cuts": any(buffer.op == "keys" for buffer in buffers),
         "neutral": neutral,
     }

@@ -25,6 +25,7 @@ from lossc.ir.nodes import (
     Apply,
     Cut,
     Index,
+    Kth,
     Load,
     Merged,
     Node,
@@ -112,6 +113,8 @@ def _substitute_fold(node: Reduce | Scan, pairs: frozenset[tuple[Index, Node]]) 
     if isinstance(node, Reduce) and (is_cheap or _has_placeholder(node.free)):
         over = fresh_indices((index.size for index in node.over), free)
         body = substitute(node.body, mapping | dict(zip(node.over, over, strict=True)))
+        if isinstance(node, Kth):
+            return Kth(node.kind, node.op, over, body, substitute(node.k, mapping))
         return reduce(node.op, over, body)
     if isinstance(node, Scan) and is_cheap:
         index = mapping[node.index]
@@ -159,6 +162,8 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
             return apply(node.op, *children)
         case Load(), (Tensor() as tensor, *subscripts):
             return load(tensor, subscripts)
+        case Kth(), (body, k):
+            return Kth(node.kind, node.op, node.over, body, k)
         case Reduce(), (body,):
             return reduce(node.op, node.over, body)
         case Scan(), _:

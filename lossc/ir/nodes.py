@@ -232,6 +232,26 @@ class Reduce(Node):
         return self.body.free.difference(self.over)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Kth(Reduce):
+    """One cell of a `Cut`, as a fold: its position, or as a float the key there (NaN if none)."""
+
+    k: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body, self.k)
+
+    def find_free(self) -> frozenset[Index]:
+        return super().find_free() | self.k.free
+
+    @property
+    def twins(self) -> tuple[Kth, Kth]:
+        """The key and the position, which one selection gives."""
+        rest = self.op, self.over, self.body, self.k
+        return Kth("float", *rest), Kth("int", *rest)
+
+
 WEIGHTED_SCANS = "decay", "segment", "discount"
 
 

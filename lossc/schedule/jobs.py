@@ -16,6 +16,7 @@ from lossc.ir.nodes import (
     Apply,
     Index,
     Input,
+    Kth,
     Load,
     Node,
     Reduce,
@@ -250,6 +251,6 @@ class Cutter:
     def _store(self, fold: Node) -> Table:
         keys = self.memory.nest(fold.free)
         dims = tuple(index.size for index in keys)
-        if not isinstance(fold, Reduce):
+        if isinstance(fold, Kth) or not isinstance(fold, Reduce):
             return Table(fold.kind, dims, "set", keys, keys, fold)
         return Table(fold.kind, dims, fold.op, keys + fold.over, keys, fold.body)

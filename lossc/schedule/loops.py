@@ -147,6 +147,17 @@ class ScanStep:
 
 
 @dataclass(eq=False)
+class Selection:
+    """Finds the k-th largest of the keys that a pass has left in the first half of a row buffer."""
+
+    var: Var
+    position: Var
+    keys: Buffer
+    length: Node
+    k: Var
+
+
+@dataclass(eq=False)
 class Loop:
     counter: Counter
     body: list[Statement]
@@ -171,7 +182,7 @@ class Retry:
     body: list[Let]
 
 
-Statement = Let | Given | Read | Write | Fold | ScanStep | Loop | Branch | Retry
+Statement = Let | Given | Read | Write | Fold | ScanStep | Selection | Loop | Branch | Retry
 
 
 def walk(body: Iterable[Statement], into_loops: bool = True) -> Iterator[Statement]:
@@ -195,6 +206,8 @@ def uses(statement: Statement) -> list[Var]:
         found += [place.offset for place in statement.access.places]
     if isinstance(statement, Let | Fold | Loop):
         found.append(statement.when)
+    if isinstance(statement, Selection):
+        found.append(statement.k)
     if isinstance(statement, Branch):
         found.append(statement.condition)
     return [var for var in found if var]

@@ -11,12 +11,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from lossc.ir.build import TRUE, all_of, apply, identity, in_range
+from lossc.ir.build import TRUE, all_of, apply, const, identity, in_range, select
 from lossc.ir.linear import isolate, linear
 from lossc.ir.nodes import (
     Apply,
     Const,
     Index,
+    Kth,
     Load,
     Node,
     Reduce,
@@ -242,10 +243,12 @@ class Lowering:
             if isinstance(item, Sink)
         }
         totals: dict[Reduce, ir.Var] = {}
+        cuts = [item for item in work if isinstance(item, Kth)]
+        keys = {key: self._leave_keys(key, scope) for key in dict.fromkeys(c.body for c in cuts)}
         for item in work:
             if isinstance(item, Sink):
                 scope.body.append(ir.Write(accesses[item], self.value(item.value, scope)))
-            elif isinstance(item, Reduce):
+            elif isinstance(item, Reduce) and item not in cuts:
                 totals[item] = self._var(item.op, item, row)
                 self._fold(totals[item], item.op, item.body, scope)
         if len(scope.counters) == len(self.outer) + 1:
@@ -262,6 +265,25 @@ class Lowering:
                 totals[fold] = self._var(fold.op, fold, row)
                 scope.body.append(ir.Fold(totals[fold], fold.op, part))
         row.values.update(totals.items())
+        for cut in cuts:
+            self._select(cut, keys[cut.body], frozenset.intersection(*needs), row)
+
+    def _leave_keys(self, key: Node, scope: Scope) -> ir.Buffer:
+        assert scope.loop
+        assert scope.loop.counter.is_lanes
+        access = ir.Access(
+            self.storage.keys(scope.loop.counter.size), (ir.Place(scope.loop.counter),)
+        )
+        scope.body.append(ir.Write(access, self.value(key, scope)))
+        return access.buffer
+
+    def _select(self, cut: Kth, keys: ir.Buffer, demand: Demand, row: Scope) -> None:
+        """Gives both the key and its position. Where the pass has not run, it asks for neither."""
+        if cut not in row.values:
+            k = self.value(select(_all_of(demand), cut.k, const(0)), row)
+            key, position = (self._var("kth", each, row) for each in cut.twins)
+            row.body.append(ir.Selection(key, position, keys, cut.over[0].size, k))
+            row.values.update(zip(cut.twins, (key, position), strict=True))
 
     def _enter(self, scope: Scope, index: Index, counter: ir.Counter, reverse: bool) -> Scope:
         inner = Scope(scope, scope.counters | {index: counter})
@@ -280,8 +302,7 @@ class Lowering:
         scope.body.append(ir.Write(access, value))
 
     def _when(self, demand: Demand, scope: Scope) -> ir.Var | None:
-        conditions = sorted(demand, key=lambda condition: condition.digest)
-        return self.value(all_of(conditions), scope) if conditions else None
+        return self.value(_all_of(demand), scope) if demand else None
 
     def _name(self, node: Node, stem: str = "") -> str:
         if isinstance(node, Index):
@@ -433,6 +454,10 @@ class Lowering:
                     offset = None if shift is Const("int", 0) else self.value(shift, scope)
                     return ir.Place(scope.counters[index], offset, is_checked)
         return ir.Place(None, self.value(subscript, scope), is_checked)
+
+
+def _all_of(demand: Demand) -> Node:
+    return all_of(sorted(demand, key=lambda condition: condition.digest))
 
 
 def _term(item: Reduce | Sink) -> Node:

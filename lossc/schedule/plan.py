@@ -20,6 +20,7 @@ from lossc.schedule.memory import Memory, array_dims
 from lossc.schedule.retry import relax_guards
 from lossc.schedule.revisits import without_revisits
 from lossc.schedule.scatters import share_scatters
+from lossc.schedule.selections import repeated_selections, with_cuts_in_rows
 from lossc.schedule.shifts import with_bare_bounds, without_circles
 from lossc.schedule.sparse import with_sparse_scatters
 from lossc.schedule.storage import Storage
@@ -33,6 +34,8 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     program = with_sparse_scatters(program, variant.layout)
     program = with_bare_bounds(without_circles(program, memory), memory)
     program = without_revisits(program, memory)
+    if variant.target == "c":
+        program = with_cuts_in_rows(program, memory)
     return until_steady(program, lambda spelling, _: _attempt(spelling, variant))
 
 
@@ -52,7 +55,7 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
 
 
 def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
-    """A schedule, and the compared sums that it adds up in several orders."""
+    """A schedule, and the folds that should be stored, each with its read."""
     memory, sizes = _memory(program, variant)
     cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]
@@ -77,6 +80,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
     storage = Storage(variant, memory, program)
     kernels: list[Kernel] = []
     orders: dict[Node, set[Hashable]] = defaultdict(set)
+    folds: list[set[Node]] = []  # of each kernel
     stored: set[tuple[Node, Table]] = set()
     values_of: dict[Table, Node] = {}
     is_cpu = variant.target == "c"
@@ -88,6 +92,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
         relax_guards(kernel, merges=is_cpu)
         for fold, nest in lowering.folded:
             orders[fold].add(order_of_terms(kernel, nest, is_cpu))
+        folds.append({fold for fold, _ in lowering.folded})
         stored.update(lowering.stored.items())
         values_of.update(lowering.values_of)
 
@@ -108,7 +113,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
     faults = {fault: storage.buffer(table) for fault, table in checks.items()}
     return Schedule(
         variant.real, kernels, read + written, written, faults, sizes, memory.inner, memory.split
-    ), unsteady_sums(program, orders)
+    ), unsteady_sums(program, orders) | repeated_selections(folds)
 
 
 def _runs_along(kernel: Kernel, memory: Memory) -> bool:

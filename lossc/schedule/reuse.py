@@ -29,6 +29,7 @@ def vacated(kernel: ir.Kernel, write: ir.Write) -> list[ir.Buffer]:
         for access in filled
         if access.places == (ir.Place(loop.counter),) and access.buffer not in needed
         if access.buffer.dtype == write.access.buffer.dtype
+        if "keys" not in (access.buffer.op, write.access.buffer.op)
     ]
 
 

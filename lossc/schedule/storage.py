@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
+from lossc.ir.build import apply, extent
 from lossc.ir.nodes import IN_ORDER, Cut, Index, Input, Kind, Node, Scan, Tensor
 from lossc.ir.program import Program
 from lossc.passes.formulas import decided_by_host
@@ -82,6 +84,10 @@ class Storage:
 
     def row(self, kind: Kind, size: Node) -> Buffer:
         return Buffer(self._name("row"), kind, self._dtype(kind), (size,), "row")
+
+    def keys(self, size: Node) -> Buffer:
+        """A row, and as much again for a `Selection` to work in."""
+        return replace(self.row("float", apply("mul", 2, extent(size))), op="keys")
 
     def _dtype(self, kind: Kind) -> str:
         return result_dtype("", kind, {}, self.real)

@@ -110,6 +110,9 @@ def _loops(body: list[ir.Statement], depth: int) -> list[str]:
                 text = f"{place(s.access)} {op * (op not in ('set', 'keys'))}= {s.value.name}"
             case ir.Fold():
                 text = f"{s.var.name} {s.op}= {s.value.name}"
+            case ir.Selection():
+                found = f"{s.var.name}, {s.position.name}"
+                text = f"{found} = largest({s.keys.name}, number {s.k.name}) and its place"
             case ir.Loop():
                 text = f"for {s.counter.name} in {show(s.counter.size)}{', in lanes' * s.counter.is_lanes}:"
                 inner = _loops(s.body, depth + 1)
