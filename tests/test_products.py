@@ -232,9 +232,18 @@ def test_how_many_products_a_call_takes(products):
     assert count(f.value_and_grad, hidden, weight, target, wrt=("hidden", "weight")) == 1.5
     target[::2] = 0
     tensors = [torch.tensor(x, requires_grad=x is not target) for x in (hidden, weight, target)]
-    f.usual_upstream = 1.0
     assert count(lambda: f(*tensors).backward()) == 3
+    assert count(lambda: (f(*tensors) / 7 + 0.3 * f(*tensors)).backward()) == 6
     assert count(lambda: f(*tensors, reduction="none").square().sum().backward()) == 4
+
+
+@pytest.mark.parametrize("scale", [0.3, -2, 0])
+def test_a_heads_gradients_follow_the_upstream_one(scale):
+    f, (hidden, weight, target) = losses.linear_cross_entropy, head()
+    wanted = f.value_and_grad(hidden, weight, target, wrt=("hidden", "weight"))[1]
+    leaves = [torch.tensor(x, requires_grad=True) for x in (hidden, weight)]
+    found = torch.autograd.grad(scale * f(*leaves, torch.tensor(target)), leaves)
+    assert_close(found, tuple(scale * gradient for gradient in wanted))
 
 
 @pytest.mark.parametrize(("long_seconds", "wanted"), [(math.inf, [1, 1, 1]), (-1, [1, 1, 2])])

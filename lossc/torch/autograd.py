@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -62,8 +63,9 @@ class Task:
         request, tensors = self.request, list(arrays.values())
         if request.results != (VALUE,) or request.reduction == "none" or SHARD in self.options:
             return None
-        if tensors[0].is_cpu:
-            return _GuessedOnHost
+        if tensors[0].is_cpu:  # a 16-bit gradient is rounded after its upstream one
+            is_wide = not any(x.is_floating_point() and x.itemsize < 4 for x in tensors)
+            return _Scaled if is_wide and self._multiplies(arrays) else _GuessedOnHost
         if self._multiplies(arrays):  # float16 would have underflowed before it is scaled
             return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
         return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
@@ -292,6 +294,10 @@ class _GuessedOnDevice(torch.autograd.Function):
 
 
 def _scale(ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor) -> bool:
+    if upstream.is_cpu and not 0 < abs(factor := upstream.item()) < math.inf:
+        return False  # so that zero wins
+    if upstream.is_cpu and factor == 1:
+        return True
     inputs = itertools.compress(saved, ctx.needs_input_grad[1:])
     for place, (wide, x) in enumerate(zip(gradients, inputs, strict=True)):
         scaled = wide if wide.dtype == x.dtype else torch.empty_like(wide, dtype=x.dtype)
@@ -300,7 +306,7 @@ def _scale(ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: to
 
 
 class _Scaled(torch.autograd.Function):
-    """A device cannot skip a matrix product by itself, so backward scales the unrounded sums."""
+    """A wrong guess would cost the matrix products again, so backward scales the unrounded sums."""
 
     @staticmethod
     def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
