@@ -24,6 +24,13 @@ op f(x: float[T], g: float[]):
     y[t in range(5)] = sum(exp(-g * (t - k)) * x[k] for k if k <= t)
     return y[t]
 """
+SPARSE_CODES = """
+loss f(query: float[B, H], text: float[B, H], w: float[V, H]):
+    a[b, v] = relu(sum(query[b, h] * w[v, h] for h))
+    d[b, v] = relu(sum(text[b, h] * w[v, h] for h))
+    score[b, c] = sum(a[b, v] * d[c, v] for v)
+    return logsumexp(score[b, c] for c) - score[b, b]
+"""
 
 
 def check(f, dim, axes, inputs, result_axis=None, cut=3, **options):
@@ -65,6 +72,8 @@ def worker(rank, store, device, flags):
         check(fused, "V", {1: 0}, [hidden, head, y], cut=cut)
     check(fused, "V", {1: 0}, [hidden, head[:1].expand(10, 4), y])  # every class ties
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y])
+    check(fused, "H", {0: 1, 1: 1}, [hidden, head, y], cut=1)
+    check(lossc.compile(SPARSE_CODES).f, "V", {2: 0}, [hidden, hidden.cos(), head])
     check(torch.compile(lambda *a, **k: f(*a, **k), backend="eager"), "N", {0: 0, 1: 0}, [x, y])
     pending = collectives.all_reduce(x, "sum", dist.group.WORLD)
     assert isinstance(pending, collectives.AsyncCollectiveTensor)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from lossc.errors import InputError
 from lossc.ir.build import apply, mask, select
-from lossc.ir.indexing import has_product, load, rebuild, reduce, table, tabulate
+from lossc.ir.indexing import fresh_indices, has_product, load, rebuild, reduce, table, tabulate
 from lossc.ir.nodes import (
     Index,
     Input,
@@ -143,9 +143,13 @@ class _Shard:
 
     def _product(self, node: Product, left: Table, right: Table) -> Node:
         dims = tuple(map(self.dim, node.dims))
-        if right.dims[-1] is self.local or dims.count(self.local) > 1:
+        is_summed = node.role == "outer" and self.local in right.dims[-node.inner :]
+        if dims.count(self.local) + is_summed > 1:
             raise self.refusal("a matrix product needs elements that other processes hold")
         part = node.of(dims, left, right)
+        if is_summed:  # the processes add up their parts, which are therefore stored whole
+            cell = fresh_indices(dims)
+            return Merged(node.kind, dims, "sum", table("set", dims, cell, cell, load(part, cell)))
         if self.local in dims or self.local not in left.dims:
             return part
         return Merged(node.kind, dims, "sum", part)
