@@ -6,19 +6,21 @@ import functools
 import importlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from lossc.errors import InputError
 from lossc.grammar.syntax import Position, Source
 from lossc.ir.indexing import has_product
-from lossc.ir.nodes import Product, postorder
+from lossc.ir.nodes import IN_ORDER, Node, Product, postorder
 from lossc.ir.program import Program
 from lossc.passes.assemble import Assembly
 from lossc.passes.check import check_module
 from lossc.passes.cuts import with_cuts
 from lossc.passes.fragile import loses_a_rewrite, multiplies_exponentials
 from lossc.passes.modules import Importer, Module
+from lossc.passes.orders import find_orders
 from lossc.passes.pair_kernels import pair_form, pair_program
 from lossc.passes.unsuited import needs_loops
 from lossc.runtime.plan import Plan
@@ -111,18 +113,26 @@ def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bo
     return loses_a_rewrite(program, in_loops.rewrites)
 
 
-def _scheduled(part: Program, variant: Variant, whole: Program) -> Schedule:
-    """Only a stage's own program shows which of its counts have a whole row at hand."""
+def _scheduled(part: Program, variant: Variant, whole: Program, sorts: tuple[str, ...]) -> Schedule:
+    """Only a stage's own program shows which of its ranks have a whole row at hand.
+
+    One whose table would be as large as a product is counted instead.
+    """
     if not variant.may_be_staged:
         return schedule(part, variant)
     products = [n.dims for n in postorder(whole.roots) if isinstance(n, Product) and is_outer(n)]
     counted = variant.layout.counted_dims
-    bounded, every = with_cuts(part, counted, too_large=products), with_cuts(part, counted)
-    if every.roots != bounded.roots:
-        found = schedule(every, variant)
-        if not any(b.op == "keys" for kernel in found.kernels for b in kernel.written("table")):
+    bounded, cut = with_cuts(part, counted, too_large=products), with_cuts(part, counted)
+    for ranked in [find_orders(cut, sorts), cut] if sorts else [cut]:
+        found = ranked.roots != bounded.roots and schedule(ranked, variant)
+        if found and not _ranks_in_memory(found, products):
             return found
     return schedule(bounded, variant)
+
+
+def _ranks_in_memory(found: Schedule, shapes: list[tuple[Node, ...]]) -> bool:
+    tables = (b for kernel in found.kernels for b in kernel.written("table") if b.op in IN_ORDER)
+    return any(Counter(dims) <= Counter(table.dims) for table in tables for dims in shapes)
 
 
 def lower(
@@ -131,12 +141,12 @@ def lower(
     """One schedule, or one for each stage and then those of its pairings."""
     with _LOCK:
         assembly = assemble(spec, signature, variant)
-        program = assembly.program
+        program, sorts = assembly.program, variant.layout.sorted_dims
         fewer = replace(variant, products=signature.fewer_products(variant.products))
         if variant.products and _is_unsuited(spec, signature, assembly):
             return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):
-            return [_scheduled(program, variant, program)], None
+            return [_scheduled(program, variant, program, sorts)], None
         for spelling in _spellings(spec, signature, assembly):
             try:
                 stages, programs, pairings = stage(spelling, variant)
@@ -149,7 +159,7 @@ def lower(
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            return [_scheduled(*each, program) for each in programs] + paired, stages
+            return [_scheduled(*each, program, sorts) for each in programs] + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

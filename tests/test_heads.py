@@ -4,9 +4,14 @@ import math
 
 import numpy as np
 import pytest
+import torch
+from backends import assert_close
+from test_witnesses import has_nested_loops
 
 import lossc
+from lossc.runtime import layout
 from lossc.runtime.formula import extent
+from lossc.tools.reference import Reference
 
 B, T, H, V, K = 3, 7, 6, 53, 5
 HEADER = """\
@@ -153,3 +158,55 @@ def test_a_label_is_checked_only_where_the_head_lets_it_be_read(backend):
     given["y"][is_read] = V + 1
     with pytest.raises(lossc.InputError, match=f"is {V + 1}"):
         backend(f.value_and_grad, **given, memory_budget=12000)
+
+
+RANKED = {
+    "nucleus": "logsumexp(z[b, t, v] for v if v == y[b, t]"
+    " or sum(exp(l[b, t, u]) for u if z[b, t, u] > z[b, t, v]) < 0.8)",
+    "tail": "sum(sum(exp(l[b, t, u]) for u if z[b, t, u] <= z[b, t, v]) ** 2 for v)",
+    "discounted": "sum(l[b, t, v] / log(2 + sum(z[b, t, u] > z[b, t, v] for u)) for v)",
+    "best below": "sum(max(sin(z[b, t, u]) for u if z[b, t, u] <= z[b, t, v]) for v)",
+}
+
+
+@pytest.mark.parametrize("name", RANKED)
+@pytest.mark.in_turns
+def test_a_chunks_rows_are_sorted(name, backend, monkeypatch):
+    monkeypatch.setattr(layout, "_WORTH_SORTING", range(V, 100))
+    monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
+    f = lossc.compile(f"{HEADER}    return {RANKED[name]} where m[b, t]").f
+    backend.agrees(f, **arguments(), memory_budget=50_000)
+    check_stages(f, ALL, 3)
+    assert has_nested_loops(f, "V") == (name == "best below")  # whose gradient looks for ties
+
+
+@pytest.mark.parametrize("scale", ["1", "sqrt(sum(w[ids[s], e] ** 2 for e))"])
+@pytest.mark.in_turns
+def test_sampled_classes_need_no_table_of_the_weights_size(scale, backend):
+    f = lossc.compile(f"""
+        loss f(h: float[N, D], w: float[V, D], y: int[N], ids: int[S]):
+            z[n, s] = sum(h[n, d] * w[ids[s], d] for d) / {scale}
+            return logsumexp(z[n, s] for s) - z[n, y[n]]
+    """).f
+    random = np.random.default_rng(0)
+    h, w = random.normal(size=(9, 64)), random.normal(size=(1100, 64))
+    y, ids = random.integers(40, size=9), random.integers(30, size=40) * 31
+    backend.agrees(f, h, w, y, ids, wrt=("h", "w"), memory_budget=w.nbytes // 4)
+
+
+def test_many_views_against_a_few_stay_in_the_budget_in_backward():
+    f = lossc.compile("""
+        loss f(h: float[K, N, D], w: float[V, D], g: float[2, N, D], teacher: float[V, D]):
+            s[k, n, v] = sum(h[k, n, d] * w[v, d] for d)
+            t[j, n, v] = sum(g[j, n, d] * teacher[v, d] for d)
+            q[j, n, v] = exp(t[j, n, v]) / sum(exp(t[j, n, u]) for u)
+            l[k, n, v] = s[k, n, v] - logsumexp(s[k, n, u] for u)
+            return mean(-sum(q[j, n, v] * l[k, n, v] for v) for j, k if j != k)
+    """).f
+    given = [
+        *map(np.random.default_rng(0).standard_normal, [(4, 9, 3), (300, 3), (2, 9, 3), (300, 3)])
+    ]
+    h, w, *rest = (torch.tensor(x, requires_grad=i < 2) for i, x in enumerate(given))
+    total = f(h, w, *rest, reduction="none", memory_budget=4 * 9 * 300 * 4).sum()
+    wanted = Reference.of(f).value_and_grad(*given, wrt=("h", "w"), reduction="sum")[1]
+    assert_close(torch.autograd.grad(total, (h, w)), wanted)

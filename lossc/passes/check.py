@@ -176,9 +176,11 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
         tuple(met.finder.sized.values()),
         tuple(sorted({pair for scan in scans for pair in _crossings(scan)})),
-        () if has_products and not met.entries else tuple(find_gathers(single)),
+        tuple(
+            find_gathers(single if met.entries or not has_products else postorder(_roots(plain)))
+        ),
         tuple(sorted({*find_picked_rows(nodes), *find_picked_rows(single)})),
-        () if has_products else tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
+        tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),

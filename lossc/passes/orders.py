@@ -86,7 +86,7 @@ def _by_sorting(fold: Reduce, index: Index) -> Node | None:
 
 
 def _is_nan(key: Node) -> Node:
-    return apply("isnan", key) if key.kind == "float" else FALSE
+    return apply("ne", key, key) if key.kind == "float" else FALSE
 
 
 def _orders(test: Node, index: Index) -> Iterator[_Order]:

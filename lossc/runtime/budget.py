@@ -17,6 +17,7 @@ from lossc.runtime.matrices import copied_bytes, transposed_gradients, uneven_op
 from lossc.runtime.plan import Plan
 from lossc.runtime.stages import CHUNK, Stage
 from lossc.runtime.strides import Placed
+from lossc.runtime.teams import SORTED_CELL_BYTES
 from lossc.runtime.variant import BUDGET
 
 _DEFAULT_ON_CPU, _DEFAULT_ON_GPU = 2**27, 5 * 2**29
@@ -32,7 +33,8 @@ def flat_shape(array: Placed) -> tuple[int, ...]:
 def table_bytes(plan: Plan, sizes: Mapping[str, Any], of_a_row: bool = False) -> int:
     """Of what a kernel stores whole, or else for each row of a chunk."""
     return sum(
-        table.cell_bytes * math.prod(extent(size, sizes) for size in table.dims)
+        (SORTED_CELL_BYTES if table.is_sorted and plan.kernels else table.cell_bytes)
+        * math.prod(extent(size, sizes) for size in table.dims)
         for table in plan.temporaries
         if table.role in ("table", "partial") and (CHUNK in table.dims) == of_a_row
     )

@@ -55,8 +55,7 @@ def with_sparse_reads(
         if g.row != 1 and g.name in placed
     )
     entries = few_entries(signature, values, are_dense)
-    if signature.has_products and not entries:
-        return layout
+    may_patch = entries or not signature.has_products
     slotted, patched = [], []
     for name in dict.fromkeys(wrt):
         reads = [(g.picks, g.cells, g.row, g.batch) for g in signature.gathers if g.name == name]
@@ -69,6 +68,6 @@ def with_sparse_reads(
             continue
         if min(row) >= SHORTEST_SLOT and 2 * max(picks) <= min(cells):
             slotted.append(name)
-        elif sum(picks) ** 2 <= _COMPARISONS_A_CELL * min(cells):
+        elif may_patch and sum(picks) ** 2 <= _COMPARISONS_A_CELL * min(cells):
             patched.append(name)
     return replace(layout, slotted=tuple(slotted), patched=tuple(patched), entries=entries)

@@ -29,7 +29,7 @@ _MOST_CARRIES = 2**10  # these are merged by one warp
 _SLOT_BYTES = 2**25
 _FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
 _ROW_BYTES, _MOST_ROW_BYTES = 2**27, 2**29  # of a row buffer; more only to fill the multiprocessors
-_SORTED_CELL_BYTES, _SORTING_TEAM = 24, 256
+SORTED_CELL_BYTES, _SORTING_TEAM = 24, 256
 _TALLIED_ROW, _KEYS_A_BLOCK, _DIGITS = 2**14, 2**13, 256
 _ALIGNMENT = 256
 _TINY_WORK = 2**13  # up to this many steps in each kernel, one block runs a whole call
@@ -210,7 +210,7 @@ class Launches:
 
     def _sort(self, number: int) -> None:
         length = extent(self.plan.temporaries[number].dims[-1], self.values)
-        self.cell_bytes[number] = _SORTED_CELL_BYTES
+        self.cell_bytes[number] = SORTED_CELL_BYTES
         merges = next(n for n in range(1, MOST_SWEEPS, 2) if RUNS_A_MERGE**n >= length)
         grid = -(-self.cells[number] // _SORTING_TEAM), _SORTING_TEAM, 1
         self.steps += [Step(f"sort{number}_merge", *grid, sweep=n) for n in range(merges)]

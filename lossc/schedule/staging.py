@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from lossc.ir.indexing import has_product, load, table
@@ -30,11 +31,11 @@ Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 
 def stage(program: Program, variant: Variant) -> Staged:
-    """Sweeps along whichever side of the products takes fewer matrix products."""
+    """Sweeps along whichever side stores less of the products' size, and then takes fewer of them."""
     for respelling in (with_stored_weights, untangled, with_stored_folds):
         program = program.rewrite(respelling)
         if stagers := _stagers(program, variant):
-            return min(stagers, key=lambda stager: stager.sweeps).built
+            return min(stagers, key=lambda stager: (stager.whole_copies, stager.sweeps)).built
     raise UnchunkableError
 
 
@@ -91,6 +92,8 @@ class _Stager:
         self.levels: dict[str, int] = {}
         self.steps = self._order()
         self.sweeps = sum(len(step.products) for step in self.steps)
+        stored = (Counter(unit.table.dims) for unit in cut.units.values() if not unit.pulls)
+        self.whole_copies = sum(any(Counter(p.dims) <= dims for p in cut.outers) for dims in stored)
         self.built = self._build()
 
     def _level(self, name: str) -> int:

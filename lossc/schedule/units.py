@@ -140,7 +140,7 @@ class Units:
 
     def define(self, name: str, table: Table) -> None:
         self.dims[name] = table.dims
-        if view := as_view(table):
+        if (view := as_view(table)) and not self._is_a_plain_scatter(view[0]):
             self.aliases[name] = self.name(view[0]), view[1]
             return
         table = self._apart_from_pulls(table)
@@ -160,6 +160,13 @@ class Units:
         reads = (load(Input(table.kind, table.dims, part.name), cell) for part in parts)
         joined = Table(table.kind, table.dims, "set", cell, cell, apply(_JOINS[table.op], *reads))
         self.units[name] = Unit(name, joined, 0, None, [], [part.name for part in parts])
+
+    def _is_a_plain_scatter(self, tensor: Tensor) -> bool:
+        """Its reader can then take it in its own order, and perhaps from a compact table."""
+        if not isinstance(tensor, Table) or all(isinstance(key, Index) for key in tensor.keys):
+            return False
+        self._survey(tensor, self.main)
+        return tensor not in self._cuts[self.main] and (tensor, self.main) not in self._wide
 
     def _apart_from_pulls(self, table: Table) -> Table:
         """Stores the rows' values that join an operand's gradient, as those behind a norm do.
