@@ -37,7 +37,7 @@ CASES = {
     ),
     "two branches": ("c[b, t] if c[b, t] < 4 else sqrt(c[b, t])", ALL, 3),
     "mistakes": ("c[b, t] if argmax(z[b, t, v] for v) != y[b, t] else 0", ALL, 3),
-    "hardest": ("c[b, t] * (sum(c[b, s] > c[b, t] for s if m[b, s]) < 3)", ALL, 5),
+    "hardest": ("c[b, t] * (sum(c[b, s] > c[b, t] for s if m[b, s]) < 3)", ALL, 4),
     "candidates": ("logsumexp(z[b, t, some[k]] for k)", B * T * K, 3),
     "a label among candidates": (
         "sum(sign(z[b, t, some[k]] - z[b, t, y[b, t]]) for k) * c[b, t]",

@@ -25,14 +25,19 @@ from lossc.schedule.memory import array_dims
 from lossc.schedule.samples import can_follow
 from lossc.schedule.sweep import Context, Sweep, whole_result
 from lossc.schedule.units import UnchunkableError, Unit, Units
-from lossc.schedule.untangle import untangled, with_stored_folds, with_stored_weights
+from lossc.schedule.untangle import (
+    untangled,
+    with_stored_folds,
+    with_stored_rivals,
+    with_stored_weights,
+)
 
 Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 
 def stage(program: Program, variant: Variant) -> Staged:
     """Sweeps along whichever side stores less of the products' size, and then takes fewer of them."""
-    for respelling in (with_stored_weights, untangled, with_stored_folds):
+    for respelling in (with_stored_weights, with_stored_rivals, untangled, with_stored_folds):
         program = program.rewrite(respelling)
         if stagers := _stagers(program, variant):
             return min(stagers, key=lambda stager: (stager.whole_copies, stager.sweeps)).built

@@ -47,8 +47,20 @@ def _is_swept(node: Node) -> bool:
     return any(map(is_outer, postorder([node], lambda part: not isinstance(part, Tensor))))
 
 
+def with_stored_rivals(node: Node) -> Node:
+    """Stores one value for each row where two rows meet, so that a single sweep finds it."""
+    if not (isinstance(node, Apply) and all(arg.free < node.free for arg in node.args)):
+        return node
+
+    def is_a_rows_own(arg: Node) -> bool:
+        reads = postorder([arg], lambda part: not isinstance(part, Tensor))
+        return any(_is_one_for_each_row(arg, read) for read in reads)
+
+    return apply(node.op, *map(tabulate, node.args)) if all(map(is_a_rows_own, node.args)) else node
+
+
 def with_stored_folds(node: Node) -> Node:
-    """Stores each row's own folds, so that one row can be compared with others."""
+    """Stores all of each row's own folds, though each may then take a sweep."""
     is_fold = isinstance(node, Reduce)
     is_own = is_fold and any(_is_one_for_each_row(node, read) for read in surface(*node.children))
     return tabulate(node) if is_own else node
