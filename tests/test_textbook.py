@@ -227,6 +227,16 @@ def test_an_infinite_slope_has_the_sign_of_those_beside_it(formula, backend):
     assert (backend(f.value_and_grad, np.array([0, -0.0], np.float32))[1] == np.inf).all()
 
 
+@pytest.mark.parametrize("guard", [0, 1e-16])
+def test_a_points_distance_from_itself_has_no_curvature(guard):
+    f = lossc.compile(f"""
+        loss f(x: float[N, D]):
+            return sqrt({guard} + sum((x[n, d] - x[m, d]) ** 2 for d))
+    """).f
+    _, curvature = f.grad_and_hessian(np.float32([[0, 0], [3, 4]]), reduction="sum")
+    np.testing.assert_allclose(curvature, [[0.256, 0.144]] * 2, 1e-6)
+
+
 @pytest.mark.parametrize("scale", [0.04, 30])
 def test_a_density_keeps_its_normaliser_in_range(scale, backend):
     f = lossc.compile("""

@@ -23,7 +23,7 @@ from lossc.passes.expand import expand
 from lossc.passes.extremes import with_inner_extremes
 from lossc.passes.filters import with_filtered_chances
 from lossc.passes.folds import mean_parts
-from lossc.passes.hessian import hessian_diagonal
+from lossc.passes.hessian import hessian_diagonal, with_still_diagonals
 from lossc.passes.labels import pin_to_labels
 from lossc.passes.modules import Entry
 from lossc.passes.orders import find_orders
@@ -114,6 +114,7 @@ class Assembly:
             "filtered": with_filtered_chances,
             "overlapped": with_shared_overlaps if may_store else lambda program: program,
             "aligned": lambda program: align_with_gradients(program, aligned),
+            "still": with_still_diagonals if self.request.has_hessian else lambda program: program,
             "signed": lambda program: program.rewrite(with_a_positive_zero),
             "differentiated": self._differentiate,
         }

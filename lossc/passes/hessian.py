@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from lossc.ir.build import all_of, apply, const, mask, total, unmask
+from lossc.ir.build import all_of, apply, const, mask, select, total, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import fresh_indices, reduce, substitute
+from lossc.ir.indexing import fresh_indices, reader_of, reduce, substitute
 from lossc.ir.nodes import Apply, Index, Input, Load, Node, Reduce, Scan, Symbol, postorder
 from lossc.ir.program import Program, Result, rewrite
 from lossc.passes.differentiate import Backward
@@ -31,6 +31,19 @@ def hessian_diagonal(gradient: Result, wrt: Input) -> Result:
     compared = compared_sums(Program({wrt.name: Result(row.indices, diagonal)}, {}))
     diagonal = rewrite([diagonal], _as_scans, {node: node for node in compared})[diagonal]
     return Result(row.indices, rewrite([diagonal], lambda node: node, {_SEED: _ONE})[diagonal])
+
+
+def with_still_diagonals(program: Program) -> Program:
+    """`x[i] - x[j]` is constant where i is j. Its curvatures would cancel there, however steep."""
+
+    def visit(node: Node) -> Node:
+        if isinstance(node, Apply) and (node.op, node.kind) == ("sub", "float"):
+            for index in node.args[0].free - node.args[1].free:
+                if other := reader_of(node.args[0], node.args[1], index):
+                    return select(apply("eq", index, other), apply("stop_gradient", node), node)
+        return node
+
+    return program.rewrite(visit, compared_sums(program))
 
 
 def _is_open_sum(node: Apply) -> bool:
