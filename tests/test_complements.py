@@ -114,6 +114,42 @@ def test_a_pool_of_sure_chances_keeps_its_gradient(rest, backend):
         np.testing.assert_allclose(ours, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
+@pytest.mark.parametrize("kept", ["g[k] == j", "k <= j", "k > j"])
+@pytest.mark.parametrize("pool", ["max", "min", "mean"])
+def test_a_pool_may_be_a_histogram_or_a_scan(pool, kept):
+    """With a literal in place of the reader, it is a plain fold."""
+    text = f"""
+        op f(x: float[K], g: int[K]):
+            q[j in {{}}] = {pool}(sigmoid(x[k]) for k if {{}})
+            return log(1 - q[j]) if j < 3 else 0
+    """
+    x, g = np.float32([20, 33, 25, 21, 60]), [0, 1, 2, 0, 1]
+    value, slope = lossc.compile(text.format("K", kept)).f.value_and_grad(x, g)
+    plain = (lossc.compile(text.format("range(1)", kept.replace("j", j))).f for j in "012")
+    values, slopes = zip(*(Reference.of(f).value_and_grad(x, g) for f in plain), strict=True)
+    np.testing.assert_allclose(value[:3], np.ravel(values), 1e-6)
+    np.testing.assert_allclose(slope, sum(slopes), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("parts", "chance"),
+    [
+        ("q[n, c, t in T] = sum(p[n, c, s] for s if s <= t)", "sum(q[n, c, y[n]] for c)"),
+        ("q[n, c] = sum(p[n, c, t] for t if t <= y[n])", "sum(q[n, c] for c)"),
+        ("q[n, j in range(2)] = sum(p[n, c, t] for c, t if g[t] == j)", "q[n, y[n]]"),
+    ],
+)
+def test_a_softmax_may_be_summed_in_steps(parts, chance):
+    f = lossc.compile(f"""
+        loss f(x: float[N, C, T], y: int[N], g: int[T]):
+            p[n, c, t] = exp(x[n, c, t]) / sum(exp(x[n, k, s]) for k, s)
+            {parts}
+            return -log(1 - {chance})
+    """).f
+    value, slope = f.value_and_grad(np.float32([[[30, 0], [1, 0]]]), [0], [0, 1])
+    np.testing.assert_allclose([value, *slope.flat], [30 - np.log(2), 1, -0.5, 0, -0.5], 1e-6, 1e-7)
+
+
 @pytest.mark.parametrize("pool", ["{} / sum(m[k] for k)", "1 / sum(m[k] for k) * {}"])
 def test_a_divisor_that_counts_the_terms_keeps_its_gradient(pool):
     chance = pool.format("sum(sigmoid(x[k]) for k if m[k] > 0)")

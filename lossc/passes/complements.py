@@ -11,12 +11,13 @@ from collections.abc import Callable
 from lossc.ir.build import all_of, apply, const, in_range, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table, in_order
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped, one_less
 from lossc.passes.logarithms import NOTHING, table_like
 from lossc.passes.pools import (
     LEADS,
+    as_written,
     beside_the_peak,
     factor_pairs,
     mirrored,
@@ -124,6 +125,10 @@ def _rest(part: Node) -> Node | None:
                 if kept := _support(chance, part.over, conditions):
                     others = select(all_of(conditions), _one_less(weight), const(1.0))
                     return reduce("sum", part.over, mask(kept, apply("mul", others, chance)))
+            if merged := _as_one_sum(part):
+                return _rest(merged)
+        case Load(tensor=Table(op="sum") as whole) if _is_read_once(whole, part):
+            return _rest(as_written(part))
         case Scan(op="sum", args=(body,)):
             conditions, term = unmask(body, _ZERO)
             if _support(term, (part.index,), conditions) is all_of(conditions):
@@ -137,7 +142,26 @@ def _rest(part: Node) -> Node | None:
             return found and apply("neg", found)
         case Apply(op="select", args=(_, taken, Const(value=0))):
             return _rest(taken)
+        case Apply(op="select", args=(kept, taken, Const() as other)) if rest := _rest(taken):
+            return select(kept, rest, apply("sub", 1.0, other))
     return None
+
+
+def _as_one_sum(outer: Reduce) -> Reduce | None:
+    """A sum of sums, or of running sums that are read at a label."""
+    conditions, term = unmask(outer.body, _ZERO)
+    more, inner = unmask(up_to_a_label(term) or term, _ZERO)
+    if not (isinstance(inner, Reduce) and inner.op == "sum"):
+        return None
+    own, chance = unmask(inner.body, _ZERO)
+    body, over = mask(all_of(conditions + more + own), chance), in_order(outer.over + inner.over)
+    return Reduce("float", "sum", over, body) if outer.body.free.isdisjoint(inner.over) else None
+
+
+def _is_read_once(whole: Table, read: Load) -> bool:
+    """True for one cell in each row of a histogram, whose other terms then take a single pass."""
+    pairs = zip(whole.keys, read.subscripts, strict=True)
+    return read.free == {at for key, at in pairs if isinstance(key, Index)}
 
 
 def _with_a_plain_square(body: Node) -> Node:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from lossc.ir.build import all_of, apply, const, identity, mask, select, unmask
-from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Apply, Const, Node, Reduce
+from lossc.ir.indexing import fresh_indices, reduce, substitute
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
 
 LEADS = -0.5  # a log-probability above it is its row's only peak
 _OPPOSITES = {"max": "min", "min": "max"}
@@ -17,21 +17,53 @@ _MOST_FACTORS, _MOST_TERMS = 8, 4
 _ZERO = const(0.0)
 
 
+def as_written(node: Node) -> Node:
+    """The filtered fold that a scan or a histogram stands for. Only `reduce` may build on it."""
+    match node:
+        case Scan(op="sum" | "max" | "min", args=(body,)):
+            (index,) = over = fresh_indices([node.index.size], node.free)
+            ends = (node.index, index) if node.reverse else (index, node.index)
+            op, tests = node.op, [apply("lt" if node.exclusive else "le", *ends)]
+            term = substitute(body, {node.index: index})
+        case Load(tensor=Table(op="sum" | "max" | "min") as whole):
+            cell = dict(zip(whole.keys, node.subscripts, strict=True))
+            summed = [index for index in whole.over if index not in cell]
+            over = fresh_indices((index.size for index in summed), node.free)
+            places = {i: cell[i] for i in whole.over if i in cell} | dict(
+                zip(summed, over, strict=True)
+            )
+            op, term = whole.op, substitute(whole.body, places)
+            pairs = zip(whole.keys, node.subscripts, strict=True)
+            tests = [apply("eq", substitute(key, places), at) for key, at in pairs]
+        case _:
+            return node
+    conditions, value = unmask(term, nothing := identity(op, node.kind))
+    return Reduce(node.kind, op, tuple(over), select(all_of(tests + conditions), value, nothing))
+
+
+def _as_a_pool(node: Node) -> Node:
+    """A histogram that is read at labels would not become one again."""
+    is_plain = not isinstance(node, Load) or all(isinstance(i, Index) for i in node.subscripts)
+    return as_written(node) if is_plain else node
+
+
 def rest_of_a_pool(pool: Node) -> Node | None:
-    match pool:
-        case Reduce(op="max" | "min"):
-            conditions, term = unmask(pool.body, identity(pool.op, "float"))
+    match _as_a_pool(pool):
+        case Reduce(op="max" | "min") as fold:
+            conditions, term = unmask(fold.body, identity(fold.op, "float"))
             if other := mirrored(term):
-                op = _OPPOSITES[pool.op]
+                op = _OPPOSITES[fold.op]
                 body = select(all_of(conditions), other, identity(op, "float"))
-                return reduce(op, pool.over, body)
+                return reduce(op, fold.over, body)
         case Apply(op="div", args=(part, whole)) if others := _without(part, whole):
             return apply("div", others, whole)
         case Apply(op="pow", args=(whole, Const(value=-1))):
             return rest_of_a_pool(apply("div", 1.0, whole))
-        case Apply(op="per" | "div", args=(Reduce(op="sum") as part, whole)):
+        case Apply(op="per" | "div" as op, args=(total, whole)):
+            if not (isinstance(part := _as_a_pool(total), Reduce) and part.op == "sum"):
+                return None
             if others := _mirrored_sum(part, lambda weight: (weight, whole)):
-                return apply(pool.op, others, whole)
+                return apply(op, others, whole)
             return _rest_if_counted(pool, part, whole)
         case Apply(op="mul"):
             for a, b in factor_pairs(pool):
@@ -47,8 +79,8 @@ def rest_of_a_pool(pool: Node) -> Node | None:
                 for weight, chance in factor_pairs(term):
                     if weight is room and (other := mirrored(chance)):
                         return apply("mul", room, other)
-        case Reduce(op="sum"):
-            return _mirrored_sum(pool, _as_quotient)
+        case Reduce(op="sum") as fold:
+            return _mirrored_sum(fold, _as_quotient)
     return None
 
 
