@@ -82,11 +82,11 @@ class _Stabiliser:
                 return "exp(log_sigmoid(x)) is sigmoid(x)", apply("sigmoid", x)
             case "sub", (Const(value=1), Apply(op="sigmoid", args=(x,))):
                 return "1 - sigmoid(x) is sigmoid(-x)", apply("sigmoid", apply("neg", x))
-            case "sub", (Const(value=1), Apply(op="select", args=(kept, *branches))) if all(
-                isinstance(x, Apply) and x.op == "sigmoid" for x in branches
+            case "sub", (Const(value=1), Apply(op="select", args=(kept, *branches))) if (
+                _have_complements(branches)
             ):
-                others = (apply("sigmoid", apply("neg", *x.children)) for x in branches)
-                return "1 - sigmoid(x) is sigmoid(-x)", select(kept, *others)
+                others = (self.visit(apply("sub", 1.0, x)) for x in branches)
+                return "each branch has its own complement", select(kept, *others)
             case "sub", (Const(value=1), Apply(op="sub", args=(Const(value=1), x))):
                 return "1 - (1 - x) is x", x
             case "add", (Const(value=1), Apply(op="expm1", args=(x,))):
@@ -165,6 +165,16 @@ class _Stabiliser:
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None
+
+
+def _have_complements(branches: list[Node]) -> bool:
+    def has_one(chance: Node) -> bool:
+        match chance:
+            case Apply(op="sigmoid") | Apply(op="neg", args=(Apply(op="expm1"),)):
+                return True
+        return False
+
+    return any(map(has_one, branches)) and all(has_one(x) or isinstance(x, Const) for x in branches)
 
 
 def _with_a_positive_pole(node: Node) -> Node:

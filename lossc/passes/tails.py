@@ -8,7 +8,7 @@ from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
 
 _CORE = 0.5  # within it erf is the smaller, and so the more exact in a difference
-_LIMITS = {"sigmoid": {-inf: 0, inf: 1}, "erfc": {-inf: 2, inf: 0}}
+_LIMITS = {"sigmoid": {-inf: 0, inf: 1}, "erfc": {-inf: 2, inf: 0}, "expm1": {-inf: -1, 0.0: 0}}
 
 
 def with_exact_tails(node: Apply) -> tuple[str, Node] | None:
@@ -65,6 +65,8 @@ def _multiple(node: Node) -> tuple[float, Node | None]:
             return float(node.value), None
         case Apply(op="mul", args=(Const() as factor, rest) | (rest, Const() as factor)):
             return float(factor.value), rest
+        case Apply(op="neg", args=(Apply(op="expm1") as rest,)):
+            return -1.0, rest
     return 1.0, node
 
 

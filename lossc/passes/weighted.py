@@ -13,7 +13,19 @@ from typing import NamedTuple
 
 from lossc.ir.build import TRUE, all_of, apply, const, equals, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan
-from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Scan, Symbol, Table, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Load,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    Symbol,
+    Table,
+    elementwise,
+    postorder,
+)
 from lossc.passes.logarithms import (
     NOTHING,
     Logarithms,
@@ -82,12 +94,11 @@ class Splitter:
             case "per", (x, count) if part := split(x):
                 return Weighted(apply("per", part.weight, count), part.log)
             case "pow", (x, power) if part := self.split(x, depth):
-                return Weighted(apply("pow", part.weight, power), apply("mul", power, part.log))
-            case "pow", (x, power) if _counts_dimensions(power):
-                is_high = apply("lt", _LOW_POWER, apply("abs", power))
-                is_moved = apply("and", is_high, apply("lt", 0, x))
-                log = apply("mul", power, apply("log", x))
-                return Weighted(select(is_moved, _ONE, node), mask(is_moved, log))
+                own = Weighted(apply("pow", part.weight, power), _ZERO)
+                own = _power(part.weight, power) if part.weight.free and _is_data(power) else own
+                return Weighted(own.weight, apply("add", own.log, apply("mul", power, part.log)))
+            case "pow", (x, power) if _counts_dimensions(power) or _is_data(power):
+                return _power(x, power)
             case "sqrt", (x,) if part := split(x):
                 return Weighted(apply("sqrt", part.weight), apply("mul", 0.5, part.log))
             case "mul", _ if parts := _filled(map(split, node.args), node.args):
@@ -106,6 +117,8 @@ class Splitter:
                 return _chance_between(low, high)
             case "sub", (Apply(op="erfc", args=(low,)), Apply(op="erfc", args=(high,))):
                 return _sum_of_two("sub", *(_normal_tail(x, *self._tail) for x in (low, high)))
+            case "sub", (Apply(op="expm1", args=(a,)), Apply(op="expm1", args=(b,))):
+                return _sum_of_two("sub", Weighted(_ONE, a), Weighted(_ONE, b))
             case "erfc", (x,):
                 return _normal_tail(x, *self._tail)
             case "expm1", (x,) if self.logs.may_overflow(node):
@@ -164,6 +177,18 @@ def _filled(parts: Iterable[Weighted | None], nodes: Iterable[Node]) -> list[Wei
     pairs = list(zip(parts, nodes, strict=True))
     is_any_split = any(part for part, _ in pairs)
     return [part or Weighted(node, _ZERO) for part, node in pairs] if is_any_split else []
+
+
+def _power(base: Node, power: Node) -> Weighted:
+    is_high = apply("lt", _LOW_POWER, apply("abs", power))
+    is_moved = apply("and", is_high, apply("lt", 0, base))
+    log = apply("mul", power, apply("log", base))
+    return Weighted(select(is_moved, _ONE, apply("pow", base, power)), mask(is_moved, log))
+
+
+def _is_data(power: Node) -> bool:
+    """As a count is, in a likelihood."""
+    return any(isinstance(part, Load) for part in elementwise(power))
 
 
 def _counts_dimensions(power: Node) -> bool:
