@@ -227,6 +227,16 @@ def test_an_infinite_slope_has_the_sign_of_those_beside_it(formula, backend):
     assert (backend(f.value_and_grad, np.array([0, -0.0], np.float32))[1] == np.inf).all()
 
 
+def test_a_likelihood_of_powers_at_any_base(backend):
+    f = lossc.compile("""
+        op f(p: float[N], k: float[N], m: float[N]):
+            return log(2 * p[n] ** k[n] * (1 - p[n]) ** (m[n] - k[n]))
+    """).f
+    p, k, m = np.float32([[0.5, 100, 200], [0, 0, 3], [1, 3, 3], [-1, 2, 3], [1e-20, 0, 9]]).T
+    wanted = np.log(2) * np.array([-199, 1, 1, 2, 1]), [0, -3, 3, -2.5, -9]
+    np.testing.assert_allclose(backend(f.value_and_grad, p, k, m), wanted, 1e-6)
+
+
 @pytest.mark.parametrize("guard", [0, 1e-16])
 def test_a_points_distance_from_itself_has_no_curvature(guard):
     f = lossc.compile(f"""

@@ -13,6 +13,7 @@ from lossc.passes.baselines import Baselines
 from lossc.passes.bounds import clipped_log
 from lossc.passes.floors import power_less_one
 from lossc.passes.guards import guarded_log
+from lossc.passes.likelihoods import log_of_powers
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
 from lossc.passes.rates import is_a_rate
@@ -162,6 +163,8 @@ class _Stabiliser:
                 return None
             case _ if log := self.baselines.log_of_a_high_power(x):
                 return "the logarithm of a power is a multiple of the logarithm", log
+            case _ if log := log_of_powers(x, lambda factor: self.visit(apply("log", factor))):
+                return "the logarithm of a product of powers is a sum", log
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
         return None

@@ -95,9 +95,9 @@ class Splitter:
                 return Weighted(apply("per", part.weight, count), part.log)
             case "pow", (x, power) if part := self.split(x, depth):
                 own = Weighted(apply("pow", part.weight, power), _ZERO)
-                own = _power(part.weight, power) if part.weight.free and _is_data(power) else own
+                own = _power(part.weight, power) if part.weight.free and is_data(power) else own
                 return Weighted(own.weight, apply("add", own.log, apply("mul", power, part.log)))
-            case "pow", (x, power) if _counts_dimensions(power) or _is_data(power):
+            case "pow", (x, power) if _counts_dimensions(power) or is_data(power):
                 return _power(x, power)
             case "sqrt", (x,) if part := split(x):
                 return Weighted(apply("sqrt", part.weight), apply("mul", 0.5, part.log))
@@ -186,7 +186,7 @@ def _power(base: Node, power: Node) -> Weighted:
     return Weighted(select(is_moved, _ONE, apply("pow", base, power)), mask(is_moved, log))
 
 
-def _is_data(power: Node) -> bool:
+def is_data(power: Node) -> bool:
     """As a count is, in a likelihood."""
     return any(isinstance(part, Load) for part in elementwise(power))
 
