@@ -27,7 +27,7 @@ from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import read_import
 from lossc.runtime.stages import Stages
-from lossc.runtime.variant import Variant
+from lossc.runtime.variant import Layout, Variant
 from lossc.schedule.loops import Schedule
 from lossc.schedule.plan import schedule
 from lossc.schedule.staging import stage
@@ -113,21 +113,18 @@ def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bo
     return loses_a_rewrite(program, in_loops.rewrites)
 
 
-def _scheduled(part: Program, variant: Variant, whole: Program, sorts: tuple[str, ...]) -> Schedule:
-    """Only a stage's own program shows which of its ranks have a whole row at hand.
-
-    One whose table would be as large as a product is counted instead.
-    """
+def _scheduled(part: Program, variant: Variant, whole: Program, call: Layout) -> Schedule:
+    """Only a stage's own program shows which of its ranks have a whole row at hand."""
     if not variant.may_be_staged:
         return schedule(part, variant)
+    counted, sorts = variant.layout.counted_dims, call.sorted_dims
     products = [n.dims for n in postorder(whole.roots) if isinstance(n, Product) and is_outer(n)]
-    counted = variant.layout.counted_dims
-    bounded, cut = with_cuts(part, counted, too_large=products), with_cuts(part, counted)
+    cut = with_cuts(part, counted)
     for ranked in [find_orders(cut, sorts), cut] if sorts else [cut]:
-        found = ranked.roots != bounded.roots and schedule(ranked, variant)
-        if found and not _ranks_in_memory(found, products):
+        found = schedule(ranked, variant)
+        if not (call.spares_ranks and _ranks_in_memory(found, products)):
             return found
-    return schedule(bounded, variant)
+    return schedule(with_cuts(part, counted, too_large=products), variant)
 
 
 def _ranks_in_memory(found: Schedule, shapes: list[tuple[Node, ...]]) -> bool:
@@ -141,12 +138,12 @@ def lower(
     """One schedule, or one for each stage and then those of its pairings."""
     with _LOCK:
         assembly = assemble(spec, signature, variant)
-        program, sorts = assembly.program, variant.layout.sorted_dims
+        program = assembly.program
         fewer = replace(variant, products=signature.fewer_products(variant.products))
         if variant.products and _is_unsuited(spec, signature, assembly):
             return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):
-            return [_scheduled(program, variant, program, sorts)], None
+            return [_scheduled(program, variant, program, variant.layout)], None
         for spelling in _spellings(spec, signature, assembly):
             try:
                 stages, programs, pairings = stage(spelling, variant)
@@ -159,7 +156,9 @@ def lower(
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            return [_scheduled(*each, program, sorts) for each in programs] + paired, stages
+            return [
+                _scheduled(*each, program, variant.layout) for each in programs
+            ] + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

@@ -9,8 +9,10 @@ from backends import assert_close
 from test_witnesses import has_nested_loops
 
 import lossc
+from lossc import compiler
 from lossc.runtime import layout
 from lossc.runtime.formula import extent
+from lossc.schedule.loops import Fold, walk
 from lossc.tools.reference import Reference
 
 B, T, H, V, K = 3, 7, 6, 53, 5
@@ -210,3 +212,40 @@ def test_many_views_against_a_few_stay_in_the_budget_in_backward():
     total = f(h, w, *rest, reduction="none", memory_budget=4 * 9 * 300 * 4).sum()
     wanted = Reference.of(f).value_and_grad(*given, wrt=("h", "w"), reduction="sum")[1]
     assert_close(torch.autograd.grad(total, (h, w)), wanted)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "c[b, t] where sum(c[a, s] > c[b, t] for a, s) < 7",
+        "z[b, t, v] ** 2 where sum(z[a, s, u] > z[b, t, v] for a, s, u) < 99",
+    ],
+)
+@pytest.mark.in_turns
+def test_a_top_k_across_chunks_counts_no_ranks(result, backend):
+    f = lossc.compile(f"{HEADER}    return {result}").f
+    backend.agrees(f, **arguments(), memory_budget=40_000)
+    (call,) = f._calls.values()
+    schedules, _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
+    steps = (step for each in schedules for kernel in each.kernels for step in walk(kernel.body))
+    assert ("sum", "int") not in {(s.op, s.var.kind) for s in steps if isinstance(s, Fold)}
+
+
+def test_a_second_product_may_have_a_width_of_its_own(backend):
+    f = lossc.compile("""
+        loss f(x: float[N, H], encoder: float[V, H], decoder: float[V, D]):
+            code[n, v] = relu(sum(x[n, h] * encoder[v, h] for h))
+            return sum(sum(code[n, v] * decoder[v, d] for v) ** 2 for d)
+    """).f
+    given = map(np.random.default_rng(0).standard_normal, [(90, 3), (100, 3), (100, 5)])
+    backend.agrees(f, *given, wrt=("x", "encoder", "decoder"), memory_budget=90 * 100 * 4)
+
+
+def test_a_list_of_labels_is_a_histogram(backend):
+    f = lossc.compile("""
+        op f(y: int[N, M], known: bool[N, M], x: float[N, K]):
+            hit[n, k in K] = max(y[n, m] == k for m if known[n, m])
+            return hit[n, k]
+    """).f
+    y, known = np.array([[0, 0, 2, 9], [1, 1, 1, 1]]), np.array([[1, 1, 0, 1], [0] * 4], bool)
+    assert backend(f, y, known, np.zeros((2, 3))).tolist() == [[1, 0, 0], [-(2**63)] * 3]

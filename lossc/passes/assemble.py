@@ -37,6 +37,7 @@ from lossc.passes.remainders import with_exact_remainders
 from lossc.passes.rows import with_shared_rows
 from lossc.passes.scans import find_scans
 from lossc.passes.scope import Definition, Size
+from lossc.passes.separable import with_separate_sides
 from lossc.passes.shard import localise
 from lossc.passes.stabilise import Rewrite, stabilise, with_a_positive_zero
 from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
@@ -68,7 +69,7 @@ class Assembly:
         self.block = check_block(entry, knowns)
         self.generic = check_block(entry, Knowns())
         self.inputs = _inputs(self.block)
-        sorted_dims = () if variant.may_be_staged else variant.layout.sorted_dims
+        orders = variant.layout.sorted_dims, not variant.may_be_staged
         pullbacks = () if variant.reads_early else self.request.pullbacks
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None
@@ -91,7 +92,7 @@ class Assembly:
                 if variant.may_be_staged
                 else with_cuts(program, variant.layout.counted_dims)
             ),
-            "sorted": lambda program: find_orders(program, sorted_dims),
+            "sorted": lambda program: find_orders(program, *orders),
             # A second derivative would divide by the square of what underflows.
             "weighed": lambda program: (
                 program
@@ -99,6 +100,7 @@ class Assembly:
                 else with_plain_entropies(program, variant.real, self.rewrites.append)
             ),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
+            "separated": with_separate_sides,
             "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
             # At a tie, a second derivative depends on what is inside the fold.
             "extreme": lambda program: (
@@ -106,7 +108,7 @@ class Assembly:
             ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
-            "scanned": lambda program: find_orders(find_scans(program, split), sorted_dims),
+            "scanned": lambda program: find_orders(find_scans(program, split), *orders),
             "chained": with_chained_products,
             "refined": lambda program: with_exact_remainders(
                 program, variant.real, self.rewrites.append

@@ -1,4 +1,4 @@
-"""Keeps a matrix product in chunks where another sums it back to its operand's shape, as attention does.
+"""Keeps a matrix product in chunks where another sums over its columns, as attention does.
 
 The second then has the form of an operand's gradient, which a sweep computes as it goes.
 """
@@ -16,23 +16,22 @@ def with_chained_products(program: Program) -> Program:
 
 def _as_pull(node: Node) -> Node:
     match node:
-        case Product(role="outer", term=None) if first := _summed_back(node):
+        case Product(role="outer", term=None) if _sums_over_columns(node):
             old, batch, inner = node.right, node.batch, node.inner
             keys = *old.over[:batch], *old.over[-inner:], *old.over[batch:-inner]
             turned = table("set", [key.size for key in keys], keys, keys, old.body)
-            return Product(
-                "float", node.dims, "left", node.left, turned, batch, first.inner, None, None
-            )
+            width = len(old.dims) - batch - inner
+            return Product("float", node.dims, "left", node.left, turned, batch, width, None, None)
     return node
 
 
-def _summed_back(second: Product) -> Product | None:
-    """The product whose columns this one sums over, to the shape of that one's left operand."""
-    shapes = second.left.dims, second.dims, second.batch, second.inner
+def _sums_over_columns(second: Product) -> bool:
+    """True if its left operand has the cells of a product, and it sums over that one's columns."""
+    shapes = second.left.dims, second.batch, second.inner, len(second.across(0, second.dims))
     for read in postorder([second.left.body], lambda node: isinstance(node, Apply)):
         match read:
             case Load(tensor=Product(role="outer", term=None) as first):
-                own = first.dims, first.left.dims, first.batch, len(first.across(0, first.dims))
+                own = first.dims, first.batch, len(first.across(0, first.dims)), first.inner
                 if own == shapes and read.subscripts == second.left.keys:
-                    return first
-    return None
+                    return True
+    return False

@@ -42,6 +42,7 @@ from lossc.ir.printer import show
 from lossc.ir.program import Program, rewrite
 from lossc.passes.orders import beside, stable_order
 from lossc.passes.signs import is_never_negative
+from lossc.runtime.stages import CHUNK
 
 _NAN = const(math.nan)
 _FEW_TERMS = 16
@@ -200,7 +201,7 @@ class _Ranking:
 
 
 def _rankings(count: Reduce) -> Iterator[_Ranking]:
-    """Only where every element asks for its rank. A few are quicker to count for than to store for."""
+    """Only where every element, or a whole chunk, asks for its rank. A few are quicker to count for."""
     conditions = unmask(count.body, const(0, count.kind))[0]
     for test in conditions:
         kept = beside(test, conditions)
@@ -210,7 +211,8 @@ def _rankings(count: Reduce) -> Iterator[_Ranking]:
                     is_key = key.free >= {*count.over} and reader.free.isdisjoint(count.over)
                     place = place_of_term(count.over, key, reader) if is_key else None
                     readers = reader.free - key.free - kept.free
-                    if place and Counter(place.values()) == Counter(readers):
+                    is_a_chunk = any(show(index.size) == CHUNK for index in readers)
+                    if place and (is_a_chunk or Counter(place.values()) == Counter(readers)):
                         yield _Ranking(count.over, kept, test, key, reader, place, key is b)
 
 

@@ -28,12 +28,14 @@ def compared_dims(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from (i.size for i in fold.over for test in tests if any(_orders(test, i)))
 
 
-def find_orders(program: Program, dims: Container[str]) -> Program:
+def find_orders(program: Program, dims: Container[str], sorts: bool = True) -> Program:
+    """Unless it `sorts`, it leaves the folds along these dimensions for a later call."""
+
     def visit(fold: Node) -> Node:
         if not isinstance(fold, Reduce):
             return fold
         long = [index for index in fold.over if show(index.size) in dims]
-        for index in long:
+        for index in long if sorts else ():
             if found := _by_sorting(fold, index) or _by_both_sides(fold, index):
                 return reduce(fold.op, (i for i in fold.over if i is not index), found)
         return fold if long else unsorted(fold)

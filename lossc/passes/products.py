@@ -18,6 +18,7 @@ from lossc.runtime.signature import SizedProduct
 
 _ZERO, _ONE = const(0), const(1)
 _MOST_GROWTH = 2  # of stored operands, over the inputs that they come from
+_LEAST_SHRINKING = 4  # or else from the product to them
 # How often each stored difference must be used, and how many there may be.
 _DIFFERENCES, _DIFFERENCES_IN_EXPONENTIALS = (32, 2**23), (8, 2**26)
 
@@ -141,4 +142,6 @@ def _fits(found: Contraction) -> Node:
         return apply("and", is_reused, apply("le", found.stored, most))
     inputs = (node for node in postorder([found.read]) if isinstance(node, Input))
     room = total(product(each.dims) for each in inputs)
-    return apply("le", found.stored, apply("mul", _MOST_GROWTH, room))
+    rows, columns, _, batch = found.sizes
+    share = apply("floordiv", product([rows, columns, batch]), _LEAST_SHRINKING)
+    return apply("le", found.stored, apply("max", apply("mul", _MOST_GROWTH, room), share))

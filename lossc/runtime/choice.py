@@ -65,11 +65,13 @@ def _choose(
     if large and _leaves_it_to_loops(call, large, is_second_try):
         large = None
     budget = large and Budget(call, large, call.values)
-    if budget and not budget.is_asked and _stores_too_much(call, sized, budget):
-        large = budget = None
+    fewer = call.signature.fewer_products(sized) if may_chunk else ()
+    if large and budget and not budget.is_asked and _stores_too_much(call, sized, budget):
+        other = _choose(call, provider, has_matmul, fewer, is_second_try, wanted)
+        return other if _stored_bytes(call, other) < budget.fixed else large
     if large and budget and not (budget.is_asked and budget.is_cramped):
         return large
-    if may_chunk and (fewer := call.signature.fewer_products(sized)):
+    if fewer:
         return _choose(call, provider, has_matmul, fewer, is_second_try, wanted)
     built = _built(call, provider, wanted)
     loops = replace(wanted, chunks="")
@@ -116,14 +118,31 @@ def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> b
     return any(each.has_exponentials for each in taken) and _is_too_large(budget)
 
 
+def _stored_bytes(call: Binding, built: Built) -> int:
+    if built.stages:
+        return Budget(call, built, call.values).fixed
+    return table_bytes(built.kernels[0].plan, call.values)
+
+
 def _is_too_large(budget: Budget) -> bool:
     return budget.fixed > max(budget.total, MOST_BYTES_UNASKED)
 
 
 def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
     built = provider.built(wanted, call.device)
-    is_swept = built.stages and call.request.pullbacks
-    return _within_budget(call, provider, wanted, built) if is_swept else built
+    if built.stages and call.request.pullbacks:
+        built = _within_budget(call, provider, wanted, built)
+    if wanted.layout.spares_ranks or not _has_no_room_for_ranks(call, built):
+        return built
+    return _built(call, provider, replace(wanted, layout=replace(wanted.layout, spares_ranks=True)))
+
+
+def _has_no_room_for_ranks(call: Binding, built: Built) -> bool:
+    tables = (table for kernel in built.kernels for table in kernel.plan.temporaries)
+    if not (built.stages and any(table.is_sorted or table.cut_row for table in tables)):
+        return False
+    budget = Budget(call, built, call.values)
+    return budget.fewest_rows < 1 if budget.is_asked else _is_too_large(budget)
 
 
 def _with_sized(

@@ -163,6 +163,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         == (wanted.target, wanted.real, wanted.chunks, wanted.shard)
         and set(built.products) <= set(wanted.products)
         and built.checks_first >= wanted.checks_first
+        and built.layout.spares_ranks >= wanted.layout.spares_ranks
         and built.layout.has_long_lanes <= wanted.layout.has_long_lanes
         and set(built.layout.patched) <= set(wanted.layout.patched)
         and set(built.layout.slotted) <= set(wanted.layout.slotted)

@@ -104,6 +104,7 @@ class Layout:
     sorted_dims: tuple[str, ...] = ()  # those that are too long to compare each two keys along
     entries: tuple[str, ...] = ()  # those of the signature's that are computed one by one
     counted_dims: tuple[str, ...] = ()  # those so short that comparing them beats finding a top k
+    spares_ranks: bool = False  # they are counted where their table would be as large as a product
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,58 @@
+"""Takes a logsumexp over pairs, such as that of `scale * (a[i] - b[j])`, one side at a time."""
+
+from __future__ import annotations
+
+from lossc.ir.build import all_of, apply, const, select, unmask
+from lossc.ir.comparisons import compared_sums
+from lossc.ir.indexing import reduce
+from lossc.ir.nodes import Apply, Index, Node, Reduce
+from lossc.ir.program import Program
+from lossc.passes.logarithms import NOTHING
+from lossc.passes.weighted import finite
+
+_DEEPEST = 6
+Step = tuple[Apply, int]  # a node that is linear in its argument at this place
+
+
+def with_separate_sides(program: Program) -> Program:
+    def visit(fold: Node) -> Node:
+        if not (isinstance(fold, Reduce) and fold.op == "logsumexp"):
+            return fold
+        return next(filter(None, (_by_one_side(fold, index) for index in fold.over)), fold)
+
+    return program.rewrite(visit, compared_sums(program))
+
+
+def _by_one_side(fold: Reduce, index: Index) -> Node | None:
+    """Both sides are measured from this one's leading term, so a common offset costs no digits."""
+    conditions, term = unmask(fold.body, NOTHING)
+    kept = all_of(c for c in conditions if index in c.free)
+    steps, own = _linear_steps(term, index)
+    scales = [node.args[1 - place] for node, place in steps if node.op in ("mul", "div")]
+    others = term.free.difference(own.free, kept.free, *(scale.free for scale in scales))
+    if index not in own.free or all(other.size is not index.size for other in others):
+        return None
+    sign = (-1.0) ** sum(node.op == "neg" or (node.op, at) == ("sub", 1) for node, at in steps)
+    own = apply("mul", sign, own)
+    peak = finite(reduce("peak", [index], select(kept, own, NOTHING)))
+    leading, lag = apply("mul", sign, peak), apply("sub", own, peak)
+    for node, place in reversed(steps):
+        leading = apply(node.op, *node.args[:place], leading, *node.args[place + 1 :])
+        lag = apply(node.op, lag, node.args[1 - place]) if node.op in ("mul", "div") else lag
+    whole = apply("add", leading, reduce("logsumexp", [index], select(kept, lag, NOTHING)))
+    has_terms = apply("lt", 0, reduce("sum", [index], select(kept, const(1.0), const(0.0))))
+    rest = all_of([has_terms, *(c for c in conditions if index not in c.free)])
+    return reduce("logsumexp", set(fold.over) - {index}, select(rest, whole, NOTHING))
+
+
+def _linear_steps(term: Node, index: Index) -> tuple[list[Step], Node]:
+    """From the term down to the one part that has the index."""
+    steps: list[Step] = []
+    while isinstance(term, Apply) and len(steps) < _DEEPEST:
+        places = [place for place, arg in enumerate(term.args) if index in arg.free]
+        is_linear = term.op in ("add", "sub", "neg", "mul") or (term.op, places) == ("div", [0])
+        if not is_linear or len(places) != 1:
+            break
+        steps.append((term, places[0]))
+        term = term.args[places[0]]
+    return steps, term

@@ -1,0 +1,45 @@
+"""A logsumexp over pairs whose terms are a sum of one part for each side."""
+
+import numpy as np
+import pytest
+from backends import assert_close
+from test_witnesses import has_nested_loops
+
+import lossc
+from lossc.tools.reference import Reference
+
+SPEC = """
+loss f(x: float[B, K], t: bool[B, K], known: bool[B, K], scale: float[B]):
+    good[b, k] = known[b, k] and t[b, k]
+    bad[b, k] = known[b, k] and not t[b, k]
+    return {}
+"""
+PAIRS = "for i, j if good[b, i] and bad[b, j]"
+LINEAR = [
+    f"log(1 + sum(exp(x[b, j] - x[b, i]) {PAIRS}))",
+    f"log(1 + sum(exp(scale[b] * (x[b, j] - x[b, i] + 0.25)) {PAIRS}))",
+    f"softplus(logsumexp(1 - (x[b, i] - x[b, j]) / 3 {PAIRS}))",
+    "log(1 + sum(sum(exp(x[b, j] - x[b, i]) for j if bad[b, j]) for i if good[b, i]))",
+    "sum(log(1 + sum(exp(x[b, j] - x[b, i]) for j if bad[b, j])) for i if good[b, i])",
+]
+QUADRATIC = [
+    f"softplus(logsumexp(sin(x[b, j]) * (x[b, j] - x[b, i]) * cos(x[b, i]) {PAIRS}))",
+    f"softplus(logsumexp(x[b, j] - x[b, i] {PAIRS} and (i + j) % 2 == 0))",
+]
+
+
+@pytest.mark.parametrize("formula", LINEAR + QUADRATIC)
+@pytest.mark.in_turns
+def test_sides_apart_give_what_pairs_give(formula, backend, monkeypatch):
+    """With a large common offset, NaN in the padding, and rows that lack either side."""
+    random, text = np.random.default_rng(0), SPEC.format(formula)
+    x = np.float32(random.normal(size=(5, 70)) + 2**14 * (formula in LINEAR))
+    t, known = random.random((2, 5, 70)) < 0.6
+    t[0], t[1], x[~known], x[:2] = True, False, np.nan, np.nan
+    given = {"x": x, "t": t, "known": known, "scale": np.float32([1, 2, 3, -2, 0])}
+    given |= {"wrt": ("x", "scale"), "reduction": "none"}
+    f = lossc.compile(text).f
+    found = backend(f.value_and_grad, **given)
+    assert has_nested_loops(f, "K") == (formula in QUADRATIC)
+    monkeypatch.setattr("lossc.passes.assemble.with_separate_sides", lambda program: program)
+    assert_close(found, Reference.of(lossc.compile(text).f).value_and_grad(**given))
