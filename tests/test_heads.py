@@ -182,6 +182,13 @@ def test_a_chunks_rows_are_sorted(name, backend, monkeypatch):
     assert has_nested_loops(f, "V") == (name == "best below")  # whose gradient looks for ties
 
 
+def test_a_budget_with_no_room_for_a_sort_is_kept_by_counting(cpu):
+    f = lossc.compile(f"{HEADER}    return {RANKED['tail']}").f
+    given = arguments() | {"w": np.random.default_rng(0).normal(size=(300, H))}
+    cpu.agrees(f, **given, memory_budget=6000)
+    assert not next(iter(f._calls.values())).built.variant.layout.sorted_dims
+
+
 @pytest.mark.parametrize("scale", ["1", "sqrt(sum(w[ids[s], e] ** 2 for e))"])
 @pytest.mark.in_turns
 def test_sampled_classes_need_no_table_of_the_weights_size(scale, backend):

@@ -102,6 +102,7 @@ FAR_OUT = {
     "log((1 if x > 4 else 1 - exp(-exp(x + y))) - (0 if x < 0 else 1 - exp(-exp(x))))": [-19, 3, 5],
     "log(1 - (0 if x < 0 else 1 - exp(-x))) + log(1 - (sigmoid(x) if x > 9 else 0))": [3, 19],
     "log(exp(-x) * y ** (9 * x)) + log(0.25 ** x * 0.5 ** (200 - x))": [0.1, 30, 100],
+    "log((2 * exp(-x)) ** (x / 99)) + log((sigmoid(x + 1) - sigmoid(x)) ** (x / 99))": [30, 120],
     "log(1 / (1 + (27 * x / exp(y / x)) ** x))": [0.5, 30],
     "log(1 - 1 / (1 + y * x ** 2))": [1e-10, 1e-4, 0.5, 3, 1e4],
     "log(1 - (x ** 2 + 1) ** -1) + y / (1 - y / (x + y))": [1e-10, 1e-4, 0.5, 3],

@@ -237,6 +237,13 @@ def test_a_likelihood_of_powers_at_any_base(backend):
     np.testing.assert_allclose(backend(f.value_and_grad, p, k, m), wanted, 1e-6)
 
 
+def test_a_zero_hazard_leaves_the_survival_its_range():
+    f = lossc.compile(
+        "op f(r: float[N], d: float[N]):\n  return log(r[n] ** d[n] * exp(-120 - r[n]))"
+    ).f
+    assert f(*np.zeros((2, 1), np.float32)) == -120
+
+
 @pytest.mark.parametrize("guard", [0, 1e-16])
 def test_a_points_distance_from_itself_has_no_curvature(guard):
     f = lossc.compile(f"""

@@ -101,7 +101,9 @@ class Assembly:
             ),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "separated": with_separate_sides,
-            "complemented": lambda program: with_exact_complements(program, self.rewrites.append),
+            "complemented": lambda program: with_exact_complements(
+                program, self.rewrites.append, self.request.has_hessian
+            ),
             # At a tie, a second derivative depends on what is inside the fold.
             "extreme": lambda program: (
                 program if is_second else with_inner_extremes(program, self.rewrites.append)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lossc.ir.build import all_of, apply, const, in_range, mask, select, unmask
+from lossc.ir.build import all_of, apply, const, identity, in_range, mask, select, unmask
 from lossc.ir.indexing import load, reduce, scan, substitute
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table, in_order
@@ -32,11 +32,16 @@ COMPLEMENT = "1 less a chance above a half is what the other outcomes have"
 _ZERO = const(0.0)
 
 
-def with_exact_complements(program: Program, note: Callable[[Rewrite], None]) -> Program:
+def with_exact_complements(
+    program: Program, note: Callable[[Rewrite], None], has_hessian: bool
+) -> Program:
     exact: dict[Node, Node] = {}  # the other spelling of each node that has one
+    spared: set[Node] = set()  # a second running extreme would make their Hessian quadratic
 
     def visit(node: Node) -> Node:
-        if not isinstance(node, Apply) or node.kind != "float":
+        if has_hessian and (_is_a_running_extreme(node) or not spared.isdisjoint(node.children)):
+            spared.add(node)
+        if not isinstance(node, Apply) or node.kind != "float" or node in spared:
             return node
         if found := _from_the_others(node):
             exact[node] = found
@@ -52,6 +57,14 @@ def with_exact_complements(program: Program, note: Callable[[Rewrite], None]) ->
         return node
 
     return program.rewrite(visit)
+
+
+def _is_a_running_extreme(node: Node) -> bool:
+    return (
+        isinstance(node, Scan)
+        and node.op in ("max", "min")
+        and bool(mirrored(unmask(node.args[0], identity(node.op, node.kind))[1]))
+    )
 
 
 def _steep_argument(node: Apply) -> Node | None:

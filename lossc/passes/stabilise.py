@@ -163,7 +163,7 @@ class _Stabiliser:
                 return None
             case _ if log := self.baselines.log_of_a_high_power(x):
                 return "the logarithm of a power is a multiple of the logarithm", log
-            case _ if log := log_of_powers(x, lambda factor: self.visit(apply("log", factor))):
+            case _ if log := log_of_powers(self.splitter, x, lambda y: self.visit(apply("log", y))):
                 return "the logarithm of a product of powers is a sum", log
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)

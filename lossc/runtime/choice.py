@@ -132,9 +132,15 @@ def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
     built = provider.built(wanted, call.device)
     if built.stages and call.request.pullbacks:
         built = _within_budget(call, provider, wanted, built)
-    if wanted.layout.spares_ranks or not _has_no_room_for_ranks(call, built):
+    layout = wanted.layout
+    leaner = (
+        replace(layout, sorted_dims=())
+        if layout.spares_ranks
+        else replace(layout, spares_ranks=True)
+    )
+    if leaner == layout or not _has_no_room_for_ranks(call, built):
         return built
-    return _built(call, provider, replace(wanted, layout=replace(wanted.layout, spares_ranks=True)))
+    return _built(call, provider, replace(wanted, layout=leaner))
 
 
 def _has_no_room_for_ranks(call: Binding, built: Built) -> bool:

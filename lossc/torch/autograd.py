@@ -232,7 +232,7 @@ def _handing_over(adjust: Adjust) -> Callable[..., tuple[torch.Tensor | None, ..
     def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors  # raises if an input has been changed in place
         gradients, ctx.gradients = ctx.gradients, None
-        is_usable = gradients and not (_is_grad_enabled() or _is_transforming())
+        is_usable = gradients and not (_is_grad_enabled() or is_recording(()))
         if (
             is_usable
             and upstream is not None
