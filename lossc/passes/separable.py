@@ -5,7 +5,8 @@ from __future__ import annotations
 from lossc.ir.build import all_of, apply, const, select, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Apply, Index, Node, Reduce
+from lossc.ir.matching import place_of_term
+from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING
 from lossc.passes.weighted import finite
@@ -20,7 +21,18 @@ def with_separate_sides(program: Program) -> Program:
             return fold
         return next(filter(None, (_by_one_side(fold, index) for index in fold.over)), fold)
 
-    return program.rewrite(visit, compared_sums(program))
+    # A softmax over pairs needs its normaliser to round as its terms do.
+    normalisers = [
+        node.args[1]
+        for node in postorder(program.roots)
+        if isinstance(node, Apply) and node.op == "sub" and isinstance(node.args[1], Reduce)
+        if node.args[1].op == "logsumexp" and _has_a_term(node.args[1], node.args[0])
+    ]
+    return program.rewrite(visit, [*compared_sums(program), *normalisers])
+
+
+def _has_a_term(fold: Reduce, node: Node) -> bool:
+    return bool(place_of_term(fold.over, *(unmask(x, NOTHING)[1] for x in (fold.body, node))))
 
 
 def _by_one_side(fold: Reduce, index: Index) -> Node | None:
@@ -30,7 +42,8 @@ def _by_one_side(fold: Reduce, index: Index) -> Node | None:
     steps, own = _linear_steps(term, index)
     scales = [node.args[1 - place] for node, place in steps if node.op in ("mul", "div")]
     others = term.free.difference(own.free, kept.free, *(scale.free for scale in scales))
-    if index not in own.free or all(other.size is not index.size for other in others):
+    is_data = any(isinstance(node, Load) for node in postorder([own]))
+    if not is_data or all(other.size is not index.size for other in others):
         return None
     sign = (-1.0) ** sum(node.op == "neg" or (node.op, at) == ("sub", 1) for node, at in steps)
     own = apply("mul", sign, own)
