@@ -143,21 +143,19 @@ def attention_inputs():
     return [random.normal(size=(2, 200, width)) for width in (4, 4, 3)]
 
 
-@pytest.mark.parametrize(("room", "scores"), [(None, 3), (10**7, 3), (400_000, 4)])
-def test_a_batch_of_attention_takes_the_products_that_fit(room, scores, products):
+@pytest.mark.parametrize(("room", "widths"), [(None, {4, 3}), (10**7, {4, 3}), (400_000, {4})])
+def test_a_batch_of_attention_takes_the_products_that_fit(room, widths, products):
     f, arrays = lossc.compile(ATTENTION).f, attention_inputs()
     value, slopes = f.value_and_grad(*arrays, wrt=("query", "key", "value"), memory_budget=room)
     wanted = with_pytorch(attended, *arrays)
     assert_close((value, *slopes), (wanted[0], *wanted[1]))
-    assert sum(products) == (scores * 4 + 3 * 3) * 2 * 200 * 200
+    assert sum(products) == 3 * sum(widths) * 2 * 200 * 200
 
 
 def test_a_large_product_is_not_stored_for_the_sake_of_the_next(monkeypatch, products):
     monkeypatch.setattr(budget, "_DEFAULT_ON_CPU", 300_000)
-    down = ATTENTION.replace("[B, M, E]", "[B, N, E]").replace("[b, m, e] for m", "[b, n, e] for n")
-    found = lossc.compile(down).f(*attention_inputs())
-    wanted = with_pytorch(lambda q, k, v: ((q @ k.mT).softmax(-1).mT @ v) ** 2, *attention_inputs())
-    assert found == pytest.approx(wanted[0])
+    found = lossc.compile(ATTENTION).f(*attention_inputs())
+    assert found == pytest.approx(with_pytorch(attended, *attention_inputs())[0])
     assert sum(products) == 2 * 200 * 200 * 4
 
 

@@ -238,21 +238,12 @@ def test_a_top_k_across_chunks_counts_no_ranks(result, backend):
     assert ("sum", "int") not in {(s.op, s.var.kind) for s in steps if isinstance(s, Fold)}
 
 
-def test_a_second_product_may_have_a_width_of_its_own(backend):
+@pytest.mark.parametrize(("inner", "last"), [(1100, 5), (5, 1100)])
+def test_of_two_products_in_a_chain_the_narrower_is_stored(inner, last, cpu):
     f = lossc.compile("""
         loss f(x: float[N, H], encoder: float[V, H], decoder: float[V, D]):
             code[n, v] = relu(sum(x[n, h] * encoder[v, h] for h))
             return sum(sum(code[n, v] * decoder[v, d] for v) ** 2 for d)
     """).f
-    given = map(np.random.default_rng(0).standard_normal, [(90, 3), (100, 3), (100, 5)])
-    backend.agrees(f, *given, wrt=("x", "encoder", "decoder"), memory_budget=90 * 100 * 4)
-
-
-def test_a_list_of_labels_is_a_histogram(backend):
-    f = lossc.compile("""
-        op f(y: int[N, M], known: bool[N, M], x: float[N, K]):
-            hit[n, k in K] = max(y[n, m] == k for m if known[n, m])
-            return hit[n, k]
-    """).f
-    y, known = np.array([[0, 0, 2, 9], [1, 1, 1, 1]]), np.array([[1, 1, 0, 1], [0] * 4], bool)
-    assert backend(f, y, known, np.zeros((2, 3))).tolist() == [[1, 0, 0], [-(2**63)] * 3]
+    given = map(np.random.default_rng(0).standard_normal, [(1000, 3), (inner, 3), (inner, last)])
+    cpu.agrees(f, *given, wrt=("x", "encoder", "decoder"), memory_budget=2**21)

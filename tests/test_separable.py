@@ -43,3 +43,28 @@ def test_sides_apart_give_what_pairs_give(formula, backend, monkeypatch):
     assert has_nested_loops(f, "K") == (formula in QUADRATIC)
     monkeypatch.setattr("lossc.passes.assemble.with_separate_sides", lambda program: program)
     assert_close(found, Reference.of(lossc.compile(text).f).value_and_grad(**given))
+
+
+def test_a_far_term_under_a_negative_scale_costs_no_digits():
+    f = lossc.compile("""
+        loss f(d: float[N], e: float[N], scale: float[]):
+            return log(1 + sum(exp(scale * (d[i] - e[j])) for i, j))
+    """).f
+    d, e = np.float32([[0.3, 0.7, 1.1, 1e9], [0.2, 0.8, 0.5, -1e9]])
+    wanted = np.log1p(np.exp(-10 * np.subtract.outer(d, e, dtype=float)).sum())
+    assert f(d, e, np.float32(-10)) == pytest.approx(wanted, 1e-6)
+
+
+def test_a_logsumexp_that_meets_its_own_term_stays_whole():
+    own = lossc.compile("""
+        op span(a: float[N], c: float[N], y: int[]):
+            return logsumexp(2 * (a[i] + c[j]) for i, j) - 2 * (a[y] + c[y])
+
+        op rank(x: float[B, K], y: int[B]):
+            p[b, k] = 1 / sum(exp(x[b, j] - x[b, k]) for j)
+            return sum(p[b, k] > p[b, y[b]] for k)
+    """)
+    x = np.float32([8.3, 0.3])
+    assert own.span(x, x, np.array(0)) == pytest.approx(2 * np.log1p(np.exp(-16)), 1e-5)
+    x = np.random.default_rng(0).standard_normal((200, 9), "f")
+    np.testing.assert_array_equal(own.rank(x, [0] * 200), (x > x[:, :1]).sum(1))

@@ -111,7 +111,9 @@ class Assembly:
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
             "scanned": lambda program: find_orders(find_scans(program, split), *orders),
-            "chained": with_chained_products,
+            "chained": lambda program: with_chained_products(
+                program, lambda p: p.name in variant.products
+            ),
             "refined": lambda program: with_exact_remainders(
                 program, variant.real, self.rewrites.append
             ),

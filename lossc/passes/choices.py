@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lossc.ir.nodes import Node
 from lossc.ir.program import Program, Result
+from lossc.passes.chains import with_chained_products
 from lossc.passes.entries import with_single_entries
 from lossc.passes.picks import with_picked_operands
 from lossc.passes.products import ProductFinder
@@ -38,6 +39,7 @@ class Choices:
 
         for root in dict.fromkeys([*roots, *self.with_single_entries(roots)]):
             with_picked_operands(_alone(root), takes)
+            with_chained_products(_alone(root), takes)
 
 
 def _alone(root: Node) -> Program:

@@ -17,10 +17,6 @@ _MOST_COORDINATES = 4
 
 
 def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> Node:
-    if function == "max" and getattr(body, "op", "") == "eq":  # a count may be a histogram
-        hits, terms = (fold("sum", over, each, condition) for each in (body, const(1)))
-        if isinstance(hits, Load):
-            return select(apply("lt", 0, terms), apply("min", hits, 1), identity("max", "int"))
     if function in ("mean", "logsumexp") or body.kind == "bool":
         body = convert(body, "float" if function in ("mean", "logsumexp") else "int")
     if function == "mean":

@@ -15,8 +15,7 @@ def log_of_powers(splitter: Splitter, node: Node, log: Callable[[Node], Node]) -
     """Where their bases are positive, it needs no power, and none can leave the range."""
     factors = _factors(node, _DEEPEST)
     powers = [x for x in factors if getattr(x, "op", "") == "pow" and is_data(x.children[1])]
-    # A base that holds an exponential may itself have left the range.
-    if not powers or any(splitter.split(x.children[0]) for x in powers):
+    if not powers:
         return None
     terms = [apply("mul", power, log(base)) for base, power in (x.children for x in powers)]
     rest = log(product(x for x in factors if x not in powers)) if powers != factors else 0.0

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from lossc.ir.build import all_of, apply, const, select, unmask
-from lossc.ir.comparisons import compared_sums
+from lossc.ir.build import all_of, apply, const, product, select, unmask
+from lossc.ir.comparisons import compared_sums, sides_with_one_source
 from lossc.ir.indexing import reduce
-from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, postorder
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING
@@ -21,18 +20,20 @@ def with_separate_sides(program: Program) -> Program:
             return fold
         return next(filter(None, (_by_one_side(fold, index) for index in fold.over)), fold)
 
-    # A softmax over pairs needs its normaliser to round as its terms do.
+    # One that meets a term of its own, in a difference or a comparison, must round as that does.
     normalisers = [
-        node.args[1]
+        fold
         for node in postorder(program.roots)
-        if isinstance(node, Apply) and node.op == "sub" and isinstance(node.args[1], Reduce)
-        if node.args[1].op == "logsumexp" and _has_a_term(node.args[1], node.args[0])
+        if isinstance(node, Apply) and node.op in ("add", "sub")
+        for fold in node.args
+        if getattr(fold, "op", "") == "logsumexp" and all(map(_is_data, node.args))
     ]
-    return program.rewrite(visit, [*compared_sums(program), *normalisers])
+    compared = compared_sums(program) + sides_with_one_source(program)
+    return program.rewrite(visit, normalisers + compared)
 
 
-def _has_a_term(fold: Reduce, node: Node) -> bool:
-    return bool(place_of_term(fold.over, *(unmask(x, NOTHING)[1] for x in (fold.body, node))))
+def _is_data(root: Node) -> bool:
+    return any(isinstance(node, Load) for node in postorder([root]))
 
 
 def _by_one_side(fold: Reduce, index: Index) -> Node | None:
@@ -42,13 +43,15 @@ def _by_one_side(fold: Reduce, index: Index) -> Node | None:
     steps, own = _linear_steps(term, index)
     scales = [node.args[1 - place] for node, place in steps if node.op in ("mul", "div")]
     others = term.free.difference(own.free, kept.free, *(scale.free for scale in scales))
-    is_data = any(isinstance(node, Load) for node in postorder([own]))
-    if not is_data or all(other.size is not index.size for other in others):
+    if not _is_data(own) or all(other.size is not index.size for other in others):
         return None
     sign = (-1.0) ** sum(node.op == "neg" or (node.op, at) == ("sub", 1) for node, at in steps)
-    own = apply("mul", sign, own)
-    peak = finite(reduce("peak", [index], select(kept, own, NOTHING)))
-    leading, lag = apply("mul", sign, peak), apply("sub", own, peak)
+    way = product(
+        [const(sign), *(select(apply("lt", x, 0), const(-1.0), const(1.0)) for x in scales)]
+    )
+    peak = finite(reduce("peak", [index], select(kept, apply("mul", way, own), NOTHING)))
+    leading = apply("mul", way, peak)
+    lag = apply("mul", sign, apply("sub", own, leading))
     for node, place in reversed(steps):
         leading = apply(node.op, *node.args[:place], leading, *node.args[place + 1 :])
         lag = apply(node.op, lag, node.args[1 - place]) if node.op in ("mul", "div") else lag

@@ -125,6 +125,7 @@ class Prebuilt:
         return (
             -len(built.layout.entries),
             -len(built.products),
+            built.layout.spares_ranks,
             -len(built.layout.sorted_dims + built.layout.counted_dims),
             ours[0] != theirs[0],
             len(ours[1] ^ theirs[1]),

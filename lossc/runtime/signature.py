@@ -78,7 +78,7 @@ class SizedProduct:
     is_pairing: bool = False
     copies: Formula = 1  # of an operand, where a third side, such as a few masks, joins its rows
     trailing: Formula = None  # the last of several columns' dimensions, which it moves to the front
-    among: Formula = None  # for rows that labels pick, how many there are to pick from
+    among: Formula = None  # for picked rows or a chain's result, how many they stand in for
     fits: Formula = True  # its operands, such as gathered rows, are not much larger than the inputs
     masks_by_zeros: bool = False  # its filter is a factor of one operand, so NaN gets past it
     has_exponentials: bool = False

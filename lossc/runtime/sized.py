@@ -78,7 +78,7 @@ def are_thin(budget: Budget) -> bool:
 def _pays(product: SizedProduct, call: Binding) -> bool:
     rows, columns = (extent(formula, call.values) for formula in product.sizes[:2])
     if product.among is not None:
-        return rows <= extent(product.among, call.values)
+        return rows <= extent(product.among, call.values) and _fits(product, call)
     if product.trailing is not None:
         last = extent(product.trailing, call.values)
         return last < _FEWEST_LANES and last * last < columns and _is_large(product, call)

@@ -127,6 +127,8 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         every += [replace(layout, counted_dims=ranked) for layout in every if not layout.split]
     if sortable := tuple(dim.text for dim in signature.sortable):
         every.append(replace(every[0], sorted_dims=sortable))
+    if signature.has_products and (ranked or sortable):
+        every.append(replace(every[0], spares_ranks=True))
     for layout in every:
         if has_defaults and not layout.split:
             yield from (variant(signature, wish, r, layout) for r in _reductions(signature))
