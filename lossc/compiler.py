@@ -156,9 +156,8 @@ def lower(
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            return [
-                _scheduled(*each, program, variant.layout) for each in programs
-            ] + paired, stages
+            own = [_scheduled(*each, program, variant.layout) for each in programs]
+            return own + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 
 

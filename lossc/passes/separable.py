@@ -29,7 +29,8 @@ def with_separate_sides(program: Program) -> Program:
         if getattr(fold, "op", "") == "logsumexp" and all(map(_is_data, node.args))
     ]
     compared = compared_sums(program) + sides_with_one_source(program)
-    return program.rewrite(visit, normalisers + compared)
+    found = program.rewrite(visit, normalisers + compared)
+    return program if found.roots == program.roots else found  # freezing drops the names within
 
 
 def _is_data(root: Node) -> bool:
