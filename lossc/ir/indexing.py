@@ -36,6 +36,7 @@ from lossc.ir.nodes import (
     Tensor,
     in_order,
     postorder,
+    reads_data,
 )
 from lossc.ir.windows import effort_after_fixing, find_window, is_cheap_to_fix
 
@@ -128,7 +129,7 @@ def _substitute_fold(node: Reduce | Scan, pairs: frozenset[tuple[Index, Node]]) 
 
 def reader_of(key: Node, other: Node, index: Index) -> Index | None:
     """The index at which `other` is the same key of the data."""
-    if index in key.free and any(isinstance(node, Load) for node in postorder([key])):
+    if index in key.free and reads_data(key):
         for reader in other.free - key.free:
             if reader.size is index.size and substitute(key, {index: reader}) is other:
                 return reader
@@ -236,7 +237,7 @@ def _tests_keys(condition: Node) -> bool:
         case Apply(op="or" | "and", args=parts):
             return (all if condition.op == "or" else any)(map(_tests_keys, parts))
         case Apply(op="eq"):
-            return any(isinstance(node, Load) for node in postorder([condition]))
+            return reads_data(condition)
     return False
 
 

@@ -307,3 +307,7 @@ def postorder(
 def elementwise(root: Node) -> Iterator[Node]:
     """An expression's steps, down to and including its reads and folds."""
     return postorder([root], lambda node: isinstance(node, Apply))
+
+
+def reads_data(*roots: Node) -> bool:
+    return any(isinstance(node, Load) for node in postorder(roots))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lossc.ir.build import apply, select
-from lossc.ir.nodes import Apply, Const, Load, Node, postorder
+from lossc.ir.nodes import Apply, Const, Node, postorder, reads_data
 from lossc.passes.logarithms import NOTHING, Logarithms
 
 _DEEPEST = 6
@@ -98,4 +98,4 @@ def _log_beside_a_sigmoid(bound: Node) -> Node:
 def _is_fixed(bound: Node) -> bool:
     if isinstance(bound, Const):
         return bound.value != _HALF  # the compiler would round its logarithm, and not the kernel
-    return not (bound.free or any(isinstance(part, Load) for part in postorder([bound])))
+    return not (bound.free or reads_data(bound))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 
 from lossc.ir.build import extent, product
-from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, postorder
+from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, reads_data
 from lossc.ir.printer import show
 from lossc.passes.formulas import to_formula
 from lossc.runtime.signature import Gather
@@ -17,7 +17,7 @@ def _chosen(places: Iterable[Node]) -> tuple[list[Node], frozenset[Index]]:
     A constant or a shift of some other index is a place within the chosen row.
     """
     computed = [place for place in places if not isinstance(place, Index)]
-    by_data = [p for p in computed if any(isinstance(node, Load) for node in postorder([p]))]
+    by_data = [p for p in computed if reads_data(p)]
     indices = frozenset[Index]().union(*(place.free for place in by_data))
     chosen = [place for place in computed if place in by_data or place.free & indices]
     return chosen, frozenset[Index]().union(*(place.free for place in chosen))

@@ -8,7 +8,18 @@ from collections.abc import Iterable
 from lossc.ir.build import all_of, apply, const, mask, select, total, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, reader_of, reduce, substitute
-from lossc.ir.nodes import Apply, Index, Input, Load, Node, Reduce, Scan, Symbol, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Input,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Symbol,
+    postorder,
+    reads_data,
+)
 from lossc.ir.program import Program, Result, rewrite
 from lossc.passes.differentiate import Backward
 from lossc.passes.scans import is_quadratic, with_outer_scans
@@ -100,7 +111,7 @@ class _OneElement(Backward):
         """What depends on the element and a computed place alone is the same for all of a cell."""
         indices = frozenset(over)
         known: dict[Node, Node] = {place: i for place, i in places if place.free & indices}
-        if term.free & self.kept and any(isinstance(node, Load) for node in postorder(known)):
+        if term.free & self.kept and reads_data(*known):
             parts = postorder([term], lambda node: isinstance(node, Apply | Load))
             closed = {node: node for node in parts if not isinstance(node, Apply | Load)}
             at_cell = rewrite([term], lambda node: node, closed | known)[term]

@@ -12,7 +12,16 @@ from lossc.ir.build import all_of, apply, const, mask, total, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, rebuild, reduce, substitute, tabulate
 from lossc.ir.linear import linear
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, elementwise, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    elementwise,
+    reads_data,
+)
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
 from lossc.passes.contractions import Factor, multiply
@@ -94,7 +103,7 @@ def _is_costly(node: Node) -> bool:
     """As it will be once it is expanded."""
     match node:
         case Load():  # a gather, as in a warped image
-            return any(isinstance(part, Load) for part in postorder(node.subscripts))
+            return reads_data(*node.subscripts)
         case Apply(op="pow", args=(_, Const(value=power))):
             return power % 1 != 0
         case Apply(op="sigmoid" | "log_sigmoid" | "softplus" | "logaddexp"):

@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterable
 
 from lossc.ir.build import all_of, in_range, mask, product
 from lossc.ir.indexing import fresh_indices, load, substitute, table
-from lossc.ir.nodes import Index, Load, Node, Product, Table, Tensor, in_order, postorder
+from lossc.ir.nodes import (
+    Index,
+    Load,
+    Node,
+    Product,
+    Table,
+    Tensor,
+    in_order,
+    postorder,
+    reads_data,
+)
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.passes.formulas import to_formula
@@ -37,7 +47,7 @@ def reads_of(roots: Iterable[Node], whole: Tensor) -> list[Load]:
 
 
 def are_picked(places: Places) -> bool:
-    return any(not p.free or any(isinstance(n, Load) for n in postorder([p])) for p in places)
+    return any(not p.free or reads_data(p) for p in places)
 
 
 def _indices(places: Places) -> tuple[Index, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lossc.ir.build import all_of, apply, const, product, select, unmask
 from lossc.ir.comparisons import compared_sums, sides_with_one_source
 from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, postorder
+from lossc.ir.nodes import Apply, Index, Node, Reduce, postorder, reads_data
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING
 from lossc.passes.weighted import finite
@@ -26,15 +26,11 @@ def with_separate_sides(program: Program) -> Program:
         for node in postorder(program.roots)
         if isinstance(node, Apply) and node.op in ("add", "sub")
         for fold in node.args
-        if getattr(fold, "op", "") == "logsumexp" and all(map(_is_data, node.args))
+        if getattr(fold, "op", "") == "logsumexp" and all(map(reads_data, node.args))
     ]
     compared = compared_sums(program) + sides_with_one_source(program)
     found = program.rewrite(visit, normalisers + compared)
     return program if found.roots == program.roots else found  # freezing drops the names within
-
-
-def _is_data(root: Node) -> bool:
-    return any(isinstance(node, Load) for node in postorder([root]))
 
 
 def _by_one_side(fold: Reduce, index: Index) -> Node | None:
@@ -44,7 +40,7 @@ def _by_one_side(fold: Reduce, index: Index) -> Node | None:
     steps, own = _linear_steps(term, index)
     scales = [node.args[1 - place] for node, place in steps if node.op in ("mul", "div")]
     others = term.free.difference(own.free, kept.free, *(scale.free for scale in scales))
-    if not _is_data(own) or all(other.size is not index.size for other in others):
+    if not reads_data(own) or all(other.size is not index.size for other in others):
         return None
     sign = (-1.0) ** sum(node.op == "neg" or (node.op, at) == ("sub", 1) for node, at in steps)
     way = product(

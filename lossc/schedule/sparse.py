@@ -20,7 +20,18 @@ from lossc.ir.build import (
     select,
 )
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute, table, tabulate
-from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Scan, Table, in_order, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Table,
+    in_order,
+    postorder,
+    reads_data,
+)
 from lossc.ir.program import Program, Result, rewrite
 from lossc.runtime.variant import Layout, subject
 from lossc.schedule.jobs import surface
@@ -74,7 +85,7 @@ def _scatters(result: Result) -> list[_Scatter]:
         for read in postorder([result.node], lambda node: isinstance(node, Apply))
         if isinstance(read, Load) and isinstance(read.tensor, Table)
         if (read.tensor.op, read.kind) == ("sum", "float")
-        if any(isinstance(node, Load) for node in postorder(read.tensor.keys))
+        if reads_data(*read.tensor.keys)
         if len(read.subscripts) == len(result.indices) and set(read.subscripts) == {*result.indices}
         if all(map(_is_whole, read.subscripts, read.tensor.dims))
     )
