@@ -22,6 +22,7 @@ from lossc.passes.fragile import loses_a_rewrite, multiplies_exponentials
 from lossc.passes.modules import Importer, Module
 from lossc.passes.orders import find_orders
 from lossc.passes.pair_kernels import pair_form, pair_program
+from lossc.passes.shard import UnsplittableError
 from lossc.passes.unsuited import needs_loops
 from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
@@ -137,9 +138,16 @@ def lower(
 ) -> tuple[list[Schedule], Stages | None]:
     """One schedule, or one for each stage and then those of its pairings."""
     with _LOCK:
-        assembly = assemble(spec, signature, variant)
-        program = assembly.program
         fewer = replace(variant, products=signature.fewer_products(variant.products))
+        try:
+            assembly = assemble(spec, signature, variant)
+        except UnsplittableError:
+            if not (variant.products or variant.layout.entries):
+                raise
+            return lower(
+                spec, signature, replace(fewer, layout=replace(variant.layout, entries=()))
+            )
+        program = assembly.program
         if variant.products and _is_unsuited(spec, signature, assembly):
             return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):

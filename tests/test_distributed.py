@@ -3,6 +3,7 @@
 import datetime
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +73,9 @@ def worker(rank, store, device, flags):
         check(fused, "V", {1: 0}, [hidden, head, y], cut=cut)
     check(fused, "V", {1: 0}, [hidden, head[:1].expand(10, 4), y])  # every class ties
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y])
+    value = fused(hidden.clone().requires_grad_(), head, y, shard=Shard("N"))
+    with mock.patch.object(Shard, "exchange", side_effect=AssertionError("it computes again")):
+        (3 * value).backward()
     check(fused, "H", {0: 1, 1: 1}, [hidden, head, y], cut=1)
     check(lossc.compile(SPARSE_CODES).f, "V", {2: 0}, [hidden, hidden.cos(), head])
     check(torch.compile(lambda *a, **k: f(*a, **k), backend="eager"), "N", {0: 0, 1: 0}, [x, y])

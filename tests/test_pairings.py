@@ -47,7 +47,7 @@ def tiles(monkeypatch):
 
 def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypatch):
     # No second try in loops.
-    monkeypatch.setattr("lossc.runtime.arrays.Library.if_finite", lambda _, x, then, again: then())
+    monkeypatch.setattr("lossc.runtime.arrays.Library.if_finite", lambda _, x, then, *rest: then())
     z = (1000 + np.concatenate([CODES[:299], CODES[:1]]) / 10).astype("f")
     cotangent = RANDOM.normal(size=(300, 300)).astype("f")
     value, gradient = cpu.agrees(OWN.distances, z, cotangent=cotangent)

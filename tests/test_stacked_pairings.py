@@ -43,7 +43,7 @@ def any_size(monkeypatch):
 
 @pytest.fixture
 def no_second_try(monkeypatch):
-    monkeypatch.setattr(Library, "if_finite", lambda _, x, then, again: then())
+    monkeypatch.setattr(Library, "if_finite", lambda _, x, then, *rest: then())
 
 
 @pytest.mark.parametrize(

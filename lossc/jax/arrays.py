@@ -159,6 +159,7 @@ class Jax(Library):
         arrays: Iterable[Any],
         then: Callable[[], list[Any]],
         otherwise: Callable[[], list[Any]],
+        for_all_processes: Callable[[bool], bool],
     ) -> list[Any]:
         holds = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
         if isinstance(holds, jax.core.Tracer):

@@ -7,6 +7,7 @@ instead, and each fold over the dimension becomes a local fold that the processe
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from lossc.errors import InputError
 from lossc.ir.build import apply, mask, select
@@ -33,6 +34,10 @@ from lossc.runtime.variant import LOCAL_SIZE, SHARD_OFFSET
 _OFFSET = Symbol("int", SHARD_OFFSET, "option")
 
 
+class UnsplittableError(InputError):
+    """The program needs elements that other processes hold."""
+
+
 def localise(program: Program, whole: Symbol) -> Program:
     shard = _Shard(whole)
     new = shard.new
@@ -57,7 +62,7 @@ class _Shard:
         self.new: dict[Node, Node] = {}
 
     def refusal(self, cause: str) -> InputError:
-        return InputError(f"'shard' cannot split the dimension {self.whole.name}: {cause}")
+        return UnsplittableError(f"'shard' cannot split the dimension {self.whole.name}: {cause}")
 
     def dim(self, size: Node) -> Node:
         if size is not self.whole and self.whole in postorder([size]):
@@ -100,8 +105,8 @@ class _Shard:
                 raise self.refusal("the spec has a running sum or maximum along it")
             case Table(), (body, *keys):
                 return self._table(node, body, self.places(keys, node.dims))
-            case Product(), (Table() as left, Table() as right):
-                return self._product(node, left, right)
+            case Product(), _:
+                return self._product(node, cast("list[Table]", children))
         return rebuild(node, children)
 
     def _rescaled(self, node: Reduce) -> Node | None:
@@ -141,12 +146,13 @@ class _Shard:
             raise self.refusal("an element is added to elements that other processes hold")
         return Merged(node.kind, dims, node.op, part)
 
-    def _product(self, node: Product, left: Table, right: Table) -> Node:
+    def _product(self, node: Product, operands: list[Table]) -> Node:
+        left, right, *_ = operands
         dims = tuple(map(self.dim, node.dims))
         is_summed = node.role == "outer" and self.local in right.dims[-node.inner :]
         if dims.count(self.local) + is_summed > 1:
             raise self.refusal("a matrix product needs elements that other processes hold")
-        part = node.of(dims, left, right)
+        part = node.of(dims, *operands)
         if is_summed:  # the processes add up their parts, which are therefore stored whole
             cell = fresh_indices(dims)
             return Merged(node.kind, dims, "sum", table("set", dims, cell, cell, load(part, cell)))

@@ -94,10 +94,11 @@ class Library:
         arrays: Iterable[Any],
         then: Callable[[], list[Any]],
         otherwise: Callable[[], list[Any]],
+        for_all_processes: Callable[[bool], bool],
     ) -> list[Any]:
         with np.errstate(all="ignore"):
             ends = [end for x in arrays if 0 not in x.shape for end in self.ends(x)]
-        return then() if all(map(math.isfinite, ends)) else otherwise()
+        return then() if for_all_processes(all(map(math.isfinite, ends))) else otherwise()
 
     def ends(self, array: Any) -> tuple[Any, Any]:
         return array.min(), array.max()

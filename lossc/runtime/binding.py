@@ -16,7 +16,7 @@ from lossc.runtime.layout import choose_layout, counted_dims, sorted_dims
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import Placed, merge_alike
-from lossc.runtime.variant import Request, Shard, Variant
+from lossc.runtime.variant import Layout, Request, Shard, Variant
 
 
 def arithmetic_type(dtypes: Mapping[str, str]) -> str:
@@ -45,6 +45,8 @@ class Binding:
         if self.shard and self.shard.dim not in self.sizes.names:
             listed = ", ".join(self.sizes.names)
             raise InputError(f"'shard' names {self.shard.dim!r}, but the dimensions are {listed}")
+        if self.shard:
+            self.values[names.LOCAL_SIZE] = self.values[self.shard.dim]
         self.device = next(iter(views.values())).device
         self.placed = {name: self.place(name, view) for name, view in views.items()}
         self.lead = max(inputs, key=self._weight)  # the input that the schedule is chosen for
@@ -98,12 +100,11 @@ class Binding:
         reduction = "sum" if request.reduction == "batchmean" else request.reduction
         merged = {} if self.shard else merge_alike(self.signature, self.placed.values())
         layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged, wrt)
-        if not self.shard:
-            layout = with_sparse_reads(layout, self.signature, wrt, self.values, self.placed)
+        layout = with_sparse_reads(layout, self.signature, wrt, self.values, self.placed)
         sized = self.signature, self.values, self.placed[self.lead].view
         layout = replace(layout, counted_dims=counted_dims(*sized))
         # A Hessian would gather by one order from a table of all pairs.
-        if not (self.shard or request.has_hessian):
+        if not request.has_hessian:
             layout = replace(layout, sorted_dims=sorted_dims(*sized))
         return Variant(
             Request(reduction, request.results, request.pullbacks),
@@ -111,9 +112,19 @@ class Binding:
             real,
             tuple(sorted(dtypes.items())),
             tuple((n, value) for n, value in baked if value in self.signature.by_name[n].baked),
-            replace(layout, sizes=()) if self.shard else layout,  # a share is not the whole size
+            self._of_a_share(layout, self.shard.dim) if self.shard else layout,
             shard=self.shard.dim if self.shard else "",
         )
+
+    def _of_a_share(self, layout: Layout, split: str) -> Layout:
+        """A share is not the whole size, and an entry's operands must be at hand."""
+        entries = tuple(
+            each.name
+            for each in self.signature.entries
+            if each.name in layout.entries
+            if split in names_in(each.picks) or split not in names_in(each.cells)
+        )
+        return replace(layout, sizes=(), slotted=(), patched=(), entries=entries)
 
     def _reduction_options(self) -> dict[str, Any]:
         reduction = self.request.reduction

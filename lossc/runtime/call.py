@@ -17,12 +17,11 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding, check_types, known
-from lossc.runtime.budget import table_bytes
-from lossc.runtime.choice import MOST_BYTES_UNASKED, choose
+from lossc.runtime.choice import MOST_BYTES_UNASKED, choose, stored_bytes
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Provider, picker
 from lossc.runtime.overlap import StillNeededError, check_out
-from lossc.runtime.shares import partial_gradients
+from lossc.runtime.shares import agreed_variant, holds_for_all, partial_gradients
 from lossc.runtime.signature import Signature
 from lossc.runtime.sized import large_products
 from lossc.runtime.strides import Placed, find_pieces, merge_alike
@@ -38,8 +37,8 @@ def _if_affordable(in_loops: Callable[[], Call]) -> Call | None:
         call = in_loops()
     except InputError:  # loops cannot keep the budget
         return None
-    size = 0 if call.pipeline else table_bytes(call.bound.plan, call.values)
-    return call if size <= MOST_BYTES_UNASKED else None
+    size = 0 if call.pipeline and not call.shard else stored_bytes(call, call.built)
+    return call if size <= min(call.values.get(names.BUDGET, size), MOST_BYTES_UNASKED) else None
 
 
 class Call(Binding):
@@ -54,6 +53,7 @@ class Call(Binding):
         out: Mapping[str, View],
         is_second_try: bool = False,
         reads_early: bool = False,
+        agreed: Variant | None = None,
     ) -> None:
         super().__init__(signature, request, views, options)
         check_types(signature, {**views, **out})
@@ -64,14 +64,18 @@ class Call(Binding):
         again = functools.partial(Call, signature, provider, library, request, views, options, out)
         self._in_loops = functools.cache(lambda: _if_affordable(lambda: again(True, reads_early)))
         self._early = None if reads_early else functools.cache(lambda: again(is_second_try, True))
+        self._taking = functools.cache(functools.partial(again, is_second_try, reads_early))
         takes_pairings = library.has_values and self.device is None and len(request.pullbacks) < 2
         large = large_products(self, takes_pairings) if library.has_matmul else []
         sized = tuple(each.name for each in large if not (is_second_try and each.replaces_loops))
-        self.built = built = choose(
-            self, provider, wanted, library.has_matmul, sized, is_second_try
+        self.built = built = (
+            provider.built(agreed, self.device)
+            if agreed
+            else choose(self, provider, wanted, library.has_matmul, sized, is_second_try)
         )
         # Zero does not win in the library's products, and a call's size must not change its result.
-        ways = [each.replaces_loops for each in large if each.name in built.variant.products]
+        taken = (each for each in signature.sized_products if each.name in built.variant.products)
+        ways = [each.replaces_loops for each in taken]
         if stages := built.stages:  # under jax.vmap, loops would run on ordinary inputs too
             ways.append(stages.has_second_try if library.has_values else stages.replaces_loops)
         self._checks_results = self.device is None and any(ways)
@@ -156,6 +160,13 @@ class Call(Binding):
         self, library: Library, arrays: dict[str, Any], out: dict[str, Any], rounds: bool = True
     ) -> list[Any]:
         """Unless it `rounds`, a gradient that was summed in a wider type may come in that type."""
+        own = self.built.variant
+        agreed = agreed_variant(self, own, arrays[self.lead]) if self.shard else own
+        return (self if agreed is own else self._taking(agreed))._run(library, arrays, out, rounds)
+
+    def _run(
+        self, library: Library, arrays: dict[str, Any], out: dict[str, Any], rounds: bool
+    ) -> list[Any]:
         direct = out
         if out:  # a staged call fills `out` last of all, so it may be any input
             try:
@@ -172,12 +183,16 @@ class Call(Binding):
             results = self.pipeline.execute(library, arrays, self.results, direct, rounds)
             if self._checks_results:
                 keep = functools.partial(self._finish, library, arrays, results, out)
+                for_all = functools.partial(holds_for_all, self, like=arrays[self.lead])
 
                 def try_again() -> list[Any]:
                     loops = self._in_loops()
-                    return loops.run(library, given, out, rounds) if loops else keep()
+                    is_possible = for_all(loops is not None)
+                    return (
+                        loops.run(library, given, out, rounds) if loops and is_possible else keep()
+                    )
 
-                return library.if_finite(results.values(), keep, try_again)
+                return library.if_finite(results.values(), keep, try_again, for_all)
         else:
             results, witnesses = library.execute(self.bound, arrays, direct, arrays[self.lead])
             if witnesses:

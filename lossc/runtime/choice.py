@@ -68,7 +68,7 @@ def _choose(
     fewer = call.signature.fewer_products(sized) if may_chunk else ()
     if large and budget and not budget.is_asked and _stores_too_much(call, sized, budget):
         other = _choose(call, provider, has_matmul, fewer, is_second_try, wanted)
-        return other if _stored_bytes(call, other) < budget.fixed else large
+        return other if stored_bytes(call, other) < budget.fixed else large
     if large and budget and not (budget.is_asked and budget.is_cramped):
         return large
     if fewer:
@@ -118,7 +118,7 @@ def _stores_too_much(call: Binding, sized: tuple[str, ...], budget: Budget) -> b
     return any(each.has_exponentials for each in taken) and _is_too_large(budget)
 
 
-def _stored_bytes(call: Binding, built: Built) -> int:
+def stored_bytes(call: Binding, built: Built) -> int:
     if built.stages:
         return Budget(call, built, call.values).fixed
     return table_bytes(built.kernels[0].plan, call.values)

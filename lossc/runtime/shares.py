@@ -2,11 +2,38 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
+from lossc.runtime.variant import Variant
+
+
+def agreed_variant(binding: Binding, own: Variant, like: Any) -> Variant:
+    """Collectives pair up only between the same stages, so all take the ways of the largest share."""
+    signature, shard = binding.signature, binding.shard
+    ways = [
+        ([each.name for each in signature.sized_products], own.products),
+        ([each.name for each in signature.entries], own.layout.entries),
+        ([dim.text for dim in signature.sortable], own.layout.sorted_dims),
+    ]
+    votes = [name in taken for offered, taken in ways for name in offered]
+    if not (shard and votes):
+        return own
+    _, *chosen = max(shard.exchange([binding.values[shard.dim], *votes], like))
+    if chosen == votes:
+        return own
+    is_taken = iter(chosen)
+    products, entries, sorts = (tuple(n for n in offered if next(is_taken)) for offered, _ in ways)
+    layout = replace(own.layout, entries=entries, sorted_dims=sorts)
+    return replace(own, products=products, layout=layout)
+
+
+def holds_for_all(binding: Binding, condition: bool, like: Any) -> bool:
+    shard = binding.shard
+    return all(each for (each,) in shard.exchange([condition], like)) if shard else condition
 
 
 def whole_sizes(binding: Binding, like: Any) -> dict[str, Any]:
@@ -20,11 +47,7 @@ def whole_sizes(binding: Binding, like: Any) -> dict[str, Any]:
     for name, found in zip(sizes, others, strict=True):
         if len(set(found)) > 1:
             raise InputError(f"only {shard.dim} is split, but the processes have {name} = {found}")
-    values = {
-        shard.dim: sum(shares),
-        names.LOCAL_SIZE: own[0],
-        names.SHARD_OFFSET: sum(shares[: shard.rank]),
-    }
+    values = {shard.dim: sum(shares), names.SHARD_OFFSET: sum(shares[: shard.rank])}
     binding.sizes.test_requirements(binding.values | values)
     dims = binding.signature.value.dims
     batch = [

@@ -37,7 +37,7 @@ _WORK_A_TRANSPOSED_ELEMENT = 40
 def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
     known = [
         each
-        for each in (() if call.shard else call.signature.sized_products)
+        for each in call.signature.sized_products
         if takes_pairings or not each.is_pairing
         if call.device is None or not each.needs_the_host
         if None not in each.sizes

@@ -162,7 +162,8 @@ class Sweep:
         algebra, total = self.algebra, self.totals[pull.name]
         products, rows = self._locate(pull, where)
         if pull.batch:
-            gradient = gradient.reshape(products.stop - products.start, -1, gradient.shape[-1])
+            count = products.stop - products.start
+            gradient = gradient.reshape(count, len(gradient) // count, gradient.shape[-1])
         place, opposite = rows if pull.is_own else products, self.opposite.get(pull)
         adds = not pull.is_own and start % math.prod(self.shape[pull.batch :]) > 0
         if pull.kernel is not None:

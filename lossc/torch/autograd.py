@@ -61,13 +61,20 @@ class Task:
     def _fusion(self, arrays: dict[str, torch.Tensor]) -> Any:
         """How a scalar loss's gradient is computed with its value, if that pays."""
         request, tensors = self.request, list(arrays.values())
-        if request.results != (VALUE,) or request.reduction == "none" or SHARD in self.options:
+        if request.results != (VALUE,) or request.reduction == "none":
             return None
-        if tensors[0].is_cpu:  # a 16-bit gradient is rounded after its upstream one
-            is_wide = not any(x.is_floating_point() and x.itemsize < 4 for x in tensors)
-            return _Scaled if is_wide and self._multiplies(arrays) else _GuessedOnHost
-        if self._multiplies(arrays):  # float16 would have underflowed before it is scaled
-            return None if any(tensor.dtype == torch.float16 for tensor in tensors) else _Scaled
+        if (
+            SHARD in self.options
+        ):  # all processes must choose alike, whatever their sizes and guesses
+            signature = self.loss.signature
+            multiplies = signature.has_products or signature.sized_products
+            return _Scaled if multiplies and _can_be_scaled(tensors) else None
+        if tensors[0].is_cpu:
+            return (
+                _Scaled if _can_be_scaled(tensors) and self._multiplies(arrays) else _GuessedOnHost
+            )
+        if self._multiplies(arrays):
+            return _Scaled if _can_be_scaled(tensors) else None
         return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
 
     def _multiplies(self, arrays: dict[str, torch.Tensor]) -> bool:
@@ -116,6 +123,12 @@ class Task:
             call = self.prepare(self.request, self.named(tensors))
             self._run = call.evaluator(self.library, self.names)
         return self._run(tensors)
+
+
+def _can_be_scaled(tensors: Sequence[torch.Tensor]) -> bool:
+    """float16 would have underflowed by then, and the CPU rounds any 16-bit gradient just once."""
+    narrow = (torch.float16, torch.bfloat16) if tensors[0].is_cpu else (torch.float16,)
+    return not any(tensor.dtype in narrow for tensor in tensors)
 
 
 class _Fused:
