@@ -32,7 +32,7 @@ class Block:
         self.writers = {
             buffer: kernel
             for kernel in schedule.kernels
-            for buffer in kernel.written("table", "partial", "carry", "row")
+            for buffer in kernel.written("table", "partial", "carry", "row", "bins")
         }
         self.pointers = {buffer: buffer.name for buffer in self.writers} | {
             buffer: f"{identifier(buffer.name)}_a{i}" for i, buffer in enumerate(schedule.arguments)

@@ -59,7 +59,7 @@ def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
     printer = (PanelPrinter if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
-        "rows": shared_rows(kernel),
+        "rows": shared_rows(kernel) | {bins: bins for bins in kernel.written("bins")},
         "sorted": _sorted(kernel),
         "copies": printer.copies,
         "scratch_bytes": printer.scratch_bytes,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lossc.codegen.block import Block, item_bytes
-from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, TilePrinter
+from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, VECTOR_TYPES, TilePrinter, put_tile
 from lossc.codegen.printer import neutral
 from lossc.ir.nodes import is_group
 from lossc.schedule import loops as ir
@@ -48,6 +48,9 @@ class AccessPrinter(TilePrinter):
                 item_bytes(buffer) if access.is_varying else f"LC_TILE * {row_cell_bytes(buffer)}"
             )
             return f"{buffer.name} + {self.subscript(access.places[0], lane)} * {size}"
+        if buffer.role == "bins" and self.kernel.is_across_rows:
+            cell = f"{self.subscript(access.places[0], lane)} * LC_TILE + {lane}"
+            return f"{buffer.name} + ({cell}) * {item_bytes(buffer)}"
         if run := self.runs.get(access):
             lanes = next(place for place in access.places if place.is_lanes)
             first = f"{self.subscript(lanes, '0')}_first"
@@ -128,9 +131,42 @@ class AccessPrinter(TilePrinter):
 
     def read_each_lane(self, access: ir.Access, into: str) -> None:
         self._spill(access)
+        element = self.element(access)
+        if access.buffer.kind == "float" and (is_one_cell := self._is_one_cell(access)):
+            with self.braces(f"if ({is_one_cell})"):
+                self.line("const int l = 0;")
+                self.line(f"const lc_vec cell = lc_splat({element});")
+                self.line(put_tile("float", into, "cell"))
+            self.line("else")
+        if access.buffer.kind == "float" and (are_inside := self._are_inside(access)):
+            self.line(f"if ({are_inside}) LC_GATHER({into}, {element}) else")
         is_read = " && ".join(filter(None, ["l < live", self._is_inside(access, "l")]))
-        element = f"{is_read} ? {self.element(access)} : 0"
-        self.line(f"LC_BY_FOURS for (int l = 0; l < LC_TILE; ++l) {into}[l] = {element};")
+        self.line(
+            f"LC_BY_FOURS for (int l = 0; l < LC_TILE; ++l) {into}[l] = {is_read} ? {element} : 0;"
+        )
+
+    def _are_inside(self, access: ir.Access) -> str:
+        """For a gather or a scatter, the condition on which no lane needs a test of its own."""
+        if not access.is_gather or any(p.counter and p.offset for p in access.places):
+            return ""
+        tests = ["live >= LC_TILE"]
+        for place, dim in zip(access.places, access.buffer.dims, strict=True):
+            size = self.block.extent(dim)
+            if place.offset and place.offset.is_varying:
+                tests += [
+                    f"lc_are_below({place.offset.name}, {size}, LC_COPIES)"
+                ] * place.is_checked
+            elif place.is_checked:
+                tests.append(f"lc_is_below({self.subscript(place, '0')}, {size})")
+        return " && ".join(tests)
+
+    def _is_one_cell(self, access: ir.Access) -> str:
+        """The condition on which all lanes meet in one cell, as most do if the keys are sorted."""
+        if not self._are_inside(access) or any(place.is_lanes for place in access.places):
+            return ""
+        keys = (place.offset for place in access.places if place.is_varying and place.offset)
+        tests = [f"lc_are_alike({key.name}, LC_COPIES)" for key in keys]
+        return " && ".join(filter(None, ["live >= LC_TILE", *tests, self._is_inside(access, "0")]))
 
     def element(self, access: ir.Access) -> str:
         """What the lane `l` reads alone."""
@@ -151,9 +187,9 @@ class AccessPrinter(TilePrinter):
                 value.is_varying,
                 f"{put}({self.start(access)}, {'u' if value.is_varying else 0}, {vector})",
             )
-        elif buffer.role != "partial" and not access.is_direct:
+        elif not buffer.is_folded and not access.is_direct:
             self._write_each_lane(f"lc_put_{storage}", access, value)
-        elif buffer.role != "partial" and access.is_varying:
+        elif not buffer.is_folded and access.is_varying:
             with self.braces(""):
                 self.line(f"{LANE_TYPES[buffer.kind]} spare[LC_TILE] LC_ALIGNED;")
                 self.line(
@@ -164,31 +200,54 @@ class AccessPrinter(TilePrinter):
                     self.line(f"if (tile != spare && lc_can_stream({flag}, tile)) {stream}")
                 self.line("else " * bool(flag) + f"LC_ALL({put}(tile, u, {vector}));")
                 self.line(f"lc_flush_{storage}({self._stream(access)}, spare, LC_TILE);")
-        elif buffer.role != "partial":
+        elif not buffer.is_folded:
             self.line(f"lc_put_{storage}({self.start(access)}, {self.scalar(value)});")
         elif is_plain and access.is_varying and buffer.kind == "float":
             self.line(f"{guard}LC_ALL(lc_{buffer.op}_lanes({self._stream(access)}, u, {vector}));")
         elif is_plain and is_in_lanes and buffer.kind == "float":
-            join = "add" if buffer.op == "sum" else buffer.op
             with self.braces(""):
                 self.declare("lc_vec", "terms", True, vector)
                 dead = f"lc_live(terms[u], LC_LIVE, {neutral(buffer.op, 'float')})"
                 self.line(f"if (LC_RARELY(live < LC_TILE)) LC_ALL(terms[u] = {dead});")
-                total = f"lc_across_{join}(LC_JOINED(lc_{join}, terms))[0]"
-                self.line(f"{guard}lc_fold_{buffer.op}_float({self.start(access)}, {total});")
+                self.line(
+                    f"{guard}lc_fold_{buffer.op}_float({self.start(access)}, {_total(buffer)});"
+                )
         else:
             self._write_each_lane(f"lc_fold_{buffer.op}_{buffer.kind}", access, value)
+
+    def clear(self, bins: ir.Buffer) -> None:
+        cells = self.block.extent(bins.dims[0]) + " * LC_TILE" * self.kernel.is_across_rows
+        self.line(f"lc_clear_{bins.op}_{bins.kind}({bins.name}, {cells});")
 
     def _write_each_lane(self, function: str, access: ir.Access, value: ir.Var) -> None:
         is_in_lanes = any(loop.counter.is_lanes for loop in self.loops)
         term = f"{value.name}_lanes[l]" if value.is_varying else self.scalar(value)
-        write = f"if ({self._is_inside(access, 'l') or 1}) {function}({self.start(access, 'l')}, {term})"
+        write = f"{function}({self.start(access, 'l')}, {term})"
         with self.braces(""):
             self._spill(access, value)
-            self.line(f"const int count = (int){'lc_imin(live, LC_TILE)' if is_in_lanes else 1};")
-            self.line(f"LC_ROLLED for (int l = 0; l < count; ++l) {write};")
+            if access.buffer.is_folded and (is_one_cell := self._is_one_cell(access)):
+                with self.braces(f"if ({is_one_cell})", " else"):
+                    self.declare(VECTOR_TYPES[value.kind], "terms", True, self.vector(value))
+                    self.line(f"{function}({self.start(access)}, {_total(access.buffer)});")
+            if are_inside := self._are_inside(access):
+                self.line(
+                    f"if ({are_inside}) {{ LC_BY_FOURS for (int l = 0; l < LC_TILE; ++l) {write}; }} else"
+                )
+            write = f"if ({self._is_inside(access, 'l') or 1}) {write}"
+            count = "lc_imin(live, LC_TILE)" if is_in_lanes else "1"
+            self.line(f"LC_ROLLED for (int l = 0, count = (int){count}; l < count; ++l) {write};")
+
+
+def _total(buffer: ir.Buffer) -> str:
+    """The scalar fold of a tile that is named `terms`."""
+    join = "add" if buffer.op == "sum" else buffer.op
+    if buffer.kind == "int":
+        return f"lc_vacross_{buffer.op}(LC_JOINED(lc_v{join}, terms))"
+    return f"lc_across_{join}(LC_JOINED(lc_{join}, terms))[0]"
 
 
 def row_cell_bytes(buffer: ir.Buffer) -> str:
     """Across rows, a kept value is stored as the vectors that hold it."""
-    return f"sizeof({LANE_TYPES[buffer.kind]})"
+    return (
+        str(item_bytes(buffer)) if buffer.role == "bins" else f"sizeof({LANE_TYPES[buffer.kind]})"
+    )

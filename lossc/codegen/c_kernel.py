@@ -29,7 +29,7 @@ _IN_STEPS = {
     *(name for name, primitive in PRIMITIVES.items() if primitive.libm),
 }
 _FEW_STEPS = 3  # so many are quicker to take than to skip
-_WITHOUT_VALUE = ir.Write | ir.Loop | ir.Branch | ir.Retry
+_WITHOUT_VALUE = ir.Write | ir.Clear | ir.Loop | ir.Branch | ir.Retry
 
 
 def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
@@ -324,6 +324,8 @@ class CPrinter(FoldPrinter):
                 self.fold(statement)
             case ir.ScanStep():
                 self._scan(statement)
+            case ir.Clear():
+                self.clear(statement.buffer)
             case ir.Selection(var=var, position=position, k=k):
                 keys = f"(lc_real *){statement.keys.name}"
                 length = self.block.extent(statement.length)

@@ -177,7 +177,12 @@ class StripPrinter(BandPrinter):
     def has_strip(self, move: ir.Read | ir.Write) -> bool:
         access = move.access
         is_known = access.is_direct or (access.is_a_run and isinstance(move, ir.Read))
-        return is_known and access.is_varying and access.buffer.role != "partial"
+        is_a_lanes_own = access.buffer.role == "bins" and self.kernel.is_across_rows
+        return (
+            is_known
+            and access.is_varying
+            and not (access.buffer.role == "partial" or is_a_lanes_own)
+        )
 
     def _streams_at_once(self, write: ir.Write) -> str | None:
         flag = self.large.get(write.access)

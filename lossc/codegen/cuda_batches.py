@@ -24,7 +24,11 @@ def _early_reads(loop: ir.Loop) -> list[ir.Read]:
     if any(isinstance(s, ir.Loop | ir.Branch) for s in loop.body):
         return []
     written = {s.access.buffer for s in loop.body if isinstance(s, ir.Write)}
-    own = {s.var for s in loop.body if not isinstance(s, ir.Write | ir.Retry | ir.Loop | ir.Branch)}
+    own = {
+        s.var
+        for s in loop.body
+        if isinstance(s, ir.Let | ir.Given | ir.Read | ir.Fold | ir.ScanStep)
+    }
     return [
         s
         for s in loop.body

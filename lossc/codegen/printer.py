@@ -69,7 +69,7 @@ class KernelPrinter(ABC):
 
     def waits_for_last_sweep(self, access: ir.Access) -> bool:
         """A long scan's first sweep only finds the carries, but its passes still need their rows."""
-        return bool(self.kernel.written("carry")) and access.buffer.role != "row"
+        return bool(self.kernel.written("carry")) and access.buffer.role not in ("row", "bins")
 
     def cut(self, counter: ir.Counter) -> str:
         return f"p->{self.kernel.name}_cuts[{counter.chunk}]"
@@ -102,7 +102,7 @@ class KernelPrinter(ABC):
 
     def address(self, access: ir.Access, offset: Callable[[int, ir.Place], str]) -> str:
         buffer = access.buffer
-        is_own = buffer in self.kernel.written("partial", "carry")
+        is_own = buffer in self.kernel.written("partial", "carry", "bins")
         base = buffer.name if is_own else f"p->{self.block.pointers[buffer]}"
         return " + ".join([base, *(offset(dim, place) for dim, place in enumerate(access.places))])
 
@@ -193,7 +193,7 @@ def header_context(schedules: list[ir.Schedule]) -> dict[str, Any]:
         "ops": {s.op for s in statements if isinstance(s, ir.Let)},
         "scans": sorted({(s.op, s.var.kind) for s in statements if isinstance(s, ir.ScanStep)}),
         "weighted_scans": WEIGHTED_SCANS,
-        "partials": sorted({(b.op, b.kind) for b in buffers if b.role == "partial"}),
+        "partials": sorted({(b.op, b.kind) for b in buffers if b.is_folded}),
         "has_cuts": any(buffer.op == "keys" for buffer in buffers),
         "neutral": neutral,
     }

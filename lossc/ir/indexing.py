@@ -23,6 +23,8 @@ from lossc.ir.build import (
 from lossc.ir.linear import circular_shifts, difference, isolate, linear
 from lossc.ir.nodes import (
     Apply,
+    Bin,
+    Bins,
     Cut,
     Index,
     Kth,
@@ -87,7 +89,7 @@ def substitute(root: Node, replacements: Mapping[Index, Node]) -> Node:
     def is_touched(node: Node) -> bool:
         return not node.free.isdisjoint(mapping)
 
-    for node in postorder([root], lambda n: is_touched(n) and isinstance(n, Apply | Load)):
+    for node in postorder([root], lambda n: is_touched(n) and isinstance(n, Apply | Load | Bin)):
         if not is_touched(node):
             done[node] = node
         elif isinstance(node, Index):
@@ -111,9 +113,13 @@ def _substitute_fold(node: Reduce | Scan, pairs: frozenset[tuple[Index, Node]]) 
     # And so is one over a product, whose rows a chunk must meet under one set of subscripts.
     if not all(new.free and not _is_strided(new) for new in mapping.values()):
         is_cheap &= not has_product(node)
-    if isinstance(node, Reduce) and (is_cheap or _has_placeholder(node.free)):
+    if isinstance(node, Reduce) and (is_cheap or _has_placeholder(node.free) or node.op == "bins"):
         over = fresh_indices((index.size for index in node.over), free)
-        body = substitute(node.body, mapping | dict(zip(node.over, over, strict=True)))
+        renaming = mapping | dict(zip(node.over, over, strict=True))
+        body = substitute(node.body, renaming)
+        if isinstance(node, Bins):
+            key = substitute(node.key, renaming)
+            return Bins(node.kind, node.op, over, body, key, node.table, node.axis)
         if isinstance(node, Kth):
             return Kth(node.kind, node.op, over, body, substitute(node.k, mapping))
         return reduce(node.op, over, body)
@@ -165,6 +171,10 @@ def rebuild(node: Node, children: Sequence[Node]) -> Node:
             return load(tensor, subscripts)
         case Kth(), (body, k):
             return Kth(node.kind, node.op, node.over, body, k)
+        case Bins(), (body, key):
+            return Bins(node.kind, node.op, node.over, body, key, node.table, node.axis)
+        case Bin(), (Bins() as bins, place):
+            return Bin(node.kind, bins, place)
         case Reduce(), (body,):
             return reduce(node.op, node.over, body)
         case Scan(), _:

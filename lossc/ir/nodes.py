@@ -252,6 +252,34 @@ class Kth(Reduce):
         return Kth("float", *rest), Kth("int", *rest)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Bins(Reduce):
+    """One row of a `table`, as a fold that takes each term to the cell at its `key` along that `axis`."""
+
+    key: Node
+    table: Table
+    axis: int
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body, self.key)
+
+    def find_free(self) -> frozenset[Index]:
+        return (self.body.free | self.key.free).difference(self.over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bin(Node):
+    """Reads one cell of `Bins`, or 0 out of range."""
+
+    bins: Bins
+    place: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.bins, self.place)
+
+
 WEIGHTED_SCANS = "decay", "segment", "discount"
 
 
@@ -287,6 +315,11 @@ def is_group(dim: Node) -> bool:
     return isinstance(dim, Symbol) and dim.role == "group"
 
 
+def is_histogram(node: Node) -> bool:
+    folds = isinstance(node, Table) and node.op in ("sum", "max", "min", "peak")
+    return folds and not all(isinstance(key, Index) for key in node.children[1:])
+
+
 def postorder(
     roots: Iterable[Node], descend: Callable[[Node], bool] = lambda node: True
 ) -> Iterator[Node]:
@@ -310,4 +343,4 @@ def elementwise(root: Node) -> Iterator[Node]:
 
 
 def reads_data(*roots: Node) -> bool:
-    return any(isinstance(node, Load) for node in postorder(roots))
+    return any(isinstance(node, Load | Bin) for node in postorder(roots))

@@ -12,6 +12,7 @@ from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, 
 from lossc.ir.program import Fault, Program, Result
 from lossc.ir.verify import verify
 from lossc.passes.apart import with_reads_apart
+from lossc.passes.cells import with_single_cells
 from lossc.passes.chains import with_chained_products
 from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.complements import with_exact_complements
@@ -87,6 +88,7 @@ class Assembly:
                 program, lambda p: p.name in variant.products
             ),
             "parted": with_reads_apart if parts_reads else lambda program: program,
+            "celled": with_single_cells,
             "cut": lambda program: (
                 program
                 if variant.may_be_staged

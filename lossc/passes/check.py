@@ -23,11 +23,11 @@ from lossc.ir.nodes import (
 from lossc.ir.printer import show
 from lossc.passes.alike import find_alike
 from lossc.passes.blocks import TOO_LARGE, Checker, Required
-from lossc.passes.choices import Choices
+from lossc.passes.choices import Choices, without_histograms
 from lossc.passes.cuts import ranked_dims
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
-from lossc.passes.gathers import find_gathers, find_picked_rows
+from lossc.passes.gathers import find_gathers, find_picked_rows, scattered_dims
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.orders import compared_dims
 from lossc.passes.parameters import Knowns, bind_parameters
@@ -146,7 +146,8 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
-    nests = [n.over for n in nodes if isinstance(n, Reduce) and n.free]
+    folds = postorder([*nodes, *without_histograms(_roots(checked))])
+    nests = [n.over for n in folds if isinstance(n, Reduce) and n.free]
     folded = [index.size for nest in nests for index in nest]
     narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
     plain, *with_sized = _with_more_products(entry, checked)
@@ -184,6 +185,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),
+        tuple(sorted(set(map(show, scattered_dims(nodes))))),
     )
 
 

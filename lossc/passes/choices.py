@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from lossc.ir.nodes import Node
 from lossc.ir.program import Program, Result
+from lossc.passes.cells import with_single_cells
 from lossc.passes.chains import with_chained_products
 from lossc.passes.entries import with_single_entries
 from lossc.passes.picks import with_picked_operands
@@ -40,6 +41,11 @@ class Choices:
         for root in dict.fromkeys([*roots, *self.with_single_entries(roots)]):
             with_picked_operands(_alone(root), takes)
             with_chained_products(_alone(root), takes)
+
+
+def without_histograms(roots: list[Node]) -> list[Node]:
+    """Each as it is computed where nothing else is asked for."""
+    return [with_single_cells(_alone(root)).roots[0] for root in roots]
 
 
 def _alone(root: Node) -> Program:

@@ -14,6 +14,7 @@ from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table, in_order
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped, one_less
+from lossc.passes.cells import is_one_cell_a_row
 from lossc.passes.logarithms import NOTHING, table_like
 from lossc.passes.pools import (
     LEADS,
@@ -140,7 +141,7 @@ def _rest(part: Node) -> Node | None:
                     return reduce("sum", part.over, mask(kept, apply("mul", others, chance)))
             if merged := _as_one_sum(part):
                 return _rest(merged)
-        case Load(tensor=Table(op="sum") as whole) if _is_read_once(whole, part):
+        case Load(tensor=Table(op="sum")) if is_one_cell_a_row(part):
             return _rest(as_written(part))
         case Scan(op="sum", args=(body,)):
             conditions, term = unmask(body, _ZERO)
@@ -169,12 +170,6 @@ def _as_one_sum(outer: Reduce) -> Reduce | None:
     own, chance = unmask(inner.body, _ZERO)
     body, over = mask(all_of(conditions + more + own), chance), in_order(outer.over + inner.over)
     return Reduce("float", "sum", over, body) if outer.body.free.isdisjoint(inner.over) else None
-
-
-def _is_read_once(whole: Table, read: Load) -> bool:
-    """True for one cell in each row of a histogram, whose other terms then take a single pass."""
-    pairs = zip(whole.keys, read.subscripts, strict=True)
-    return read.free == {at for key, at in pairs if isinstance(key, Index)}
 
 
 def _with_a_plain_square(body: Node) -> Node:

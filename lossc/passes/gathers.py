@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 
 from lossc.ir.build import extent, product
-from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, reads_data
+from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, is_histogram, reads_data
 from lossc.ir.printer import show
 from lossc.passes.formulas import to_formula
 from lossc.runtime.signature import Gather
@@ -52,3 +52,17 @@ def find_picked_rows(nodes: Collection[Node]) -> Iterator[str]:
             for place in places[-1:] if is_input else places:  # a table's order is ours to choose
                 if varying and isinstance(place, Index) and place not in varying:
                     yield show(place.size)
+
+
+def scattered_dims(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Those of the terms and of the cells, where each row has a histogram or makes several picks."""
+    for node in nodes:
+        if isinstance(node, Table) and is_histogram(node):
+            places, dims, indices = node.keys, node.dims, set(node.over)
+        elif isinstance(node, Load) and node.kind == "float" and reads_data(*node.subscripts):
+            places, dims, indices = node.subscripts, node.tensor.dims, set(node.free)
+        else:
+            continue
+        if (terms := indices.difference(places)) and terms != indices:
+            yield from (index.size for index in in_order(terms))
+            yield from (d for p, d in zip(places, dims, strict=True) if not isinstance(p, Index))

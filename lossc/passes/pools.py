@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from lossc.ir.build import all_of, apply, const, identity, mask, select, unmask
 from lossc.ir.indexing import fresh_indices, reduce, substitute
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table
+from lossc.passes.cells import cell_as_fold
 
 LEADS = -0.5  # a log-probability above it is its row's only peak
 _OPPOSITES = {"max": "min", "min": "max"}
@@ -25,16 +26,8 @@ def as_written(node: Node) -> Node:
             ends = (node.index, index) if node.reverse else (index, node.index)
             op, tests = node.op, [apply("lt" if node.exclusive else "le", *ends)]
             term = substitute(body, {node.index: index})
-        case Load(tensor=Table(op="sum" | "max" | "min") as whole):
-            cell = dict(zip(whole.keys, node.subscripts, strict=True))
-            summed = [index for index in whole.over if index not in cell]
-            over = fresh_indices((index.size for index in summed), node.free)
-            places = {i: cell[i] for i in whole.over if i in cell} | dict(
-                zip(summed, over, strict=True)
-            )
-            op, term = whole.op, substitute(whole.body, places)
-            pairs = zip(whole.keys, node.subscripts, strict=True)
-            tests = [apply("eq", substitute(key, places), at) for key, at in pairs]
+        case Load(tensor=Table(op="sum" | "max" | "min")):
+            return cell_as_fold(node)
         case _:
             return node
     conditions, value = unmask(term, nothing := identity(op, node.kind))

@@ -165,7 +165,8 @@ def choose_layout(
 
     by_name = {dim.text: axis for dim, axis in zip(lead.dims, axes, strict=True)}
     nests = [[by_name[name] for name in nest if name in by_name] for nest in signature.nests]
-    split = {axis for axis in axes if axis.is_folded and is_too_long(axis)}
+    binned = [by_name.get(name) for name in signature.scattered_dims if limits is _CPU]
+    split = {a for a in axes if (a.is_folded or a in binned) and is_too_long(a)}
     split |= _cuts_through_nests(limits, [n for n in nests if split.isdisjoint(n)], lanes, elements)
 
     def is_fixed(axis: _Axis) -> bool:

@@ -142,6 +142,7 @@ class Signature:
     nests: tuple[tuple[str, ...], ...] = ()  # the dimensions of each fold that runs in a row
     entries: tuple[Entries, ...] = ()
     ranked: tuple[Dim, ...] = ()  # those along which a top k is taken
+    scattered_dims: tuple[str, ...] = ()  # those of a row's histogram or picks, terms and cells
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

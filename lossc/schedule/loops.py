@@ -36,19 +36,25 @@ class Buffer:
 
     a "table" is written once a cell; a "partial" has one copy, a slot, for each task that folds
     into the same cells, and the slots are then merged into the first; a "carry" holds each
-    task's share of a long scan; a "row" is private to a task, and spans one inner loop.
+    task's share of a long scan; a "row" is private to a task, and spans one inner loop. So are
+    "bins", in which data picks the cells. Where lanes are rows, their last subscript is the lane.
     """
 
     name: str
     kind: Kind
     dtype: str
     dims: tuple[Node, ...]
-    role: Literal["argument", "table", "partial", "carry", "row"]
+    role: Literal["argument", "table", "partial", "carry", "row", "bins"]
     op: str = "set"
     shared: tuple[int, ...] = ()  # the outer loops whose tasks need slots of their own
     is_scattered: bool = False  # its cells are chosen by data
     reverse: bool = False
     among: Buffer | None = None  # the keys, if it is a `Cut`
+
+    @property
+    def is_folded(self) -> bool:
+        """True if a write folds into the cell."""
+        return self.role in ("partial", "bins") and self.op != "set"
 
     @property
     def cut_row(self) -> tuple[Node, ...]:
@@ -121,7 +127,7 @@ class Read:
 
 @dataclass(eq=False)
 class Write:
-    """Stores a value, or folds it into the cell if the buffer is a partial."""
+    """Stores a value, or folds it into the cell if the buffer `is_folded`."""
 
     access: Access
     value: Var
@@ -158,6 +164,13 @@ class Selection:
 
 
 @dataclass(eq=False)
+class Clear:
+    """Empties a row's bins."""
+
+    buffer: Buffer
+
+
+@dataclass(eq=False)
 class Loop:
     counter: Counter
     body: list[Statement]
@@ -182,7 +195,7 @@ class Retry:
     body: list[Let]
 
 
-Statement = Let | Given | Read | Write | Fold | ScanStep | Selection | Loop | Branch | Retry
+Statement = Let | Given | Read | Write | Fold | ScanStep | Selection | Clear | Loop | Branch | Retry
 
 
 def walk(body: Iterable[Statement], into_loops: bool = True) -> Iterator[Statement]:

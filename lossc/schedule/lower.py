@@ -15,6 +15,8 @@ from lossc.ir.build import TRUE, all_of, apply, const, identity, in_range, selec
 from lossc.ir.linear import isolate, linear
 from lossc.ir.nodes import (
     Apply,
+    Bin,
+    Bins,
     Const,
     Index,
     Kth,
@@ -99,7 +101,9 @@ class Lowering:
         self.inner_counters: dict[tuple[Index, bool], ir.Counter] = {}
         self.earlier: dict[Node, Scope] = {}  # what an earlier pass over the row computed
         self.kept: dict[Node, ir.Access] = {}
+        self.bins: dict[Node, ir.Buffer] = {}
         self.costly: set[Node] = set()
+        self.gathered: set[Node] = set()
         self.folded: list[tuple[Node, list[ir.Loop]]] = []  # each fold, with the loops that run it
 
     @staticmethod
@@ -236,7 +240,8 @@ class Lowering:
             scope = self._enter(scope, index, self.inner_counters[key], reverse)
         loops = [inner.loop for inner in scope.chain()[len(row.chain()) :] if inner.loop]
         self.folded += [(item, loops) for item in work if not isinstance(item, Sink)]
-        self._values([item if isinstance(item, Scan) else _term(item) for item in work], scope)
+        keys_of_bins = [item.key for item in work if isinstance(item, Bins)]
+        self._values([*map(_term, work), *keys_of_bins], scope)
         accesses = {
             item: self._access(item.buffer, item.keys, scope)
             for item in work
@@ -248,12 +253,16 @@ class Lowering:
         for item in work:
             if isinstance(item, Sink):
                 scope.body.append(ir.Write(accesses[item], self.value(item.value, scope)))
+            elif isinstance(item, Bins):
+                self._fill(item, scope, row)
             elif isinstance(item, Reduce) and item not in cuts:
                 totals[item] = self._var(item.op, item, row)
                 self._fold(totals[item], item.op, item.body, scope)
         if len(scope.counters) == len(self.outer) + 1:
             self.earlier |= {node: scope for node in scope.values if node not in self.earlier}
-        needs = [Demand() if isinstance(i, Sink) else self.demand.get(i, Demand()) for i in work]
+        needs = [
+            Demand() if isinstance(i, Sink | Bins) else self.demand.get(i, Demand()) for i in work
+        ]
         when = self._when(frozenset.intersection(*needs), row)
         while scope is not row:
             assert scope.parent
@@ -267,6 +276,16 @@ class Lowering:
         row.values.update(totals.items())
         for cut in cuts:
             self._select(cut, keys[cut.body], frozenset.intersection(*needs), row)
+
+    def _fill(self, bins: Bins, scope: Scope, row: Scope) -> None:
+        lanes = [index.size for index in self.outer[-1:] if self.is_across]
+        buffer = self.bins[bins] = self.storage.bins(bins.table, bins.axis, lanes)
+        row.body += [ir.Clear(buffer)] * buffer.is_folded
+        value = self.value(bins.body, scope)
+        scope.body.append(ir.Write(self._bin(bins, bins.key, scope), value))
+
+    def _bin(self, bins: Bins, place: Node, scope: Scope) -> ir.Access:
+        return self._access(self.bins[bins], (place, *self.outer[-1:] * self.is_across), scope)
 
     def _leave_keys(self, key: Node, scope: Scope) -> ir.Buffer:
         assert scope.loop
@@ -364,9 +383,9 @@ class Lowering:
         """True if a pass should read what an earlier one computed, rather than compute it again."""
         if node not in self.earlier or scope.home(node).counters != self.earlier[node].counters:
             return False
-        return (
-            node in self.costly if self.is_cpu else isinstance(node, Scan) and self._is_inside(node)
-        )
+        if self.is_cpu:
+            return node in self.costly or node in self.gathered
+        return isinstance(node, Scan) and self._is_inside(node)
 
     def _is_repeated(self, node: Node, scope: Scope) -> bool:
         """True for a costly value at one index of a pair, which the other's loop would repeat."""
@@ -402,12 +421,17 @@ class Lowering:
             buffer = self.storage.buffer(tensor)
             access = self._access(buffer, self.storage.arrange(buffer, subscripts), scope)
             statement = ir.Read(self._var(buffer.name, node, scope), access)
+        elif isinstance(node, Bin):
+            access = self._bin(node.bins, node.place, scope)
+            statement = ir.Read(self._var(access.buffer.name, node, scope), access)
         elif isinstance(node, Const | Symbol | Index) or node in self.storage.from_host:
             source = scope.counters[node] if isinstance(node, Index) else node
             stem = node.name if isinstance(node, Symbol) else "k"
             statement = ir.Given(self._var(stem, node, scope), source)
         else:
             statement = self._operation(node, scope)
+        if isinstance(statement, ir.Read) and statement.access.is_gather:
+            self.gathered.add(node)
         scope.body.append(statement)
         return statement.var
 
@@ -460,5 +484,5 @@ def _all_of(demand: Demand) -> Node:
     return all_of(sorted(demand, key=lambda condition: condition.digest))
 
 
-def _term(item: Reduce | Sink) -> Node:
-    return item.body if isinstance(item, Reduce) else item.value
+def _term(item: Reduce | Scan | Sink) -> Node:
+    return item.body if isinstance(item, Reduce) else item.value if isinstance(item, Sink) else item

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
+    Bins,
     Const,
     Index,
     Input,
@@ -122,6 +123,8 @@ class Memory:
 
         A class's norm within each sample's softmax is one. It shares no data, and is best stored.
         """
+        if isinstance(fold, Bins):
+            return False
         met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
         return any(self.is_lanes(index.size) for index in fold.free) and any(
             not any(_is_along(index.size, size) or _is_along(size, index.size) for size in met)

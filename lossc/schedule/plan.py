@@ -11,9 +11,11 @@ from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant
+from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
 from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job
+from lossc.schedule.lookups import with_tabled_lookups
 from lossc.schedule.loops import Kernel, Loop, Schedule, walk
 from lossc.schedule.lower import Lowering
 from lossc.schedule.memory import Memory, array_dims
@@ -35,8 +37,24 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     program = with_bare_bounds(without_circles(program, memory), memory)
     program = without_revisits(program, memory)
     if variant.target == "c":
-        program = with_cuts_in_rows(program, memory)
-    return until_steady(program, lambda spelling, _: _attempt(spelling, variant))
+        program = with_cuts_in_rows(with_tabled_lookups(program), memory)
+    return until_steady(program, lambda spelling, _: _with_bins(spelling, variant))
+
+
+def _with_bins(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
+    """An attempt that keeps as many tables within rows as it can."""
+    may_bin = variant.target == "c" and not variant.reads_early
+    axes = binned_axes(program, _memory(program, variant)[0]) if may_bin else {}
+    while axes:
+        try:
+            found, unsteady = _attempt(with_bins(program, axes), variant)
+        except NotInARowError as error:
+            axes = {whole: axis for whole, axis in axes.items() if whole not in error.tables}
+            continue
+        if not unsteady:
+            return found, unsteady
+        break
+    return _attempt(program, variant)
 
 
 def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]]:
@@ -98,11 +116,11 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
 
     jobs = complete([*results, *check_jobs, *for_patches], cutter)
     groups = fuse(jobs, may_wait=not variant.reads_early)
+    last = [Group(0, job.domain if job.rows is None else job.rows, [job]) for job in patches]
+    check_bins(groups + last)
     share_scatters(groups, program.roots)
-    for group in groups:
+    for group in groups + last:
         lower(group)
-    for job in patches:
-        lower(Group(0, job.domain if job.rows is None else job.rows, [job]))
     for job, factor in zip(corrections, program.corrections.values(), strict=True):
         lower(Group(0, job.domain, [job]), apply("ne", factor, 1))
     for fold, table in stored:  # one that tasks share has an order of its own

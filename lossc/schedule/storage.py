@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lossc.ir.build import apply, extent
-from lossc.ir.nodes import IN_ORDER, Cut, Index, Input, Kind, Node, Scan, Tensor
+from lossc.ir.nodes import IN_ORDER, Cut, Index, Input, Kind, Node, Scan, Table, Tensor
 from lossc.ir.program import Program
 from lossc.passes.formulas import decided_by_host
 from lossc.runtime.variant import Variant, result_dtype
@@ -20,6 +20,10 @@ def identifier(text: str) -> str:
     """Lowercase ASCII, so that with a number after it no keyword or macro is met."""
     stem = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:32]
     return stem if stem[:1].isalpha() and stem.split("_")[0] != "lc" else f"v{stem}"
+
+
+def _wide_type(whole: Table) -> str:
+    return "float64" if whole.kind == "float" else "int64"
 
 
 class Storage:
@@ -65,7 +69,7 @@ class Storage:
             buffer.among = self.buffer(table.among) if isinstance(table, Cut) else None
         else:
             shared = tuple(place for place, index in enumerate(outer) if index not in table.keys)
-            dtype = "float64" if table.kind == "float" else "int64"
+            dtype = _wide_type(table)
             name = self._name(table.op)
             buffer = Buffer(
                 name, table.kind, dtype, dims, "partial", table.op, shared, is_scattered
@@ -88,6 +92,12 @@ class Storage:
     def keys(self, size: Node) -> Buffer:
         """A row, and as much again for a `Selection` to work in."""
         return replace(self.row("float", apply("mul", 2, extent(size))), op="keys")
+
+    def bins(self, whole: Table, axis: int, rows: Sequence[Node]) -> Buffer:
+        """`rows` has the size of the dimension that lanes run across, if they do."""
+        dtype = self._dtype(whole.kind) if whole.op == "set" else _wide_type(whole)
+        dims = whole.dims[axis], *rows
+        return Buffer(self._name("bins"), whole.kind, dtype, dims, "bins", whole.op)
 
     def _dtype(self, kind: Kind) -> str:
         return result_dtype("", kind, {}, self.real)

@@ -42,7 +42,7 @@ def summarise(kernel: ir.Kernel) -> KernelSummary:
             for s in everything
             if isinstance(s, ir.Read | ir.Write) and isinstance(s, kind)
         ]
-        return list(dict.fromkeys(b.name for b in buffers if b.role != "row"))
+        return list(dict.fromkeys(b.name for b in buffers if b.role not in ("row", "bins")))
 
     return KernelSummary(
         [show(counter.size) for counter in kernel.outer],
@@ -110,6 +110,8 @@ def _loops(body: list[ir.Statement], depth: int) -> list[str]:
                 text = f"{place(s.access)} {op * (op not in ('set', 'keys'))}= {s.value.name}"
             case ir.Fold():
                 text = f"{s.var.name} {s.op}= {s.value.name}"
+            case ir.Clear():
+                text = f"empty {s.buffer.name}"
             case ir.Selection():
                 found = f"{s.var.name}, {s.position.name}"
                 text = f"{found} = largest({s.keys.name}, number {s.k.name}) and its place"
