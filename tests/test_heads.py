@@ -247,3 +247,14 @@ def test_of_two_products_in_a_chain_the_narrower_is_stored(inner, last, cpu):
     """).f
     given = map(np.random.default_rng(0).standard_normal, [(1000, 3), (inner, 3), (inner, last)])
     cpu.agrees(f, *given, wrt=("x", "encoder", "decoder"), memory_budget=2**21)
+
+
+def test_a_broadcast_gradient_that_breaks_the_budget_is_named():
+    f = lossc.compile("""
+        loss f(h: float[N, H], w: float[V, H], bias: float[N, V] = 0):
+            return logsumexp(sum(h[n, d] * w[v, d] for d) + bias[n, v] for v)
+    """).f
+    arrays = np.ones((200, 4)), np.ones((300, 4)), np.zeros(300)
+    with pytest.warns(RuntimeWarning, match=r"'bias' is computed at its declared shape \(200, 300"):
+        _, gradient = f.value_and_grad(*arrays, wrt="bias", memory_budget=2**16)
+    np.testing.assert_allclose(gradient, 1 / 300)

@@ -129,6 +129,18 @@ def test_entries_are_single_where_their_operands_are_at_hand(dim, are_single, pr
     assert bool(products) != are_single
 
 
+def test_a_budget_that_is_too_small_for_one_share_is_refused_for_all():
+    hidden, weight, group = np.ones((4, 8)), np.ones((5000, 8)), Group(2)
+
+    def run(rank):
+        own, share = np.split(weight, [10])[rank], Share("V", rank, group)
+        with pytest.raises(lossc.InputError, match="even one row" if rank else "another process"):
+            lossc.losses.linear_cross_entropy(hidden, own, [0] * 4, shard=share, memory_budget=9000)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, range(2)))
+
+
 def test_a_share_sorts_its_rows():
     arrays = random.normal(size=(4, 600)), random.integers(99, size=(4, 600))
     for call in check_split(lossc.compile(TEXT).ranked, arrays, "N", [1]):

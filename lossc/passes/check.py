@@ -12,6 +12,7 @@ from lossc.ir.indexing import has_product
 from lossc.ir.nodes import (
     Apply,
     Index,
+    Input,
     Load,
     Node,
     Reduce,
@@ -139,6 +140,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
             tuple(to_dim(index.size) for index in result.indices),
             kind := result.value.node.kind,
             tuple(name for name in mixed if mixed[name].results[i].value.node.kind != kind),
+            _has_gradient(checked.results[i].value.node),
         )
         for i, result in enumerate(whole.results)
     )
@@ -187,6 +189,13 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),
         tuple(sorted(set(map(show, scattered_dims(nodes))))),
     )
+
+
+def _has_gradient(root: Node) -> bool:
+    def passes_it(node: Node) -> bool:
+        return node.kind == "float" and getattr(node, "op", "") != "stop_gradient"
+
+    return any(isinstance(n, Input) and n.kind == "float" for n in postorder([root], passes_it))
 
 
 def _with_more_products(entry: Entry, in_loops: CheckedBlock) -> Iterator[CheckedBlock]:

@@ -205,9 +205,12 @@ class Budget:
             rows = self._fitting_rows(step)
             rows = rows if rows >= _FEWEST_GOOD_ROWS else self.spare // self.row_bytes(step)
             return max(rows, _FEWEST_GOOD_ROWS)
-        if self._fitting_rows(step) < 1:
+        self.check_room()
+        return self._fitting_rows(step)
+
+    def check_room(self) -> None:
+        if self.fewest_rows < 1:
             needed = self.fixed + math.ceil(max(map(self.row_bytes, self._sweeps())) * 8 / 7) + 8
             raise InputError(
                 f"'memory_budget' is {self.total:,} bytes, but even one row at a time needs {needed:,}"
             )
-        return self._fitting_rows(step)

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -15,7 +17,15 @@ import numpy as np
 
 from lossc.errors import InputError
 from lossc.runtime import variant as names
-from lossc.runtime.arrays import Arrays, Evaluator, Library, View, dense_view, memory_order
+from lossc.runtime.arrays import (
+    ITEM_BYTES,
+    Arrays,
+    Evaluator,
+    Library,
+    View,
+    dense_view,
+    memory_order,
+)
 from lossc.runtime.binding import Binding, check_types, known
 from lossc.runtime.choice import MOST_BYTES_UNASKED, choose, stored_bytes
 from lossc.runtime.faults import first_fault
@@ -86,6 +96,7 @@ class Call(Binding):
             from lossc.runtime.pipeline import Pipeline
 
             self.pipeline = Pipeline(self, built)
+            self._warn_of_wide_gradients()
         else:
             arrays = [self.placed[self.lead], *self.placed.values()]
             self.pieces = {
@@ -94,6 +105,18 @@ class Call(Binding):
             }
             values = self.values | merge_alike(signature, self.placed.values())
             self.bound = Bound(built.kernels[0], values, self.placed, self.pieces, self.device)
+
+    def _warn_of_wide_gradients(self) -> None:
+        for name in self.finishing if names.BUDGET in self.values else ():
+            whole, own = self.results[name], self.finishing[name]
+            size = math.prod(whole.shape) * ITEM_BYTES[whole.dtype]
+            if whole.shape != own.shape and size > self.values[names.BUDGET]:
+                warnings.warn(
+                    f"'memory_budget' cannot be kept: the gradient of '{names.subject(name)}' is "
+                    f"computed at its declared shape {whole.shape}. Declare it as it is given",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def _adapt_inputs(self) -> None:
         """A package's kernel may take other types than the call has, and inputs that it left out."""

@@ -184,7 +184,7 @@ def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
 def _within_budget(call: Binding, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
     """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
     is_narrow = any(call.views[n].dtype != wanted.real for n in call.request.pullbacks[0].wrt)
-    if call.shard or not is_narrow or not (rows := Budget(call, by_rows, call.values)).is_cramped:
+    if not is_narrow or not (rows := Budget(call, by_rows, call.values)).is_cramped:
         return by_rows
     other = provider.built(replace(wanted, chunks="crosswise"), call.device)
     is_roomier = other.stages and Budget(call, other, call.values).fewest_rows > rows.fewest_rows

@@ -18,6 +18,10 @@ def agreed_variant(binding: Binding, own: Variant, like: Any) -> Variant:
         ([each.name for each in signature.sized_products], own.products),
         ([each.name for each in signature.entries], own.layout.entries),
         ([dim.text for dim in signature.sortable], own.layout.sorted_dims),
+        (
+            ["rows", "crosswise"] if signature.has_products or signature.sized_products else [],
+            (own.chunks,),
+        ),
     ]
     votes = [name in taken for offered, taken in ways for name in offered]
     if not (shard and votes):
@@ -26,9 +30,11 @@ def agreed_variant(binding: Binding, own: Variant, like: Any) -> Variant:
     if chosen == votes:
         return own
     is_taken = iter(chosen)
-    products, entries, sorts = (tuple(n for n in offered if next(is_taken)) for offered, _ in ways)
+    products, entries, sorts, chunks = (
+        tuple(n for n in offered if next(is_taken)) for offered, _ in ways
+    )
     layout = replace(own.layout, entries=entries, sorted_dims=sorts)
-    return replace(own, products=products, layout=layout)
+    return replace(own, products=products, chunks="".join(chunks), layout=layout)
 
 
 def holds_for_all(binding: Binding, condition: bool, like: Any) -> bool:

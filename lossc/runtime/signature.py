@@ -61,6 +61,7 @@ class Output:
     dims: tuple[Dim, ...]
     kind: str  # float, int or bool, when every `number` input holds integers
     float_with: tuple[str, ...]  # the `number` inputs that make it a float by being floats
+    has_gradient: bool = True
 
 
 @dataclass(frozen=True)

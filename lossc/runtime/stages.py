@@ -75,6 +75,7 @@ class Stage:
     # Each *sample*, a place along its first dimension, needs only its own results of
     # the sweep before, and of those that this in turn can follow.
     can_follow: bool = False
+    pulled: str | None = None  # the rows whose gradients may not be 0, if it can skip none
 
     def operands(self) -> list[tuple[Tile | Pull, str, bool]]:
         """Each product's use of an array, and whether that is the one whose rows are swept."""

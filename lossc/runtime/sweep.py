@@ -50,14 +50,27 @@ class Sweep:
             for pull in step.pulls
             if pull.is_own and (pull.live is None or budget.masked_bytes(step))
         }
+        is_on_host = algebra.library.view(like).device is None
+        self._can_skip = algebra.can_skip_rows and is_on_host
+        self._pulled = self.count  # how many of `rows` have gradients
 
     @functools.cached_property
     def rows(self) -> Any:
         """The positions of those that it does not skip."""
-        is_on_host = self.algebra.library.view(self.like).device is None
-        if self.step.needed and self.algebra.can_skip_rows and is_on_host:
+        if self.step.needed and self._can_skip:
             return self.algebra.nonzero(self.get(self.step.needed).reshape(-1))
         return self.algebra.arange(self.count, self.like)
+
+    def put_gradients_first(self) -> None:
+        """Reorders `rows`, so that the gradients' products can stop where the zeros begin."""
+        if self.step.pulled and self._can_skip:
+            mask = self.get(self.step.pulled).reshape(-1)
+            first, last = self.algebra.nonzero(mask), self.algebra.nonzero(~mask)
+            self.rows, self._pulled = self.algebra.xp.concatenate([first, last]), len(first)
+
+    @property
+    def _has_all_in_order(self) -> bool:
+        return len(self.rows) == self._pulled == self.count
 
     def chunks(self) -> list[slice]:
         """Of `rows`."""
@@ -73,7 +86,7 @@ class Sweep:
 
     def open(self, chunks: list[slice], inherited: Container[str]) -> None:
         """Makes room for these chunks, but for the tiles that another sweep will hand over."""
-        self._start_totals(self.count, is_filled=len(self.rows) == self.count > 0)
+        self._start_totals(self.count, is_filled=self._has_all_in_order and self.count > 0)
         size = max((span.stop - span.start for span in chunks), default=0)
         names = (name for name in self.budget.buffers(self.step) if name not in inherited)
         self.buffers = {name: self._new_buffer(name, size) for name in names}
@@ -88,7 +101,7 @@ class Sweep:
         self.ready = {t.name: kept.pop(t.name) for t in self.step.tiles if t.name in kept}
         self.buffers |= self.ready
         chosen = self.rows[span]
-        where = chosen if len(self.rows) < self.count else span
+        where = span if self._has_all_in_order else chosen
         for name, tile in self._chunk(chosen, where, span.start).items():
             if name in heirs:
                 kept[heirs[name]] = tile.reshape(len(chosen), self.buffers[name].shape[1])
@@ -125,9 +138,15 @@ class Sweep:
                 totals[name] = algebra.assign(totals[name], ..., joined)
         for name, op in step.folded:
             totals[name] = algebra.fold(op, totals[name], found[name])
-        for pull in step.pulls:
+        live = slice(max(self._pulled - start, 0))
+        if live.stop < count:
+            chosen = where = chosen[live]
+        for pull in step.pulls if live.stop else ():
             gradient = found[pull.gradient].reshape(homes[pull.gradient].shape)
-            self._pull(pull, gradient.T if step.is_turned else gradient, chosen, where, start)
+            gradient = gradient.T if step.is_turned else gradient
+            self._pull(
+                pull, gradient[live] if live.stop < count else gradient, chosen, where, start
+            )
         algebra.end_chunk(totals.values())
         return chunk
 

@@ -188,8 +188,8 @@ class _Stager:
         steps, programs = [], []
         for (step, program, layout), units in zip(built, sources, strict=True):
             merged = tuple((n, *m) for n, m in cut.merges.items() if self._source(n) in units)
-            needed = None if self.chunks_alike else step.needed
-            steps.append(replace(step, merged=merged, needed=needed))
+            own = replace(step, needed=None, pulled=None) if self.chunks_alike else step
+            steps.append(replace(own, merged=merged))
             inputs = [node.name for node in postorder(program.roots) if isinstance(node, Input)]
             dtypes = self.dtypes | {name: context.dtype(name) for name in inputs}
             programs.append(

@@ -123,16 +123,21 @@ class Sweep:
         size = to_formula(product(map(extent, self.dims)))
         tiles = tuple(self.tiles.values())
         is_batched = any(tile.batch for tile in tiles) or any(pull.batch for pull in pulls)
+        needed = None if is_batched else self._needed(terms)
+        of_pulls = [term for term, unit in zip(terms, self.units, strict=True) if unit.pulls]
+        is_host = self.context.variant.target == "c"
+        may_spare_pulls = is_host and of_pulls and not (is_batched or needed)
         step = Stage(
             size,
             len(self.dims),
-            None if is_batched else self._needed(terms),
+            needed,
             tiles,
             tuple(pulls),
             (*sliced, *self.masks),
             tuple(folded),
             is_turned=self.is_turned,
             rescaled=tuple(rescaled),
+            pulled=self._needed(of_pulls) if may_spare_pulls else None,
         )
         lead = next(
             (

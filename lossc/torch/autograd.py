@@ -61,20 +61,20 @@ class Task:
     def _fusion(self, arrays: dict[str, torch.Tensor]) -> Any:
         """How a scalar loss's gradient is computed with its value, if that pays."""
         request, tensors = self.request, list(arrays.values())
-        if request.results != (VALUE,) or request.reduction == "none":
+        if not is_a_lone_scalar(self.loss, request):
             return None
         if (
             SHARD in self.options
         ):  # all processes must choose alike, whatever their sizes and guesses
             signature = self.loss.signature
             multiplies = signature.has_products or signature.sized_products
-            return _Scaled if multiplies and _can_be_scaled(tensors) else None
+            return _Scaled if multiplies and can_be_scaled(tensors) else None
         if tensors[0].is_cpu:
             return (
-                _Scaled if _can_be_scaled(tensors) and self._multiplies(arrays) else _GuessedOnHost
+                _Scaled if can_be_scaled(tensors) and self._multiplies(arrays) else _GuessedOnHost
             )
         if self._multiplies(arrays):
-            return _Scaled if _can_be_scaled(tensors) else None
+            return _Scaled if can_be_scaled(tensors) else None
         return _GuessedOnDevice if max(map(torch.numel, tensors)) >= _LARGE_ON_DEVICE else None
 
     def _multiplies(self, arrays: dict[str, torch.Tensor]) -> bool:
@@ -92,11 +92,11 @@ class Task:
         for tensor in tensors if fuses else ():
             if tensor.requires_grad:
                 try:
-                    return (self._apply(self, *tensors),)
+                    return self._apply(self, *tensors)  # type: ignore[no-any-return]
                 except RuntimeError:  # a tensor that has outlived its transform has no address
                     if all(_unwrap_if_dead(x) is x for x in tensors):
                         raise
-                return (self.fusion.apply(self, *tensors),)
+                return self.fusion.apply(self, *tensors)  # type: ignore[no-any-return]
         if not is_recording(tensors):
             return self.run(tensors)
         return _Plain.apply(self, *tensors)  # type: ignore[no-untyped-call,no-any-return]
@@ -125,7 +125,20 @@ class Task:
         return self._run(tensors)
 
 
-def _can_be_scaled(tensors: Sequence[torch.Tensor]) -> bool:
+def is_a_lone_scalar(loss: Loss, request: Request) -> bool:
+    """True if backward can only start from a reduced value."""
+    (first, *others), outputs = request.results, loss.signature.outputs
+    if first != VALUE or request.reduction == "none" or request.pullbacks:
+        return False
+    return not any(outputs[name.partition(":")[2]].has_gradient for name in others)
+
+
+def with_gradients(request: Request, wrt: tuple[str, ...]) -> Request:
+    outputs = tuple(name.partition(":")[2] for name in request.results[1:])
+    return value_and_gradients(request.reduction, outputs, wrt)
+
+
+def can_be_scaled(tensors: Sequence[torch.Tensor]) -> bool:
     """float16 would have underflowed by then, and the CPU rounds any 16-bit gradient just once."""
     narrow = (torch.float16, torch.bfloat16) if tensors[0].is_cpu else (torch.float16,)
     return not any(tensor.dtype in narrow for tensor in tensors)
@@ -139,8 +152,9 @@ class _Fused:
     ) -> None:
         arrays = task.named(tensors) | dict(zip([_SEED], seed, strict=False))
         wrt = _needed(task.names, needs)
-        self.call = task.prepare(value_and_gradients(task.request.reduction, (), wrt), arrays)
+        self.call = task.prepare(with_gradients(task.request, wrt), arrays)
         self.evaluate = self.call.evaluator(task.library, tuple(arrays), rounds)
+        self.outputs = slice(1 + len(wrt), None)  # among its results
         # From None and the gradients, what backward returns for the task and each tensor.
         self.spread = picker([None, *spread(needs, wrt)], [None, *wrt])
 
@@ -226,23 +240,24 @@ class _Plain(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-def _fuse(
-    ctx: Any, task: Task, tensors: Tensors, seed: Tensors, rounds: bool = True
-) -> torch.Tensor:
-    """Gives the value, and leaves in `ctx` the gradients for the upstream one in `seed`, or for 1."""
+def _fuse(ctx: Any, task: Task, tensors: Tensors, seed: Tensors, rounds: bool = True) -> Tensors:
+    """Gives the results, and leaves in `ctx` the gradients for the upstream one in `seed`, or for 1."""
     _save(ctx, task, tensors)
     key = ctx.needs_input_grad, not seed
     if (fused := task.fused.get(key)) is None:
         fused = task.fused[key] = _Fused(task, key[0][1:], tensors, seed, rounds)
     ctx.fused = fused
-    value, *ctx.gradients = fused.evaluate(tensors + seed)
-    return value  # type: ignore[no-any-return]
+    found = fused.evaluate(tensors + seed)
+    ctx.gradients = [*found[1 : fused.outputs.start]]
+    return found[0], *found[fused.outputs]
 
 
 def _handing_over(adjust: Adjust) -> Callable[..., tuple[torch.Tensor | None, ...]]:
     """A backward that gives the forward pass's gradients once, if `adjust` can make them right."""
 
-    def backward(ctx: Any, upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(
+        ctx: Any, upstream: torch.Tensor | None, *of_outputs: torch.Tensor | None
+    ) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors  # raises if an input has been changed in place
         gradients, ctx.gradients = ctx.gradients, None
         is_usable = gradients and not (_is_grad_enabled() or is_recording(()))
@@ -254,7 +269,7 @@ def _handing_over(adjust: Adjust) -> Callable[..., tuple[torch.Tensor | None, ..
         ):
             return ctx.fused.spread((None, *gradients))  # type: ignore[no-any-return]
         del gradients
-        return _recompute(ctx, saved, [upstream])
+        return _recompute(ctx, saved, [upstream, *of_outputs])
 
     return backward
 
@@ -270,7 +285,7 @@ class _GuessedOnHost(torch.autograd.Function):
     """Takes the upstream gradient to be the last one. If it is not, backward computes again."""
 
     @staticmethod
-    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> Tensors:
         ctx.guess = guess = task.loss.usual_upstream
         seed = () if guess == 1 else (torch.tensor(guess, dtype=torch.float64, device="cpu"),)
         return _fuse(ctx, task, tensors, seed)
@@ -287,7 +302,7 @@ def _repeat(
     # A hook may have given the saved tensors other strides or types.
     if not (call.can_repeat and list(map(task.library.key, saved)) == task.keys):
         return False
-    out = dict(zip(call.request.results[1:], gradients, strict=True))
+    out = dict(zip(call.request.results[1:], gradients, strict=False))
     call.repeat(task.library, arrays, out, is_wrong)
     return True
 
@@ -296,7 +311,7 @@ class _GuessedOnDevice(torch.autograd.Function):
     """The same, but the device holds the guess and compares it, so that nothing waits."""
 
     @staticmethod
-    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> Tensors:
         key = task.loss.key, tensors[0].device
         if key not in _usual_upstreams:
             _usual_upstreams[key] = torch.ones((), dtype=torch.float64, device=key[1])
@@ -322,7 +337,7 @@ class _Scaled(torch.autograd.Function):
     """A wrong guess would cost the matrix products again, so backward scales the unrounded sums."""
 
     @staticmethod
-    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, task: Task, *tensors: torch.Tensor) -> Tensors:
         return _fuse(ctx, task, tensors, (), rounds=False)
 
     backward = staticmethod(_handing_over(_scale))

@@ -20,7 +20,7 @@ from lossc.runtime.function import LOSSES, Loss
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.variant import Pullback, Request
 from lossc.torch.arrays import LIBRARIES, dtype_name
-from lossc.torch.autograd import pull_back, spread
+from lossc.torch.autograd import is_a_lone_scalar, pull_back, spread, with_gradients
 
 _OPTION = "$option:"  # a tensor that holds a float option which changes from step to step
 _traced: dict[str, Loss] = {}  # a graph may outlive every other reference
@@ -76,6 +76,19 @@ def _decode(text: str) -> tuple[Loss, Request, tuple[str, ...], dict[str, Any], 
     )
 
 
+def _early_gradients(loss: Loss, request: Request, arrays: dict[str, Any]) -> tuple[str, ...]:
+    """The inputs whose gradients come with the value, so that backward takes no product again.
+
+    An operator must name its results' types, so it cannot keep a 16-bit gradient's unrounded sums.
+    """
+    is_training = torch.is_grad_enabled() and torch.compiler.is_dynamo_compiling()
+    is_wide = not any(x.dtype in (torch.float16, torch.bfloat16) for x in arrays.values())
+    pays = loss.signature.has_products and is_a_lone_scalar(loss, request)
+    if not (is_training and is_wide and pays) or torch.compiler.is_exporting():
+        return ()
+    return tuple(name for name, x in arrays.items() if x.requires_grad)
+
+
 class _Tracing(Library):
     name = "PyTorch"
 
@@ -98,8 +111,14 @@ class _Tracing(Library):
                 tensors[_OPTION + name] = torch.ones((), dtype=torch.float64, device="cpu") * value
             else:
                 integers[name] = value
-        text = _encode(loss.key, _plain(request), tuple(tensors), tuple(fixed), tuple(integers))
-        results = _evaluate(text, list(tensors.values()), list(integers.values()))
+        settings = tuple(tensors), tuple(fixed), tuple(integers)
+        text = _encode(loss.key, _plain(request), *settings)
+        inputs, numbers = list(tensors.values()), list(integers.values())
+        if wrt := _early_gradients(loss, request, arrays):
+            early = _encode(loss.key, _plain(with_gradients(request, wrt)), *settings)
+            value, *rest = _evaluate(early, [x.detach() for x in inputs], numbers)
+            return [_attach(text, inputs, numbers, value, rest[: len(wrt)]), *rest[len(wrt) :]]
+        results = _evaluate(text, inputs, numbers)
         return [out[n].copy_(x) if n in out else x for n, x in zip(request.results, results)]  # noqa: B905
 
     def owns(self, value: Any) -> bool:
@@ -189,14 +208,57 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
 
 
 def _backward(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
+    pairs = zip(upstream, ctx.is_float, strict=True)
+    return _pull_back(ctx, [g if is_float else None for g, is_float in pairs])
+
+
+def _pull_back(ctx: Any, upstream: list[torch.Tensor | None]) -> tuple[Any, ...]:
+    """`upstream` may end before the results do."""
     loss, request, tensor_names, options, integer_names = _decode(ctx.text)
-    upstream = [g if is_float else None for g, is_float in zip(upstream, ctx.is_float, strict=True)]
+    upstream = upstream + [None] * (len(request.results) - len(upstream))
     request, seeds = pull_back(request, tensor_names, ctx.needs, upstream)
     text = _encode(
         loss.key, _plain(request), (*tensor_names, *seeds), options.items(), integer_names
     )
-    gradients = _evaluate(text, [*ctx.saved_tensors, *seeds.values()], ctx.integers)
+    gradients = _evaluate(
+        text, [*ctx.saved_tensors[: len(ctx.needs)], *seeds.values()], ctx.integers
+    )
     return None, spread(ctx.needs, gradients), None if ctx.integers else []
 
 
 _evaluate.register_autograd(_backward, setup_context=_save)
+
+
+@torch.library.custom_op("lossc::attach", mutates_args=())
+def _attach(
+    text: str,
+    tensors: list[torch.Tensor],
+    integers: list[int],
+    value: torch.Tensor,
+    gradients: list[torch.Tensor],
+) -> torch.Tensor:
+    """The value of the request in `text`, which already has its gradients."""
+    return value.clone()
+
+
+@_attach.register_fake
+def _(text: str, tensors: Any, integers: Any, value: torch.Tensor, gradients: Any) -> torch.Tensor:
+    return torch.empty_like(value)
+
+
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.text, tensors, ctx.integers, _, gradients = inputs
+    ctx.needs = [x.requires_grad for x in tensors]
+    ctx.save_for_backward(*tensors, *gradients)
+
+
+def _scale(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
+    gradients = ctx.saved_tensors[len(ctx.needs) :]
+    others = None, [None] * len(gradients)
+    if torch.is_grad_enabled():  # the saved ones have no derivatives
+        return *_pull_back(ctx, [upstream]), *others
+    scaled = (torch.where((upstream == 0) | (g == 0), 0, upstream * g) for g in gradients)
+    return None, spread(ctx.needs, scaled), None if ctx.integers else [], *others
+
+
+_attach.register_autograd(_scale, setup_context=_save_gradients)
