@@ -19,6 +19,7 @@ FUNCTIONS = {
         name: (f"{name}(x[n])", getattr(mpmath, name))
         for name in "exp expm1 log log1p sqrt sin cos tan asin acos atan sinh cosh tanh erf".split()  # noqa: SIM905
     },
+    **{name: (f"{name}(x[n])", getattr(mpmath, name)) for name in ("asinh", "acosh", "atanh")},
     "erfc": ("erfc(x[n])", lambda x: mpmath.erfc(min(max(x, -40), 40))),
     "rsqrt": ("rsqrt(x[n])", lambda x: 1 / mpmath.sqrt(x)),
     "sigmoid": ("sigmoid(x[n])", lambda x: 1 / (1 + mpmath.exp(-x))),

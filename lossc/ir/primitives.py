@@ -66,6 +66,29 @@ def _tanh_tail(m: Any, x: Any) -> Any:
     return m.times(_tail(m, 2 * x), m.inverse_unit(1 + _tail(m, 2 * x)))
 
 
+def _asinh(m: Any, x: Any) -> Any:
+    size = m.abs(x)
+    near = size + m.times(size, size / (1 + m.sqrt(1 + m.times(size, size))))
+    return _with_sign(m, x, _log_of_twice(m, size, near))
+
+
+def _acosh(m: Any, x: Any) -> Any:
+    return _log_of_twice(m, x, (x - 1) + m.times(m.sqrt(x - 1), m.sqrt(x + 1)))
+
+
+def _atanh(m: Any, x: Any) -> Any:
+    return _with_sign(m, x, 0.5 * m.log1p(2 * m.abs(x) / (1 - m.abs(x))))
+
+
+def _log_of_twice(m: Any, x: Any, near: Any) -> Any:
+    """log1p(near), which far out is log(2 x). There `near` may have overflowed."""
+    return m.log1p(m.select(x > _FAR, x, near)) + m.select(x > _FAR, math.log(2), 0.0)
+
+
+def _with_sign(m: Any, x: Any, size: Any) -> Any:
+    return m.pick_by_sign(x, size, -size)
+
+
 def _share(m: Any, loses: Any, ties: Any) -> Any:
     return m.select(m.not_(loses), m.select(ties, 0.5, 1.0), 0.0)
 
@@ -88,6 +111,7 @@ def _no_derivative(m: Any, x: Any) -> Any:
     raise NotImplementedError("lossc differentiates lgamma three times at most")
 
 
+_FAR = 2.0**56  # 1 is lost beside it, and float32 still holds its square
 _TWO_OVER_ROOT_PI = 2 / math.sqrt(math.pi)
 
 # fmt: off
@@ -182,6 +206,10 @@ _TABLE = [
             expansion=lambda m, x: m.times(_tanh_tail(m, x), 4 - 4 * _tanh_tail(m, x))),
     _costly("sinh", np.sinh, lambda m, x: m.cosh(x)),
     _costly("cosh", np.cosh, lambda m, x: m.sinh(x)),
+    _costly("asinh", np.arcsinh,
+            lambda m, x: m.select(m.abs(x) > _FAR, 1 / m.abs(x), m.rsqrt(1 + x * x)), expansion=_asinh),
+    _costly("acosh", np.arccosh, lambda m, x: m.rsqrt(x - 1) * m.rsqrt(x + 1), expansion=_acosh),
+    _costly("atanh", np.arctanh, lambda m, x: 1 / ((1 - x) * (1 + x)), expansion=_atanh),
     _library("sin", np.sin, lambda m, x: m.cos(x)),
     _library("cos", np.cos, lambda m, x: -m.sin(x)),
     _library("tan", np.tan, lambda m, x: 1 + m.tan(x) ** 2),

@@ -13,18 +13,33 @@ _DEEPEST = 4
 
 def log_of_powers(splitter: Splitter, node: Node, log: Callable[[Node], Node]) -> Node | None:
     """Where their bases are positive, it needs no power, and none can leave the range."""
-    factors = _factors(node, _DEEPEST)
-    powers = [x for x in factors if getattr(x, "op", "") == "pow" and is_data(x.children[1])]
+    factors = _factors(node, 1, _DEEPEST)
+    powers = [(x, sign) for x, sign in factors if _has_a_data_power(x)]
     if not powers:
         return None
-    terms = [apply("mul", power, log(base)) for base, power in (x.children for x in powers)]
-    rest = log(product(x for x in factors if x not in powers)) if powers != factors else 0.0
-    are_positive = all_of(apply("lt", 0, x.children[0]) for x in powers)
+    parts = [(x.children[0], x.children[1], sign) for x, sign in powers]
+    terms = [apply("mul", apply("mul", sign, power), log(base)) for base, power, sign in parts]
+    others = [each for each in factors if each not in powers]
+    above, below = (product(x for x, sign in others if sign == way) for way in (1, -1))
+    rest = log(apply("div", above, below)) if others else 0.0
+    are_positive = all_of(apply("lt", 0, base) for base, _, _ in parts)
     whole = splitter.split(node)
     return whole and select(are_positive, apply("add", total(terms), rest), logarithm(whole))
 
 
-def _factors(node: Node, depth: int) -> list[Node]:
-    if depth and isinstance(node, Apply) and node.op == "mul":
-        return [factor for arg in node.args for factor in _factors(arg, depth - 1)]
-    return [node]
+def _has_a_data_power(node: Node) -> bool:
+    """True for a power, if it is one by data or, as `(1 + x ** a) ** 2` does, holds one."""
+    if not (isinstance(node, Apply) and node.op == "pow"):
+        return False
+    base, power = node.args
+    addends = base.children if getattr(base, "op", "") == "add" else ()
+    return is_data(power) or any(map(_has_a_data_power, addends))
+
+
+def _factors(node: Node, sign: int, depth: int) -> list[tuple[Node, int]]:
+    """Each with -1 if it divides."""
+    if not (depth and isinstance(node, Apply) and node.op in ("mul", "div")):
+        return [(node, sign)]
+    signs = sign, sign if node.op == "mul" else -sign
+    pairs = zip(node.args, signs, strict=True)
+    return [factor for arg, own in pairs for factor in _factors(arg, own, depth - 1)]

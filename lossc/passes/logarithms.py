@@ -42,7 +42,7 @@ class Logarithms:
         if node not in self._found:
             match node:
                 case Apply(op="exp" | "expm1", args=(x,)):
-                    found = frozenset([] if _is_log_of_chance(x) else [x])
+                    found = frozenset([] if is_log_of_chance(x) else [x])
                 case Apply(op="gap", args=(Const(value=0), x)):
                     found = self._exponents(x)
                 case Apply() if node.op not in _ARITHMETIC:
@@ -202,12 +202,12 @@ def exponential(x: Node) -> Node:
     return apply("sigmoid", *x.children) if is_sigmoid else apply("exp", x)
 
 
-def _is_log_of_chance(node: Node, may_be_scaled: bool = True) -> bool:
+def is_log_of_chance(node: Node, may_be_scaled: bool = True) -> bool:
     match node:
         case Apply(op="sub", args=(_, Reduce(op="logsumexp"))) | Apply(op="log_sigmoid"):
             return True
         case Apply(op="mul") if may_be_scaled:
-            return any(_is_log_of_chance(arg, False) for arg in node.args)
+            return any(is_log_of_chance(arg, False) for arg in node.args)
     return False
 
 

@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from lossc.ir.build import apply, const, convert, equals, mask, unmask
 from lossc.ir.indexing import load, reduce, substitute
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Product, Reduce, Scan, Table, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Index,
+    Load,
+    Node,
+    Product,
+    Reduce,
+    Scan,
+    Table,
+    elementwise,
+    postorder,
+)
 from lossc.passes.logarithms import NOTHING, exponential, subtract, table_like
 from lossc.passes.weighted import DEEPEST, Splitter, runs_down_a_product
 
@@ -69,8 +81,14 @@ class _Divider:
             return self.throughout(node, depth)
         return self.by_factor(node) or self.throughout(node, depth)
 
+    def _has_a_scale(self, node: Node) -> bool:
+        """An exponential, or a power such as a density's normaliser."""
+        has_power = any(getattr(part, "op", "") == "pow" for part in elementwise(node))
+        is_scaled = has_power and not self.splitter.logs.log(node) and self.splitter.split(node)
+        return self.splitter.logs.may_overflow(node) or bool(is_scaled)
+
     def _into(self, node: Node, depth: int) -> Node | None:
-        may_overflow = self.splitter.logs.may_overflow
+        may_overflow = self._has_a_scale
         match node:
             case Apply(op="add" | "sub"):
                 terms = [

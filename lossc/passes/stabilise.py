@@ -13,6 +13,7 @@ from lossc.passes.baselines import Baselines
 from lossc.passes.bounds import clipped_log
 from lossc.passes.floors import power_less_one
 from lossc.passes.guards import guarded_log
+from lossc.passes.identities import by_an_identity, exponent_of_a_product, log_beside_a_power
 from lossc.passes.likelihoods import log_of_powers
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
@@ -59,7 +60,7 @@ class _Stabiliser:
             return None
         if plain := without_own_shift(node):
             return "a logsumexp needs no shift by hand", plain
-        if exact := with_exact_tails(node):
+        if exact := with_exact_tails(node) or by_an_identity(node):
             return exact
         # An exponential that may overflow has to stay in sight of the rules for quotients.
         if not self.logs.may_overflow(node) and (exact := power_less_one(self.logs, node)):
@@ -79,6 +80,8 @@ class _Stabiliser:
                 part := self.splitter.beside_one(x)
             ):
                 return "log(1 + w * exp(x)) is shifted where x is large", _shifted_log1p(part)
+            case "log1p", (x,):
+                return log_beside_a_power(x)
             case "exp", (Apply(op="log_sigmoid", args=(x,)),):
                 return "exp(log_sigmoid(x)) is sigmoid(x)", apply("sigmoid", x)
             case "sub", (Const(value=1), Apply(op="sigmoid", args=(x,))):
@@ -99,10 +102,6 @@ class _Stabiliser:
                 return "softplus(x) - x is softplus(-x)", apply("softplus", apply("neg", x))
             case "sub", (y, Apply(op="softplus", args=(x,))) if x is y:
                 return "x - softplus(x) is log_sigmoid(x)", apply("log_sigmoid", x)
-            case "sub", (Const(value=1), y) if angle := _squared_tanh(y):
-                halves = (apply("sigmoid", apply("mul", sign, angle)) for sign in (2.0, -2.0))
-                product = apply("mul", 4.0, apply("mul", *halves))
-                return "1 - tanh(x) ** 2 is 4 * sigmoid(2 * x) * sigmoid(-2 * x)", product
             case "sub", (Const(value=1), Apply(op="exp", args=(x,))):
                 return "1 - exp(x) is -expm1(x)", apply("neg", apply("expm1", x))
             case ("sub", (Apply(op="exp" | "sigmoid") as x, Const(value=1))) | (
@@ -183,8 +182,8 @@ def _have_complements(branches: list[Node]) -> bool:
 def _with_a_positive_pole(node: Node) -> Node:
     """At 0, -expm1(x) would be -0, and a quotient by it infinite with the wrong sign."""
     match node:
-        case Apply(op="div", args=(top, Apply(op="sub", args=(one, Apply(op="exp"))) as rest)):
-            if equals(one, 1):
+        case Apply(op="div", args=(top, Apply(op="sub", args=(one, Apply() as x)) as rest)):
+            if equals(one, 1) and (x.op == "exp" or exponent_of_a_product(x)):
                 return apply("div", top, apply("gap", 0.0, apply("neg", rest)))
     return node
 
@@ -233,15 +232,6 @@ def _over_one(node: Node) -> Node | None:
 
 def _may_saturate(node: Node) -> bool:
     return any(getattr(part, "op", "") in _SATURATING for part in postorder([node]))
-
-
-def _squared_tanh(node: Node) -> Node | None:
-    match node:
-        case Apply(op="pow", args=(Apply(op="tanh", args=(x,)), Const(value=2))):
-            return x
-        case Apply(op="mul", args=(Apply(op="tanh", args=(x,)) as a, b)) if a is b:
-            return x
-    return None
 
 
 def _is_small_whole(power: Node) -> bool:

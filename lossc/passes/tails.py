@@ -26,6 +26,11 @@ def with_exact_tails(node: Apply) -> tuple[str, Node] | None:
         match first, second:
             case None, Apply(op="erfc", args=(x,)):
                 return "2 - erfc(x) is erfc(-x)", apply("mul", other, _erfc_of_minus(x))
+    if factor == other != 1 and node.op == "sub":
+        match first, second:
+            case None, Apply(op="sigmoid", args=(x,)):
+                rest = apply("mul", factor, apply("sigmoid", apply("neg", x)))
+                return "c - c * sigmoid(x) is c * sigmoid(-x)", rest
     found = _of_unit_terms(node.op, first, second) if factor == other else None
     return found and (found[0], _halved(factor, found[1]) or apply("mul", factor, found[1]))
 

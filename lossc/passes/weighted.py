@@ -37,6 +37,7 @@ from lossc.passes.logarithms import (
 DEEPEST = 10  # shared subexpressions can make the terms of a deep formula countless
 # Where erfc is about to underflow, and how many terms of its series reach the rounding from there.
 _TAILS = {"float32": (8.0, 4), "float64": (24.0, 7)}
+_FAR = 20.0  # beyond it, exp(-x) is lost beside exp(x) in float64 too
 _LOW_POWER = 4  # near 1, the curvature of exp(p * log(x)) would cancel
 _ZERO, _ONE = const(0.0), const(1.0)
 
@@ -121,11 +122,27 @@ class Splitter:
                 return _sum_of_two("sub", Weighted(_ONE, a), Weighted(_ONE, b))
             case "erfc", (x,):
                 return _normal_tail(x, *self._tail)
+            case "sinh" | "cosh", (x,):
+                is_far, size = apply("lt", _FAR, apply("abs", x)), apply("abs", x)
+                half = apply("mul", 0.5, apply("sign", x) if node.op == "sinh" else _ONE)
+                return Weighted(select(is_far, half, node), mask(is_far, size))
             case "expm1", (x,) if self.logs.may_overflow(node):
                 is_large = apply("lt", 0, x)
                 return Weighted(_distance_from_one(x, is_large), mask(is_large, x))
             case "add" | "sub", _:
-                return self._sum(node, depth, floored)
+                return self._sum(node, depth, floored) or self._beside_a_mask(node, depth, floored)
+        return None
+
+    def _beside_a_mask(self, node: Apply, depth: int, floored: bool) -> Weighted | None:
+        """Where an indicator leaves one term out, as in a zero-inflated chance, the other is alone."""
+        for masked, other in (node.args, node.args[::-1]) if node.op == "add" else ():
+            conditions = unmask(masked, _ZERO)[0]
+            is_worth = conditions and self.logs.may_overflow(other)
+            if is_worth and (part := self.split(other, depth, floored)):
+                both = Weighted(node, _ZERO)
+                return Weighted(
+                    *(select(all_of(conditions), *p) for p in zip(both, part, strict=True))
+                )
         return None
 
     def _sum(self, node: Apply, depth: int, floored: bool) -> Weighted | None:
