@@ -50,5 +50,6 @@ def gather_case(seed):
         ("z", pick([0, 1, 1, 2])),
         pick([(), (), (0,), (1,)]),
         **{mode: tuple(x for x in modes if modes[x] == mode) for mode in ("patched", "slotted")},
+        picking_dims=pick([(), ("K",)]),
     )
     return "\n    ".join([HEADER, *lines]), arguments, layout

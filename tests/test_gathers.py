@@ -195,3 +195,16 @@ def test_a_picked_row_that_is_read_in_parts_needs_no_table_of_the_input(backend)
     p = random.normal(size=(4, 500, 40))
     backend.agrees(f, p, random.integers(4, size=30), random.integers(5, size=30) * 99)
     assert largest_temporary(f) <= p.size / 40
+
+
+def test_many_picks_of_a_few_coordinates_get_the_lanes(cpu):
+    f = lossc.compile("""
+        loss f(v: float[B, V, 3], edge: int[E, 2]):
+            return sqrt(sum((v[b, edge[e, 0], d] - v[b, edge[e, 1], d]) ** 2 for d))
+    """).f
+    random = np.random.default_rng(0)
+    cpu.agrees(f, random.normal(size=(2, 300, 3)), random.integers(300, size=(450, 2)))
+    (call,) = f._calls.values()
+    loops = explain.explain(f.provider.spec, f.signature, call.built.variant, "loops")
+    assert "in E, in lanes" in loops
+    assert "in 3, in lanes" not in loops

@@ -12,6 +12,7 @@ from lossc.runtime.strides import Placed
 from lossc.runtime.variant import Layout
 
 _LARGE_INPUT = 2**16
+_MANY_PICKS = 128
 SHORTEST_SLOT = 16  # a shorter row does not repay looking it up
 _COMPARISONS_A_CELL = 3  # a patch compares each two picks, and these take as long as a table's cell
 # So many of a whole table cost as much as one that is gathered alone.
@@ -71,3 +72,20 @@ def with_sparse_reads(
         elif may_patch and sum(picks) ** 2 <= _COMPARISONS_A_CELL * min(cells):
             patched.append(name)
     return replace(layout, slotted=tuple(slotted), patched=tuple(patched), entries=entries)
+
+
+def with_picking_lanes(
+    layout: Layout, signature: Signature, values: Mapping[str, Any] | None = None
+) -> Layout:
+    """For many labels that pick points of a few coordinates, as a mesh's edges do.
+
+    Without `values`, the labels are taken to be many.
+    """
+    name, axis = layout.lanes or ("", 0)
+    dims = (signature.by_name[name].dims or ()) if name else ()
+    if axis >= len(dims) - 1:
+        return layout
+    picks = (g.picks for g in signature.gathers if (g.name, g.cells) == (name, dims[axis].size))
+    named = {each for each in picks if isinstance(each, str)}
+    many = (each for each in named if values is None or values.get(each, 0) >= _MANY_PICKS)
+    return replace(layout, picking_dims=tuple(sorted(many)))

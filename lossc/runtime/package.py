@@ -128,6 +128,7 @@ class Prebuilt:
             built.layout.spares_ranks,
             -len(built.layout.sorted_dims + built.layout.counted_dims),
             ours[0] != theirs[0],
+            -len(built.layout.picking_dims),
             len(ours[1] ^ theirs[1]),
             len(ours[2] ^ theirs[2]),
             -len(built.layout.patched + built.layout.slotted),
@@ -171,6 +172,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and set(built.layout.entries) <= set(wanted.layout.entries)
         and set(built.layout.sorted_dims) <= set(wanted.layout.sorted_dims)
         and set(built.layout.counted_dims) <= set(wanted.layout.counted_dims)
+        and set(built.layout.picking_dims) <= set(wanted.layout.picking_dims)
         and ours.pullbacks == theirs.pullbacks
         and set(theirs.results) <= set(ours.results)
         and (

@@ -105,6 +105,7 @@ class Layout:
     entries: tuple[str, ...] = ()  # those of the signature's that are computed one by one
     counted_dims: tuple[str, ...] = ()  # those so short that comparing them beats finding a top k
     spares_ranks: bool = False  # they are counted where their table would be as large as a product
+    picking_dims: tuple[str, ...] = ()  # long ones that pick along the lanes, and get lanes too
 
 
 @dataclass(frozen=True)

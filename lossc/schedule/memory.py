@@ -38,9 +38,11 @@ class Memory:
     thin: tuple[Node, ...] = ()
     others: tuple[tuple[Node, ...], ...] = ()  # the other inputs' dimensions
     has_many_tasks: bool = False  # too many for each to have a copy of a large table
+    picking: tuple[str, ...] = ()  # the names of further dimensions that get lanes
 
     def is_lanes(self, size: Node) -> bool:
-        return self.lanes is not None and _is_along(size, self.lanes)
+        is_picking = isinstance(size, Symbol) and size.name in self.picking
+        return is_picking or (self.lanes is not None and _is_along(size, self.lanes))
 
     def is_read_across(self, row: Index, inner: Rows, nodes: Iterable[Node]) -> bool:
         """A tile's columns are its operand's rows, and a sum over that runs along them."""

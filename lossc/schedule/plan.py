@@ -68,6 +68,7 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
         lanes = dims[variant.layout.lanes[1]]
         is_cpu = variant.target == "c"
         memory = Memory(dims, lanes, split, inner, is_cpu, thin, (*shapes.values(),), not is_cpu)
+        memory = replace(memory, picking=variant.layout.picking_dims)
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     return memory, sizes
 

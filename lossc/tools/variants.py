@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from lossc.runtime.gathers import SHORTEST_SLOT
+from lossc.runtime.gathers import SHORTEST_SLOT, with_picking_lanes
 from lossc.runtime.layout import SHORTEST_RUN, folded_dims
 from lossc.runtime.signature import Parameter, Signature
 from lossc.runtime.variant import VALUE, Layout, Variant, seed_name, value_and_gradients
@@ -116,6 +116,9 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     every = layouts(signature, wish.target, wish.wrt or ())
     if wish.target == "cuda" and every[0].lanes:
         every.append(replace(every[0], has_long_lanes=True))
+    if wish.target == "c":
+        picking = (with_picking_lanes(layout, signature) for layout in every)
+        every += [layout for layout in picking if layout.picking_dims]
     wrt = {name for each in variant(signature, wish).request.pullbacks for name in each.wrt}
     sparse = replace(every[0], entries=tuple(each.name for each in signature.entries))
     every += [sparse] if sparse.entries else []
