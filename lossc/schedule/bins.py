@@ -9,7 +9,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from lossc.ir.indexing import fresh_indices, rebuild, substitute
-from lossc.ir.nodes import Bin, Bins, Index, Load, Node, Reduce, Table, postorder, reads_data
+from lossc.ir.nodes import (
+    Bin,
+    Bins,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Table,
+    is_histogram,
+    postorder,
+    reads_data,
+)
 from lossc.ir.program import Program
 from lossc.schedule.fuse import Group
 from lossc.schedule.memory import Memory
@@ -36,7 +47,7 @@ def binned_axes(program: Program, memory: Memory) -> dict[Table, int]:
         match [
             a for a, dim in enumerate(whole.dims) if not all(_is_whole(u[a], dim) for u in uses)
         ]:
-            case [axis] if any(reads_data(places[axis]) for places in uses):
+            case [axis] if is_histogram(whole) or any(reads_data(at[axis]) for at in uses):
                 rows = [{*places[:axis], *places[axis + 1 :]} for places in uses]
                 along = [
                     *(i for i in whole.over if i not in rows[0]),
