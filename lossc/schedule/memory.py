@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from lossc.runtime.variant import subject
 from lossc.schedule.chunk import ROW
 
 Rows = frozenset[Index]
+_FAR_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,15 @@ class Memory:
     others: tuple[tuple[Node, ...], ...] = ()  # the other inputs' dimensions
     has_many_tasks: bool = False  # too many for each to have a copy of a large table
     picking: tuple[str, ...] = ()  # the names of further dimensions that get lanes
+    stand_ins: tuple[tuple[Node, Node], ...] = ()  # (another size, the dimension that it walks)
+
+    def _is_along(self, size: Node, dim: Node) -> bool:
+        others = (other for other, walked in self.stand_ins if walked is dim)
+        return any(_is_narrowed(size, each) for each in (dim, *others))
 
     def is_lanes(self, size: Node) -> bool:
         is_picking = isinstance(size, Symbol) and size.name in self.picking
-        return is_picking or (self.lanes is not None and _is_along(size, self.lanes))
+        return is_picking or (self.lanes is not None and self._is_along(size, self.lanes))
 
     def is_read_across(self, row: Index, inner: Rows, nodes: Iterable[Node]) -> bool:
         """A tile's columns are its operand's rows, and a sum over that runs along them."""
@@ -55,15 +62,15 @@ class Memory:
         return row in contiguous or inner.isdisjoint(contiguous)
 
     def is_split(self, index: Index) -> bool:
-        return any(_is_along(index.size, dim) for dim in self.split)
+        return any(self._is_along(index.size, dim) for dim in self.split)
 
     def is_short(self, size: Node) -> bool:
-        is_inner = any(_is_along(size, dim) for dim in self.inner)
+        is_inner = any(self._is_along(size, dim) for dim in self.inner)
         return (is_inner or is_few(size)) and not self.is_lanes(size)
 
     def _place(self, index: Index) -> int:
         return max(
-            (i for i, dim in enumerate(self.order) if _is_along(index.size, dim)), default=-1
+            (i for i, dim in enumerate(self.order) if self._is_along(index.size, dim)), default=-1
         )
 
     def _nearness(self, index: Index) -> float:
@@ -129,7 +136,9 @@ class Memory:
             return False
         met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
         return any(self.is_lanes(index.size) for index in fold.free) and any(
-            not any(_is_along(index.size, size) or _is_along(size, index.size) for size in met)
+            not any(
+                self._is_along(index.size, size) or self._is_along(size, index.size) for size in met
+            )
             for index in indices
             if not self.is_short(index.size)
         )
@@ -145,6 +154,31 @@ def is_few(size: Node) -> bool:
     return isinstance(size, Const) and 0 < size.value <= 16
 
 
-def _is_along(size: Node, dim: Node) -> bool:
+def find_stand_ins(program: Program, dims: tuple[Node, ...]) -> tuple[tuple[Node, Node], ...]:
+    """The sizes that walk these dimensions without being made of them, as a smaller image's do."""
+    nodes = list(postorder(program.roots))
+    windows = {
+        i.size for fold in nodes if isinstance(fold, Reduce) and fold.free for i in fold.over
+    }
+    found: dict[Node, set[Node]] = defaultdict(set)
+    for read in (node for node in nodes if isinstance(node, Load)):
+        for place, dim in zip(read.subscripts, read.tensor.dims, strict=True):
+            is_foreign = not any(_is_narrowed(i.size, own) for i in place.free for own in dims)
+            if dim in dims and is_foreign and (walker := _walker(place, windows)):
+                found[walker.size].add(dim)
+    return tuple((size, walked.pop()) for size, walked in found.items() if len(walked) == 1)
+
+
+def _walker(place: Node, windows: set[Node]) -> Index | None:
+    """The index that moves a subscript the farthest in small steps."""
+    steps = {
+        i: abs(n) for i, n in linear(place).items() if isinstance(i, Index) and not is_few(i.size)
+    }
+    return min(
+        steps, key=lambda i: (steps[i] >= _FAR_STEP, i.size in windows, i.digest), default=None
+    )
+
+
+def _is_narrowed(size: Node, dim: Node) -> bool:
     """True for the dimension itself, and for a range narrowed from it."""
     return size is dim or (isinstance(dim, Symbol) and dim in postorder([size]))

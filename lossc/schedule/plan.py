@@ -18,7 +18,7 @@ from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.lookups import with_tabled_lookups
 from lossc.schedule.loops import Kernel, Loop, Schedule, walk
 from lossc.schedule.lower import Lowering
-from lossc.schedule.memory import Memory, array_dims
+from lossc.schedule.memory import Memory, array_dims, find_stand_ins
 from lossc.schedule.retry import relax_guards
 from lossc.schedule.revisits import without_revisits
 from lossc.schedule.scatters import share_scatters
@@ -68,7 +68,8 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
         lanes = dims[variant.layout.lanes[1]]
         is_cpu = variant.target == "c"
         memory = Memory(dims, lanes, split, inner, is_cpu, thin, (*shapes.values(),), not is_cpu)
-        memory = replace(memory, picking=variant.layout.picking_dims)
+        stand_ins = find_stand_ins(program, dims)
+        memory = replace(memory, picking=variant.layout.picking_dims, stand_ins=stand_ins)
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     return memory, sizes
 
