@@ -75,7 +75,9 @@ def worker(rank, store, device, flags):
     check(fused, "N", {0: 0, 2: 0}, [hidden, head, y])
     value = fused(hidden.clone().requires_grad_(), head, y, shard=Shard("N"))
     with mock.patch.object(Shard, "exchange", side_effect=AssertionError("it computes again")):
-        (3 * value).backward()
+        (3 * rank * value).backward()  # one process's 0 must not send it its own way
+    with torch.set_grad_enabled(bool(rank)), pytest.raises(lossc.InputError, match="only some"):
+        fused(hidden.clone().requires_grad_(), head, y, shard=Shard("N"))
     check(fused, "H", {0: 1, 1: 1}, [hidden, head, y], cut=1)
     check(lossc.compile(SPARSE_CODES).f, "V", {2: 0}, [hidden, hidden.cos(), head])
     check(torch.compile(lambda *a, **k: f(*a, **k), backend="eager"), "N", {0: 0, 1: 0}, [x, y])

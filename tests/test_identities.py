@@ -19,6 +19,12 @@ CASES = [
     ("log(sqrt(1 - exp(-0.5 * x) ** 2))", [1e-8, 1e-4, 3], 0),
     ("exp(-x) * exp(-y * x) / (1 - exp(-x) * exp(-y * x))", [1e-8, 1e-4, 3], 2),
     ("log(cos(x) ** 2 / (1 - cos(x) ** 2))", [1e-4, 1e-2, 1], 0),
+    ("log((1 + cos(x)) / (1 - cos(x)))", [1e-8, 1e-3, 1], 0),
+    ("log((1 + sqrt(sigmoid(x))) / (1 - sqrt(sigmoid(x))))", [0, 25], 0),
+    ("log(exp(x) + sqrt(exp(x) ** 2 + 1))", [1, 95], 0),
+    ("log(1 - sin(x) ** 2)", [1e-3, 1.57], 0),
+    ("log(1 - clamp(tanh(x), -0.999, 0.999) ** 2)", [1e-3, 1e-8], 0),
+    ("log(x ** y / (x + 1) ** y)", [3, 100], 2),
     ("log(1 + x ** y)", [0.5, 30, 1e9], 8),
     ("log(y * x ** (y - 1) / (1 + x ** y) ** 2)", [0.5, 300, 1e5], 8),
     ("log(x / sinh(x))", [3, 25, 100, -300], 0),
@@ -63,8 +69,11 @@ def test_a_specs_own_helper_keeps_its_name():
     assert f(3.0) == 6
 
 
-def test_a_signal_with_no_noise_has_a_positive_infinite_ratio():
-    assert compiled("1 / (1 - exp(-x) ** 2)")(np.float32([0]), 0.0) == np.inf
+@pytest.mark.parametrize(
+    "noise", ["1 - exp(-x) ** 2", "2 * (1 - exp(-x))", "(1 - exp(x) * exp(x)) ** 3"]
+)
+def test_a_signal_with_no_noise_has_a_positive_infinite_ratio(noise):
+    assert compiled(f"1 / ({noise})")(np.float32([0]), 0.0) == np.inf
 
 
 def test_a_ratio_of_densities_whose_normalisers_leave_the_range():

@@ -83,7 +83,7 @@ def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | Non
         if index in centre.free or not centre.free.difference(over):
             continue
         width = total([before, after, const(1)])
-        if isinstance(width, Const) and width.value <= _WIDEST_UNCLIPPED:
+        if isinstance(width, Const) and width.value <= _WIDEST_UNCLIPPED * step:
             if isinstance(index.size, Const) and step * (index.size.value - 1) < width.value:
                 continue
         elif _can_clip(index, centre, width, over) and _is_formula(before, after):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lossc.ir.build import apply, select
 from lossc.ir.nodes import Apply, Const, Node
-from lossc.passes.bounds import Bounds, clipped
+from lossc.passes.bounds import clipped
 from lossc.passes.floors import Found
 from lossc.passes.logarithms import is_log_of_chance
 from lossc.passes.powers import is_a_product
@@ -15,18 +15,44 @@ _COFUNCTIONS = {"cos": "sin", "sin": "cos"}
 
 def by_an_identity(node: Apply) -> Found:
     match node.op, node.args:
-        case "log", (Apply(op="add", args=(a, b)),) if x := _under_root(a, b) or _under_root(b, a):
-            return "log(x + sqrt(x ** 2 + 1)) is asinh(x)", apply("asinh", x)
-        case "log", (Apply(op="div", args=(a, b)),) if x := _opposed(a, b) or _opposed(b, a):
-            factor = 2.0 if _opposed(a, b) else -2.0
-            return "log((1 + x) / (1 - x)) is 2 * atanh(x)", apply("mul", factor, apply("atanh", x))
         case "acosh", (total,) if u := _beside_one(total):
             root = apply("mul", apply("sqrt", u), apply("sqrt", apply("add", u, 2.0)))
             value = select(apply("lt", u, 1), apply("log1p", apply("add", u, root)), node)
             slope = apply("mul", apply("rsqrt", u), apply("rsqrt", apply("add", u, 2.0)))
             return "acosh(1 + u) keeps the digits of u", apply("sloped", value, u, slope)
-        case "sub", (Const(value=1), x):
-            return _one_less(x)
+        case "sub", (Const(value=1), x) if exponent := exponent_of_a_product(x):
+            return "1 - exp(a) * exp(b) is -expm1(a + b)", apply("neg", apply("expm1", exponent))
+        case "sub", (Const(value=1), x) if (base := _base_of_a_square(x)) and _is_tanh(base):
+            return "1 - tanh(x) ** 2 is 4 * sigmoid(2 * x) * sigmoid(-2 * x)", _squared_sech(base)
+    return None
+
+
+def inverse_hyperbolic(argument: Node) -> Found:
+    """For the logarithm of this."""
+    match argument:
+        case Apply(op="add", args=(a, b)) if x := _under_root(a, b) or _under_root(b, a):
+            return "log(x + sqrt(x ** 2 + 1)) is asinh(x)", apply("asinh", x)
+        case Apply(op="div", args=(a, b)) if x := _half_the_gap(a, b):
+            # Both sides stay in sight, since later rules may have better forms for them.
+            is_below = apply("lt", x, 0)
+            size = apply(
+                "log1p", apply("div", apply("mul", 2.0, apply("abs", x)), select(is_below, a, b))
+            )
+            value = select(is_below, apply("neg", size), size)
+            both = apply("sloped", value, apply("log", argument), 1.0)
+            return "log((1 + x) / (1 - x)) is log1p(2 * x / (1 - x))", both
+    return None
+
+
+def rest_of_a_square(square: Node) -> Node | None:
+    """1 less it, for where it is near 1."""
+    match _base_of_a_square(square):
+        case Apply(op="cos" | "sin" as op, args=(angle,)):
+            return apply("pow", apply(_COFUNCTIONS[op], angle), 2)
+        case Apply() as base if (clip := clipped(base)) and _is_tanh(clip[0]):
+            is_clipped = apply("or", apply("lt", base, clip[0]), apply("lt", clip[0], base))
+            at_a_bound = apply("mul", apply("sub", 1.0, base), apply("add", 1.0, base))
+            return select(is_clipped, at_a_bound, _squared_sech(clip[0]))
     return None
 
 
@@ -42,31 +68,13 @@ def log_beside_a_power(part: Node) -> Found:
     return None
 
 
-def _one_less(value: Node) -> Found:
-    if exponent := exponent_of_a_product(value):
-        return "1 - exp(a) * exp(b) is -expm1(a + b)", apply("neg", apply("expm1", exponent))
-    match _base_of_a_square(value):
-        case Apply(op="tanh", args=(x,)):
-            return "1 - tanh(x) ** 2 is 4 * sigmoid(2 * x) * sigmoid(-2 * x)", _squared_sech(x)
-        case Apply(op="cos" | "sin" as op, args=(angle,)):
-            other = apply(_COFUNCTIONS[op], angle)
-            return "1 - cos(x) ** 2 is sin(x) ** 2", apply("pow", other, 2)
-        case Apply() as base if (clip := clipped(base)) and getattr(clip[0], "op", "") == "tanh":
-            return "1 - tanh(x) ** 2 keeps its digits within a clip", _clipped_sech(*clip)
-    return None
+def _is_tanh(node: Node) -> bool:
+    return isinstance(node, Apply) and node.op == "tanh"
 
 
-def _squared_sech(x: Node) -> Node:
-    halves = (apply("sigmoid", apply("mul", sign, x)) for sign in (2.0, -2.0))
+def _squared_sech(tanh: Node) -> Node:
+    halves = (apply("sigmoid", apply("mul", sign, *tanh.children)) for sign in (2.0, -2.0))
     return apply("mul", 4.0, apply("mul", *halves))
-
-
-def _clipped_sech(tanh: Node, bounds: Bounds) -> Node:
-    clip = bounds.around(tanh)
-    fixed = apply("stop_gradient", clip)
-    at_a_bound = apply("mul", apply("sub", 1.0, fixed), apply("add", 1.0, fixed))
-    is_clipped = apply("or", apply("lt", clip, tanh), apply("lt", tanh, clip))
-    return select(is_clipped, at_a_bound, _squared_sech(*tanh.children))
 
 
 def exponent_of_a_product(node: Node) -> Node | None:
@@ -111,7 +119,8 @@ def _under_root(x: Node, root: Node) -> Node | None:
     return None
 
 
-def _opposed(above: Node, below: Node) -> Node | None:
-    """x, if these are 1 + x and 1 - x."""
-    x = _beside_one(above)
-    return x if x and below is apply("sub", 1.0, x) else None
+def _half_the_gap(above: Node, below: Node) -> Node | None:
+    """x, if these are 1 + x and 1 - x, and -x if they are the other way round."""
+    if (x := _beside_one(above)) and below is apply("sub", 1.0, x):
+        return x
+    return apply("neg", x) if (x := _beside_one(below)) and above is apply("sub", 1.0, x) else None

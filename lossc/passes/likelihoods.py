@@ -28,18 +28,25 @@ def log_of_powers(splitter: Splitter, node: Node, log: Callable[[Node], Node]) -
 
 
 def _has_a_data_power(node: Node) -> bool:
-    """True for a power, if it is one by data or, as `(1 + x ** a) ** 2` does, holds one."""
-    if not (isinstance(node, Apply) and node.op == "pow"):
-        return False
-    base, power = node.args
-    addends = base.children if getattr(base, "op", "") == "add" else ()
-    return is_data(power) or any(map(_has_a_data_power, addends))
+    is_power = isinstance(node, Apply) and node.op == "pow"
+    return is_power and (is_data(node.children[1]) or _is_a_power_of_a_sum(node))
+
+
+def _is_a_power_of_a_sum(node: Node) -> bool:
+    """True for one such as `(1 + x ** a) ** 2`, which overflows long before its logarithm does."""
+    match node:
+        case Apply(op="pow", args=(Apply(op="add", args=addends), _)):
+            return any(map(_has_a_data_power, addends))
+    return False
 
 
 def _factors(node: Node, sign: int, depth: int) -> list[tuple[Node, int]]:
-    """Each with -1 if it divides."""
-    if not (depth and isinstance(node, Apply) and node.op in ("mul", "div")):
-        return [(node, sign)]
-    signs = sign, sign if node.op == "mul" else -sign
-    pairs = zip(node.args, signs, strict=True)
-    return [factor for arg, own in pairs for factor in _factors(arg, own, depth - 1)]
+    """Each with -1 if it divides. Other quotients stay whole, since their logarithms may cancel."""
+    match node:
+        case Apply(op="mul", args=args) if depth:
+            return [factor for arg in args for factor in _factors(arg, sign, depth - 1)]
+        case Apply(op="div", args=(above, below)) if depth:
+            divisors = _factors(below, -sign, depth - 1)
+            if any(_is_a_power_of_a_sum(x) for x, _ in divisors):
+                return _factors(above, sign, depth - 1) + divisors
+    return [(node, sign)]

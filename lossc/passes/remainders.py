@@ -11,6 +11,7 @@ from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.ir.program import Program
 from lossc.passes.floors import above_the_floor, power_less_one
+from lossc.passes.identities import rest_of_a_square
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.pools import mirrored, rest_of_a_pool
 from lossc.passes.stabilise import Rewrite
@@ -68,7 +69,8 @@ def _log_of_the_rest(value: Node, rest: Node) -> Node:
 
 def _from_one(plain: Node, value: Node, sign: float) -> tuple[str, Node] | None:
     """For `plain`, which is sign * (value - 1)."""
-    if getattr(value, "op", "") not in _CURVED or not (excess := _excess(value, _DEEPEST)):
+    is_curved = getattr(value, "op", "") in _CURVED or rest_of_a_square(value)
+    if not is_curved or not (excess := _excess(value, _DEEPEST)):
         return None
     both = select(apply("lt", apply("abs", plain), 0.5), apply("mul", sign, excess), plain)
     return _RULE, apply("sloped", both, plain, 1.0)
@@ -76,7 +78,7 @@ def _from_one(plain: Node, value: Node, sign: float) -> tuple[str, Node] | None:
 
 def _excess(value: Node, depth: int) -> Node | None:
     """value - 1, where that is small."""
-    if rest := mirrored(value):
+    if rest := mirrored(value) or rest_of_a_square(value):
         return apply("neg", rest)
     if not (depth and isinstance(value, Apply)):
         return None

@@ -6,14 +6,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lossc.ir.build import apply, const, equals, mask, select
+from lossc.ir.build import apply, const, mask, select
 from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program, rewrite
 from lossc.passes.baselines import Baselines
 from lossc.passes.bounds import clipped_log
 from lossc.passes.floors import power_less_one
 from lossc.passes.guards import guarded_log
-from lossc.passes.identities import by_an_identity, exponent_of_a_product, log_beside_a_power
+from lossc.passes.identities import (
+    by_an_identity,
+    exponent_of_a_product,
+    inverse_hyperbolic,
+    log_beside_a_power,
+)
 from lossc.passes.likelihoods import log_of_powers
 from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
@@ -22,6 +27,7 @@ from lossc.passes.tails import with_exact_tails
 from lossc.passes.weighted import Splitter, Weighted, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
+_DEEPEST_FACTOR = 3
 _SATURATING = ("exp", "sigmoid", "tanh", "erf", "erfc")
 QUOTIENT = "a quotient of exponentials is one exponential"
 
@@ -166,7 +172,7 @@ class _Stabiliser:
                 return "the logarithm of a product of powers is a sum", log
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
-        return None
+        return inverse_hyperbolic(x)
 
 
 def _have_complements(branches: list[Node]) -> bool:
@@ -181,10 +187,20 @@ def _have_complements(branches: list[Node]) -> bool:
 
 def _with_a_positive_pole(node: Node) -> Node:
     """At 0, -expm1(x) would be -0, and a quotient by it infinite with the wrong sign."""
+    if isinstance(node, Apply) and node.op == "div":
+        return apply("div", node.args[0], _with_positive_factors(node.args[1], _DEEPEST_FACTOR))
+    return node
+
+
+def _with_positive_factors(node: Node, depth: int) -> Node:
     match node:
-        case Apply(op="div", args=(top, Apply(op="sub", args=(one, Apply() as x)) as rest)):
-            if equals(one, 1) and (x.op == "exp" or exponent_of_a_product(x)):
-                return apply("div", top, apply("gap", 0.0, apply("neg", rest)))
+        case Apply(op="sub", args=(Const(value=1), Apply() as x)):
+            if x.op == "exp" or exponent_of_a_product(x):
+                return apply("gap", 0.0, apply("neg", node))
+        case Apply(op="mul") if depth:
+            return apply("mul", *(_with_positive_factors(x, depth - 1) for x in node.args))
+        case Apply(op="pow", args=(base, Const(value=power))) if depth and power % 2 == 1:
+            return apply("pow", _with_positive_factors(base, depth - 1), power)
     return node
 
 

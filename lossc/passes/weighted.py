@@ -137,7 +137,8 @@ class Splitter:
         """Where an indicator leaves one term out, as in a zero-inflated chance, the other is alone."""
         for masked, other in (node.args, node.args[::-1]) if node.op == "add" else ():
             conditions = unmask(masked, _ZERO)[0]
-            is_worth = conditions and self.logs.may_overflow(other)
+            has_power = any(getattr(part, "op", "") == "pow" for part in elementwise(other))
+            is_worth = conditions and has_power and self.logs.may_overflow(other)
             if is_worth and (part := self.split(other, depth, floored)):
                 both = Weighted(node, _ZERO)
                 return Weighted(

@@ -26,7 +26,12 @@ def agreed_variant(binding: Binding, own: Variant, like: Any) -> Variant:
     votes = [name in taken for offered, taken in ways for name in offered]
     if not (shard and votes):
         return own
-    _, *chosen = max(shard.exchange([binding.values[shard.dim], *votes], like))
+    ballots = shard.exchange([len(own.request.pullbacks), binding.values[shard.dim], *votes], like)
+    if min(ballots)[0] != max(ballots)[0]:
+        raise InputError(
+            "only some processes of 'shard' need gradients, but all must make one call"
+        )
+    chosen = max(ballots)[2:]
     if chosen == votes:
         return own
     is_taken = iter(chosen)

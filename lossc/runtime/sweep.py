@@ -138,14 +138,13 @@ class Sweep:
                 totals[name] = algebra.assign(totals[name], ..., joined)
         for name, op in step.folded:
             totals[name] = algebra.fold(op, totals[name], found[name])
-        live = slice(max(self._pulled - start, 0))
-        if live.stop < count:
-            chosen = where = chosen[live]
-        for pull in step.pulls if live.stop else ():
+        live = min(max(self._pulled - start, 0), count)
+        if live < count:
+            chosen = where = chosen[:live]
+        for pull in step.pulls if live else ():
             gradient = found[pull.gradient].reshape(homes[pull.gradient].shape)
-            gradient = gradient.T if step.is_turned else gradient
             self._pull(
-                pull, gradient[live] if live.stop < count else gradient, chosen, where, start
+                pull, (gradient.T if step.is_turned else gradient)[:live], chosen, where, start
             )
         algebra.end_chunk(totals.values())
         return chunk

@@ -63,9 +63,7 @@ class Task:
         request, tensors = self.request, list(arrays.values())
         if not is_a_lone_scalar(self.loss, request):
             return None
-        if (
-            SHARD in self.options
-        ):  # all processes must choose alike, whatever their sizes and guesses
+        if SHARD in self.options:  # all processes must choose alike, whatever their sizes
             signature = self.loss.signature
             multiplies = signature.has_products or signature.sized_products
             return _Scaled if multiplies and can_be_scaled(tensors) else None
@@ -321,10 +319,17 @@ class _GuessedOnDevice(torch.autograd.Function):
     backward = staticmethod(_handing_over(_repeat))
 
 
+def times(upstream: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """With zero winning."""
+    return torch.where((upstream == 0) | (gradient == 0), 0, upstream * gradient)
+
+
 def _scale(ctx: Any, saved: Tensors, gradients: list[torch.Tensor], upstream: torch.Tensor) -> bool:
-    if upstream.is_cpu and not 0 < abs(factor := upstream.item()) < math.inf:
-        return False  # so that zero wins
-    if upstream.is_cpu and factor == 1:
+    factor = upstream.item() if upstream.is_cpu else None
+    if factor == 1:
+        return True
+    if factor is not None and not 0 < abs(factor) < math.inf:
+        gradients[:] = (times(upstream, gradient) for gradient in gradients)
         return True
     inputs = itertools.compress(saved, ctx.needs_input_grad[1:])
     for place, (wide, x) in enumerate(zip(gradients, inputs, strict=True)):

@@ -20,7 +20,7 @@ from lossc.runtime.function import LOSSES, Loss
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.variant import Pullback, Request
 from lossc.torch.arrays import LIBRARIES, dtype_name
-from lossc.torch.autograd import is_a_lone_scalar, pull_back, spread, with_gradients
+from lossc.torch.autograd import is_a_lone_scalar, pull_back, spread, times, with_gradients
 
 _OPTION = "$option:"  # a tensor that holds a float option which changes from step to step
 _traced: dict[str, Loss] = {}  # a graph may outlive every other reference
@@ -257,7 +257,7 @@ def _scale(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
     others = None, [None] * len(gradients)
     if torch.is_grad_enabled():  # the saved ones have no derivatives
         return *_pull_back(ctx, [upstream]), *others
-    scaled = (torch.where((upstream == 0) | (g == 0), 0, upstream * g) for g in gradients)
+    scaled = (times(upstream, gradient) for gradient in gradients)
     return None, spread(ctx.needs, scaled), None if ctx.integers else [], *others
 
 
