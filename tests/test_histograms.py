@@ -110,3 +110,9 @@ def test_runs_of_equal_keys(run, cpu):
     cpu.agrees(
         lossc.compile(TEXT).tally, x, key, method="__call__", outputs=("count", "most", "bins")
     )
+
+
+def test_few_elements_do_not_pay_for_a_function_of_many_cells(cpu):
+    f = lossc.compile(TEXT).lists
+    cpu.agrees(f, random.normal(size=50), random.integers(900, size=50), count=900)
+    assert all(table.role == "partial" for table in tables(f))

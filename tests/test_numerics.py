@@ -468,3 +468,21 @@ def test_a_negative_share_has_a_logarithm_only_at_even_powers():
     """).f
     assert f(np.zeros(2), np.array([-6.0, 1])) == pytest.approx(np.log(16))
     assert np.isnan(f(np.zeros(2), np.array([-5.0, 0])))
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("real", ["float32", "float64"])
+def test_integer_quotients_floor_at_every_size(real):
+    f = lossc.compile("""
+        op f(a: int[N], b: int[N], x: float[]):
+            rest[n] = a[n] % b[n]
+            output rest
+            return a[n] // b[n]
+    """).f
+    random = np.random.default_rng(0)
+    for bits in (4, 30, 48, 49, 50, 53, 62):
+        b = np.maximum(random.integers(2**bits, size=999) >> random.integers(bits, size=999), 1)
+        a = random.integers(-(2**bits), 2**bits, size=999) // b * b + random.integers(-1, 2, 999)
+        b[-40:] *= -1
+        quotient, outputs = f(a, b, np.ones((), real), outputs="rest")
+        np.testing.assert_array_equal([quotient, outputs["rest"]], np.divmod(a, b))

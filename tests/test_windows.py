@@ -9,6 +9,7 @@ from backends import assert_close
 import lossc
 from lossc import compiler
 from lossc.ir.nodes import Reduce, postorder
+from lossc.ir.printer import show
 from lossc.passes.formulas import to_formula
 from lossc.runtime.formula import evaluate
 from lossc.tools import variants
@@ -112,3 +113,24 @@ def test_a_windows_logsumexp_keeps_its_digits_under_an_offset(term):
 def test_a_window_that_slides_backwards_has_a_hessian(cpu):
     f = over_a_log_softmax("m[i, j in W] = sum(x[i, k] for k if abs(k - (W - 1 - j)) <= r) ** 2")
     cpu.agrees(f, np.random.default_rng(0).normal(size=(2, 7)), method="grad_and_hessian")
+
+
+@pytest.mark.parametrize(
+    ("entry", "shapes"),
+    [
+        ("sum(w[0, u] * x[b, i, 7 * j + u] for u)", [(2, 3, 40), (2, 3, 4), (1, 19)]),
+        ("sum(x[b, i, 150 * j + u] for u in range(300))", [(2, 3, 750), (2, 3, 4), (1, 1)]),
+        ("sum(w[u, v] * x[b, i + u, j + v] for u, v)", [(2, 9, 40), (2, 7, 37), (3, 4)]),
+    ],
+)
+def test_windows_whose_count_has_a_name_of_its_own(entry, shapes, backend):
+    f = lossc.compile(f"""
+        loss f(x: float[B, {"H" if "i + u" in entry else "P"}, W], t: float[B, P, Q], w: float[K, L]):
+            return ({entry} - t[b, i, j]) ** 2
+    """).f
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
+    backend.agrees(f, *arrays)
+    (call,) = f._calls.values()
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
+    inner = {show(loop.counter.size) for kernel in schedule.kernels for loop in kernel.inner_loops}
+    assert inner.isdisjoint("PQ")

@@ -284,7 +284,9 @@ class _Filtered:
         solutions = [s for s in self._solutions(self.over) if is_cheap_to_fix(self.over, *s[1:])]
         if not solutions:
             return None
-        test, index, place = min(solutions, key=lambda s: effort_after_fixing(self.over, *s[1:]))
+        test, index, place = min(
+            solutions, key=lambda s: effort_after_fixing(self.over, s[1], s[2], self.value)
+        )
         term = substitute(self._without(test), {index: place})
         term = select(in_range(place, index.size), term, self.nothing)
         return reduce(self.op, (i for i in self.over if i is not index), term)

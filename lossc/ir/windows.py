@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, total
 from lossc.ir.linear import Linear, combine, difference, from_linear, linear
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Symbol, elementwise, postorder
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Symbol, elementwise, postorder
 
 _WIDEST_UNCLIPPED = 256
 
@@ -27,16 +27,16 @@ class Window:
     count: Node
 
 
-def _dimensions(size: Node) -> set[Node]:
-    """Those that a size grows with."""
+def growing_with(size: Node) -> set[Node]:
+    """The dimensions that a size grows with."""
     if isinstance(size, Apply):
         join = set.intersection if size.op == "min" else set.union
-        return join(*map(_dimensions, size.args))
+        return join(*map(growing_with, size.args))
     return {size} if isinstance(size, Symbol) and size.role != "option" else set()
 
 
 def _is_long(size: Node, place: Node, over: Collection[Index]) -> bool:
-    return any(_dimensions(size) & _dimensions(tied.size) for tied in place.free.difference(over))
+    return any(growing_with(size) & growing_with(tied.size) for tied in place.free.difference(over))
 
 
 def is_cheap_to_fix(over: Collection[Index], index: Index, place: Node) -> bool:
@@ -47,11 +47,20 @@ def is_cheap_to_fix(over: Collection[Index], index: Index, place: Node) -> bool:
     return _is_long(index.size, place, over) or not is_kept_long
 
 
-def effort_after_fixing(over: Collection[Index], index: Index, place: Node) -> tuple[bool, ...]:
-    """Orders the indices that equalities could fix: the shortest ones should stay."""
+def effort_after_fixing(
+    over: Collection[Index], index: Index, place: Node, term: Node
+) -> tuple[int, ...]:
+    """Orders the indices that equalities could fix: the shortest ones should stay.
+
+    Where sizes tell nothing, a window is what the term folds, or what runs along the smaller array.
+    """
     if isinstance(place, Index) or place.free.isdisjoint(over):
         return not isinstance(place, Index), False, False
-    return True, not _is_long(index.size, place, over), isinstance(index.size, Const)
+    nodes = list(postorder([term]))
+    folded = (i.size for fold in nodes if isinstance(fold, Reduce) and fold.free for i in fold.over)
+    ranks = (len(n.subscripts) for n in nodes if isinstance(n, Load) and index in n.subscripts)
+    is_short = not _is_long(index.size, place, over), isinstance(index.size, Const)
+    return True, *is_short, index.size in folded, -max(ranks, default=0)
 
 
 def _margins(tests: Iterable[Apply]) -> Iterator[Linear]:
@@ -86,7 +95,7 @@ def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | Non
         if isinstance(width, Const) and width.value <= _WIDEST_UNCLIPPED * step:
             if isinstance(index.size, Const) and step * (index.size.value - 1) < width.value:
                 continue
-        elif _can_clip(index, centre, width, over) and _is_formula(before, after):
+        elif _can_clip(index, step, centre, width, over) and _is_formula(before, after):
             before = apply("min", before, _extreme(centre, 1))
             last = apply("mul", step, apply("sub", index.size, 1))
             after = apply("min", after, apply("sub", last, _extreme(centre, -1)))
@@ -103,9 +112,11 @@ def _moving(form: Linear) -> Linear:
     return {atom: factor for atom, factor in form.items() if atom and atom.free}
 
 
-def _can_clip(index: Index, centre: Node, width: Node, over: Collection[Index]) -> bool:
+def _can_clip(index: Index, step: int, centre: Node, width: Node, over: Collection[Index]) -> bool:
+    """An index with a stride counts frames, and is long whatever its dimension is called."""
     is_plain = all(isinstance(atom, Index) for atom in linear(centre))
-    return is_plain and _is_long(index.size, centre, over) and not _is_long(width, centre, over)
+    is_long = step > 1 or _is_long(index.size, centre, over)
+    return is_plain and is_long and not _is_long(width, centre, over)
 
 
 def _is_formula(*bounds: Node) -> bool:

@@ -28,7 +28,7 @@ from lossc.passes.choices import Choices, without_histograms
 from lossc.passes.cuts import ranked_dims
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
-from lossc.passes.gathers import find_gathers, find_picked_rows, scattered_dims
+from lossc.passes.gathers import find_gathers, find_histograms, find_picked_rows, scattered_dims
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.orders import compared_dims
 from lossc.passes.parameters import Knowns, bind_parameters
@@ -188,6 +188,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),
         tuple(sorted(set(map(show, scattered_dims(nodes))))),
+        tuple(find_histograms(nodes)),
     )
 
 

@@ -8,7 +8,7 @@ from lossc.ir.build import extent, product
 from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, is_histogram, reads_data
 from lossc.ir.printer import show
 from lossc.passes.formulas import to_formula
-from lossc.runtime.signature import Gather
+from lossc.runtime.signature import Gather, Histogram
 
 
 def _chosen(places: Iterable[Node]) -> tuple[list[Node], frozenset[Index]]:
@@ -52,6 +52,14 @@ def find_picked_rows(nodes: Collection[Node]) -> Iterator[str]:
             for place in places[-1:] if is_input else places:  # a table's order is ours to choose
                 if varying and isinstance(place, Index) and place not in varying:
                     yield show(place.size)
+
+
+def find_histograms(nodes: Iterable[Node]) -> Iterator[Histogram]:
+    for whole in (node for node in nodes if isinstance(node, Table) and is_histogram(node)):
+        terms = [index.size for index in whole.over if index not in whole.keys]
+        pairs = zip(whole.keys, whole.dims, strict=True)
+        cells = [dim for key, dim in pairs if not isinstance(key, Index)]
+        yield Histogram(*(to_formula(product(map(extent, sizes))) for sizes in (terms, cells)))
 
 
 def scattered_dims(nodes: Iterable[Node]) -> Iterator[Node]:

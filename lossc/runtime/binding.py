@@ -11,7 +11,7 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
-from lossc.runtime.gathers import with_picking_lanes, with_sparse_reads
+from lossc.runtime.gathers import has_sparse_cells, with_picking_lanes, with_sparse_reads
 from lossc.runtime.layout import choose_layout, counted_dims, sorted_dims
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
@@ -103,6 +103,7 @@ class Binding:
         layout = with_sparse_reads(layout, self.signature, wrt, self.values, self.placed)
         if self.device is None:
             layout = with_picking_lanes(layout, self.signature, self.values)
+            layout = replace(layout, has_sparse_cells=has_sparse_cells(self.signature, self.values))
         sized = self.signature, self.values, self.placed[self.lead].view
         layout = replace(layout, counted_dims=counted_dims(*sized))
         # A Hessian would gather by one order from a table of all pairs.

@@ -74,6 +74,15 @@ def with_sparse_reads(
     return replace(layout, slotted=tuple(slotted), patched=tuple(patched), entries=entries)
 
 
+def has_sparse_cells(signature: Signature, values: Mapping[str, Any]) -> bool:
+    return any(
+        extent(each.cells, values) > extent(each.terms, values)
+        for each in signature.histograms
+        if names_in(["mul", each.terms, each.cells]) <= values.keys()
+        if each.terms is not None and each.cells is not None
+    )
+
+
 def with_picking_lanes(
     layout: Layout, signature: Signature, values: Mapping[str, Any] | None = None
 ) -> Layout:

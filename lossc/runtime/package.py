@@ -127,6 +127,7 @@ class Prebuilt:
             -len(built.products),
             built.layout.spares_ranks,
             -len(built.layout.sorted_dims + built.layout.counted_dims),
+            built.layout.has_sparse_cells != wanted.layout.has_sparse_cells,
             ours[0] != theirs[0],
             -len(built.layout.picking_dims),
             len(ours[1] ^ theirs[1]),

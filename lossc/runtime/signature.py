@@ -122,6 +122,14 @@ class Entries:
 
 
 @dataclass(frozen=True)
+class Histogram:
+    """Each of its rows takes so many `terms` to so many `cells`."""
+
+    terms: Formula
+    cells: Formula
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     is_loss: bool
@@ -144,6 +152,7 @@ class Signature:
     entries: tuple[Entries, ...] = ()
     ranked: tuple[Dim, ...] = ()  # those along which a top k is taken
     scattered_dims: tuple[str, ...] = ()  # those of a row's histogram or picks, terms and cells
+    histograms: tuple[Histogram, ...] = ()
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

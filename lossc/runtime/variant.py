@@ -106,6 +106,7 @@ class Layout:
     counted_dims: tuple[str, ...] = ()  # those so short that comparing them beats finding a top k
     spares_ranks: bool = False  # they are counted where their table would be as large as a product
     picking_dims: tuple[str, ...] = ()  # long ones that pick along the lanes, and get lanes too
+    has_sparse_cells: bool = False  # a histogram has more cells than terms
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class NotInARowError(Exception):
         self.tables = tables
 
 
-def binned_axes(program: Program, memory: Memory) -> dict[Table, int]:
+def binned_axes(program: Program, memory: Memory, are_sparse: bool) -> dict[Table, int]:
     """The tables that may stay in a row, each with the axis of its cells."""
     reads: dict[Table, list[Load]] = defaultdict(list)
     for node in postorder(program.roots):
@@ -43,20 +43,26 @@ def binned_axes(program: Program, memory: Memory) -> dict[Table, int]:
             reads[node.tensor].append(node)
     found = {}
     for whole, own in reads.items():
-        uses = [whole.keys, *(read.subscripts for read in own)]
-        match [
-            a for a, dim in enumerate(whole.dims) if not all(_is_whole(u[a], dim) for u in uses)
-        ]:
-            case [axis] if is_histogram(whole) or any(reads_data(at[axis]) for at in uses):
-                rows = [{*places[:axis], *places[axis + 1 :]} for places in uses]
-                along = [
-                    *(i for i in whole.over if i not in rows[0]),
-                    *fresh_indices([whole.dims[axis]]),
-                ]
-                has_rows = all(0 < len(each) == len(whole.dims) - 1 for each in rows)
-                if has_rows and len(along) > 1 and not any(map(memory.is_split, along)):
-                    found[whole] = axis
+        if (axis := _axis_of_cells(whole, [read.subscripts for read in own])) is None:
+            continue
+        rows = [key for place, key in enumerate(whole.keys) if place != axis]
+        terms = [index for index in whole.over if index not in rows]
+        is_shared = any(map(memory.is_split, [*terms, *fresh_indices([whole.dims[axis]])]))
+        # Each lane would have all the cells, however few rows there are.
+        is_wasteful = are_sparse and any(memory.is_lanes(i.size) for i in whole.over if i in rows)
+        if rows and terms and not (is_shared or is_wasteful):
+            found[whole] = axis
     return found
+
+
+def _axis_of_cells(whole: Table, reads: list[tuple[Node, ...]]) -> int | None:
+    """The only one that is written or read at computed places. All others name a row."""
+    uses = [whole.keys, *reads]
+    match [a for a, dim in enumerate(whole.dims) if not all(_is_whole(u[a], dim) for u in uses)]:
+        case [axis] if is_histogram(whole) or any(reads_data(at[axis]) for at in reads):
+            are_apart = all(len({*at[:axis], *at[axis + 1 :]}) == len(at) - 1 for at in uses)
+            return axis if are_apart else None
+    return None
 
 
 def _is_whole(place: Node, dim: Node) -> bool:

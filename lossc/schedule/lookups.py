@@ -20,7 +20,6 @@ from lossc.schedule.cost import COSTLY
 
 
 def with_tabled_lookups(program: Program) -> Program:
-    """No new table is larger than the histogram that it follows."""
     while found := _first_lookups(program.roots):
         program = program.replaced(found)
     return program

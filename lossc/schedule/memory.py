@@ -21,6 +21,7 @@ from lossc.ir.nodes import (
     postorder,
 )
 from lossc.ir.program import Program
+from lossc.ir.windows import growing_with
 from lossc.runtime.variant import subject
 from lossc.schedule.chunk import ROW
 
@@ -181,4 +182,4 @@ def _walker(place: Node, windows: set[Node]) -> Index | None:
 
 def _is_narrowed(size: Node, dim: Node) -> bool:
     """True for the dimension itself, and for a range narrowed from it."""
-    return size is dim or (isinstance(dim, Symbol) and dim in postorder([size]))
+    return size is dim or (isinstance(dim, Symbol) and dim in growing_with(size))

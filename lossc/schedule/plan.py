@@ -37,14 +37,16 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     program = with_bare_bounds(without_circles(program, memory), memory)
     program = without_revisits(program, memory)
     if variant.target == "c":
-        program = with_cuts_in_rows(with_tabled_lookups(program), memory)
+        program = program if variant.layout.has_sparse_cells else with_tabled_lookups(program)
+        program = with_cuts_in_rows(program, memory)
     return until_steady(program, lambda spelling, _: _with_bins(spelling, variant))
 
 
 def _with_bins(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
     """An attempt that keeps as many tables within rows as it can."""
     may_bin = variant.target == "c" and not variant.reads_early
-    axes = binned_axes(program, _memory(program, variant)[0]) if may_bin else {}
+    memory, are_sparse = _memory(program, variant)[0], variant.layout.has_sparse_cells
+    axes = binned_axes(program, memory, are_sparse) if may_bin else {}
     while axes:
         try:
             found, unsteady = _attempt(with_bins(program, axes), variant)

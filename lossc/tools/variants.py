@@ -119,6 +119,7 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     if wish.target == "c":
         picking = (with_picking_lanes(layout, signature) for layout in every)
         every += [layout for layout in picking if layout.picking_dims]
+        every += [replace(every[0], has_sparse_cells=True)] * bool(signature.histograms)
     wrt = {name for each in variant(signature, wish).request.pullbacks for name in each.wrt}
     sparse = replace(every[0], entries=tuple(each.name for each in signature.entries))
     every += [sparse] if sparse.entries else []
