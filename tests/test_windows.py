@@ -120,6 +120,7 @@ def test_a_window_that_slides_backwards_has_a_hessian(cpu):
     [
         ("sum(w[0, u] * x[b, i, 7 * j + u] for u)", [(2, 3, 40), (2, 3, 4), (1, 19)]),
         ("sum(x[b, i, 150 * j + u] for u in range(300))", [(2, 3, 750), (2, 3, 4), (1, 1)]),
+        ("logsumexp(w[0, u] * x[b, i, L * j + u] for u)", [(2, 3, 80), (2, 3, 4), (1, 19)]),
         ("sum(w[u, v] * x[b, i + u, j + v] for u, v)", [(2, 9, 40), (2, 7, 37), (3, 4)]),
     ],
 )

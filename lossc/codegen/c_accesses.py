@@ -212,6 +212,11 @@ class AccessPrinter(TilePrinter):
                 self.line(
                     f"{guard}lc_fold_{buffer.op}_float({self.start(access)}, {_total(buffer)});"
                 )
+        elif access.is_a_run and buffer.kind == "float":
+            ends = (self._is_inside(access, lane) for lane in ("0", "(lc_imin(live, LC_TILE) - 1)"))
+            fold = f"LC_ALL(lc_{buffer.op}_lanes({self._stream(access)}, u, {vector}))"
+            self.line(f"if ({' && '.join(ends)}) {fold}; else")
+            self._write_each_lane(f"lc_fold_{buffer.op}_float", access, value)
         else:
             self._write_each_lane(f"lc_fold_{buffer.op}_{buffer.kind}", access, value)
 

@@ -40,11 +40,9 @@ def _is_long(size: Node, place: Node, over: Collection[Index]) -> bool:
 
 
 def is_cheap_to_fix(over: Collection[Index], index: Index, place: Node) -> bool:
-    """False where a long index would stay, with no window for it. A histogram then costs less."""
+    """False where an index would stay, with no window for it. A histogram then costs less."""
     hidden = (atom.free for atom in linear(place) if atom and not isinstance(atom, Index))
-    staying = set(over) & set[Index]().union(*hidden)
-    is_kept_long = any(_is_long(other.size, place, over) for other in staying)
-    return _is_long(index.size, place, over) or not is_kept_long
+    return _is_long(index.size, place, over) or set(over).isdisjoint(set[Index]().union(*hidden))
 
 
 def effort_after_fixing(
