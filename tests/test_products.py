@@ -294,7 +294,7 @@ def test_a_16_bit_weight_gradient_is_rounded_once_at_any_budget(dtype, backend, 
             np.testing.assert_allclose(
                 found[1][1].astype(float), wanted[1][1], 0.05, 0.02 * np.abs(wanted[1][1]).max()
             )
-    assert counts in ([3, 4], [2.5, 4], [2.6, 4], [0, 0])
+    assert counts in ([3, 4], [2.5, 3.9], [2.6, 3.9], [0, 0])  # the CPU skips ignored rows
 
 
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_jsd_loss", "shifted"])
