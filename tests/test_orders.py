@@ -161,3 +161,36 @@ def test_a_large_offset_costs_no_digits(terms):
     rest = np.float32(labels), labels, random.random(600, "f")
     near, far = (f.value_and_grad(np.float32(x + offset), *rest) for offset in (0, 2**14))
     np.testing.assert_allclose(far, near, rtol=1e-6, atol=2e-6)
+
+
+@pytest.mark.parametrize("test", ["j // g == i // g", "j % g == i % g", "j // g <= i // g"])
+@pytest.mark.parametrize("size", [8, -3])
+def test_blocks_of_positions_are_groups_too(test, size):
+    f = lossc.compile(f"""
+        loss f(x: float[N], g: int):
+            return x[i] * sum(x[j] for j if {test})
+    """).f
+    x, places = np.random.default_rng(0).normal(size=300), np.arange(300)
+    kept = eval(test, {"i": places[:, None], "j": places, "g": size})
+    found = f.value_and_grad(x, size, reduction="sum")
+    assert_close(found, (x @ kept @ x, kept @ x + x @ kept))
+    (call,) = f._calls.values()
+    assert any(table.is_sorted for table in call.bound.plan.temporaries)
+
+
+@pytest.mark.parametrize("kind", ["int", "float"])
+def test_a_groups_variance_about_its_own_mean(kind, cpu):
+    f = lossc.compile(f"""
+        loss f(x: float[N], key: {kind}[N]):
+            m[i] = mean(x[j] for j if key[j] == key[i])
+            return x[i] * mean((x[j] - m[i]) ** 2 for j if key[j] == key[i])
+    """).f
+    random = np.random.default_rng(0)
+    x, key = random.normal(size=300), random.integers(40, size=300).astype(kind)
+    key[::50] = np.nan if kind == "float" else -1
+    value, _ = cpu.agrees(f, x, key, reduction="none")
+    variances = [x[key == own].var() if own == own else 0 for own in key]
+    assert_close(value, x * variances)
+    (call,) = f._calls.values()
+    program = compiler.assemble(f.provider.spec, f.signature, call.built.variant).program
+    assert not any(map(is_quadratic, postorder(program.roots)))

@@ -134,8 +134,9 @@ def _substitute_fold(node: Reduce | Scan, pairs: frozenset[tuple[Index, Node]]) 
 
 
 def reader_of(key: Node, other: Node, index: Index) -> Index | None:
-    """The index at which `other` is the same key of the data."""
-    if index in key.free and reads_data(key):
+    """The index at which `other` is the same key: of the data, or a block's number such as `i // 8`."""
+    is_a_block = getattr(key, "op", "") in ("floordiv", "mod") and key.kind == "int"
+    if index in key.free and (is_a_block or reads_data(key)):
         for reader in other.free - key.free:
             if reader.size is index.size and substitute(key, {index: reader}) is other:
                 return reader

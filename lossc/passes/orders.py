@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from lossc.ir.build import FALSE, all_of, apply, conjuncts, const, identity, select, unmask
+from lossc.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, identity, select, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, load, reader_of, reduce, substitute, table, unsorted
-from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder
+from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, in_order, postorder
 from lossc.ir.printer import show
-from lossc.ir.program import Program
+from lossc.ir.program import Program, rewrite
 from lossc.ir.special import INT_MAX, INT_MIN
 from lossc.passes.scans import is_quadratic, with_outer_scans
 
@@ -157,6 +157,13 @@ def _tie_break(tie: Node, order: _Order, index: Index) -> str | None:
     return None
 
 
+def _within_the_group(term: Node, alike: dict[Node, Node]) -> Node:
+    """With what the reader shares with all of its group, such as their mean, spelled without it."""
+    nodes = postorder([term], lambda node: isinstance(node, Apply | Load))
+    closed = {node: node for node in nodes if not isinstance(node, Apply | Load)}
+    return rewrite([term], lambda node: node, closed | alike)[term]
+
+
 def _sorted(fold: Reduce, index: Index, term: Node, order: _Order) -> Node | None:
     key, nothing = order.key, identity(fold.op, fold.kind)
     number = apply("ordinal", key) if key.kind == "float" else key
@@ -171,9 +178,12 @@ def _sorted(fold: Reduce, index: Index, term: Node, order: _Order) -> Node | Non
         return apply("mod", load(whole, (*rows, element)), _HALF)
 
     if order.relation == "eq":
+        (group,) = fresh_indices([index.size], fold.body.free)
+        own = substitute(key, {index: order.reader})
+        alike = {place_of(order.reader): group, apply("not", _is_nan(own)): TRUE}
+        term = _within_the_group(term, alike | ({own: key} if key.kind == "int" else {}))
         if order.reader in term.free:
             return None
-        (group,) = fresh_indices([index.size], fold.body.free)
         each = reduce(fold.op, [index], select(apply("eq", place_of(index), group), term, nothing))
         return substitute(each, {group: place_of(order.reader)})
     term = substitute(term, {index: apply("floordiv", load(whole, cell), _HALF)})
