@@ -116,3 +116,9 @@ def test_few_elements_do_not_pay_for_a_function_of_many_cells(cpu):
     f = lossc.compile(TEXT).lists
     cpu.agrees(f, random.normal(size=50), random.integers(900, size=50), count=900)
     assert all(table.role == "partial" for table in tables(f))
+
+
+def test_columns_get_no_bins_of_their_own(cpu):
+    f = lossc.compile("loss f(v: float[V, D], e: int[E]):\n return v[e[i], d] ** 2").f
+    cpu.agrees(f, random.normal(size=(300, 20)), random.integers(300, size=200))
+    assert not any(kernel.written("bins") for kernel in kernels(f))

@@ -121,6 +121,7 @@ def test_a_window_that_slides_backwards_has_a_hessian(cpu):
         ("sum(w[0, u] * x[b, i, 7 * j + u] for u)", [(2, 3, 40), (2, 3, 4), (1, 19)]),
         ("sum(x[b, i, 150 * j + u] for u in range(300))", [(2, 3, 750), (2, 3, 4), (1, 1)]),
         ("logsumexp(w[0, u] * x[b, i, L * j + u] for u)", [(2, 3, 80), (2, 3, 4), (1, 19)]),
+        ("sum(w[0, u] * x[b, i, j + 2 * u] for u in range(3))", [(2, 3, 44), (2, 3, 40), (1, 3)]),
         ("sum(w[u, v] * x[b, i + u, j + v] for u, v)", [(2, 9, 40), (2, 7, 37), (3, 4)]),
     ],
 )
@@ -135,3 +136,18 @@ def test_windows_whose_count_has_a_name_of_its_own(entry, shapes, backend):
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
     inner = {show(loop.counter.size) for kernel in schedule.kernels for loop in kernel.inner_loops}
     assert inner.isdisjoint("PQ")
+
+
+@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize(("places", "taps"), [(3, 200), (200, 3)])
+def test_the_gradient_folds_over_whichever_is_shorter(places, taps, step, cpu):
+    f = lossc.compile(f"""
+        loss f(x: float[S], t: float[P], w: float[K]):
+            return (sum(w[u] * x[{step} * p + u] for u) - t[p]) ** 2
+    """).f
+    arrays = (np.random.default_rng(0).normal(size=n) for n in (step * places + taps, places, taps))
+    cpu.agrees(f, *arrays)
+    (call,) = f._calls.values()
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
+    (writer,) = (k for k in schedule.kernels if k.outer and show(k.outer[-1].size) == "S")
+    assert all(evaluate(to_formula(s.counter.size), call.values) <= 3 for s in writer.inner_loops)

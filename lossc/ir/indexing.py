@@ -40,7 +40,7 @@ from lossc.ir.nodes import (
     postorder,
     reads_data,
 )
-from lossc.ir.windows import effort_after_fixing, find_window, is_cheap_to_fix
+from lossc.ir.windows import Shorter, effort_after_fixing, find_window, is_cheap_to_fix
 
 
 def fresh_indices(sizes: Iterable[Node], taken: Collection[Index] = ()) -> tuple[Index, ...]:
@@ -234,6 +234,12 @@ def unsorted(fold: Reduce) -> Node:
     return (filtered.as_histogram() if filtered.is_ordered() else None) or fold
 
 
+def narrowed(fold: Reduce, is_shorter: Shorter) -> Node | None:
+    """The window that only a call's sizes show to be shorter than its index."""
+    filtered = _Filtered(fold.op, fold.over, *unmask(fold.body, identity(fold.op, fold.kind)))
+    return filtered.as_window(is_shorter)
+
+
 def _repeat(op: str, value: Node, count: Node) -> Node:
     if op == "sum":
         return apply("mul", count, value)
@@ -285,9 +291,7 @@ class _Filtered:
         solutions = [s for s in self._solutions(self.over) if is_cheap_to_fix(self.over, *s[1:])]
         if not solutions:
             return None
-        test, index, place = min(
-            solutions, key=lambda s: effort_after_fixing(self.over, s[1], s[2], self.value)
-        )
+        test, index, place = min(solutions, key=lambda s: effort_after_fixing(self.over, *s[1:]))
         term = substitute(self._without(test), {index: place})
         term = select(in_range(place, index.size), term, self.nothing)
         return reduce(self.op, (i for i in self.over if i is not index), term)
@@ -305,9 +309,9 @@ class _Filtered:
                         return reduce(self.op, (i for i in self.over if i is not index), term)
         return None
 
-    def as_window(self) -> Node | None:
+    def as_window(self, is_shorter: Shorter | None = None) -> Node | None:
         """Bounds that slide together leave only the terms between them."""
-        window = find_window(self.over, self._tests("lt", "le"))
+        window = find_window(self.over, self._tests("lt", "le"), is_shorter)
         # A sweep must meet a product's row under a plain subscript.
         if not window or has_product(self.value):
             return None

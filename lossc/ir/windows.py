@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lossc.ir.build import apply, const, total
 from lossc.ir.linear import Linear, combine, difference, from_linear, linear
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Symbol, elementwise, postorder
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Symbol, elementwise, postorder
 
+Shorter = Callable[[Node, Node], bool]
 _WIDEST_UNCLIPPED = 256
 
 
@@ -45,20 +46,11 @@ def is_cheap_to_fix(over: Collection[Index], index: Index, place: Node) -> bool:
     return _is_long(index.size, place, over) or set(over).isdisjoint(set[Index]().union(*hidden))
 
 
-def effort_after_fixing(
-    over: Collection[Index], index: Index, place: Node, term: Node
-) -> tuple[int, ...]:
-    """Orders the indices that equalities could fix: the shortest ones should stay.
-
-    Where sizes tell nothing, a window is what the term folds, or what runs along the smaller array.
-    """
+def effort_after_fixing(over: Collection[Index], index: Index, place: Node) -> tuple[bool, ...]:
+    """Orders the indices that equalities could fix: the shortest ones should stay."""
     if isinstance(place, Index) or place.free.isdisjoint(over):
         return not isinstance(place, Index), False, False
-    nodes = list(postorder([term]))
-    folded = (i.size for fold in nodes if isinstance(fold, Reduce) and fold.free for i in fold.over)
-    ranks = (len(n.subscripts) for n in nodes if isinstance(n, Load) and index in n.subscripts)
-    is_short = not _is_long(index.size, place, over), isinstance(index.size, Const)
-    return True, *is_short, index.size in folded, -max(ranks, default=0)
+    return True, not _is_long(index.size, place, over), isinstance(index.size, Const)
 
 
 def _margins(tests: Iterable[Apply]) -> Iterator[Linear]:
@@ -78,8 +70,13 @@ def _bounds(atom: Apply, factor: int) -> Sequence[Node]:
     return atom.args if atom.op == ("max" if factor < 0 else "min") else ()
 
 
-def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | None:
-    """It is always shorter than its index, so that narrowing again and again comes to an end."""
+def find_window(
+    over: Collection[Index], tests: Iterable[Apply], is_shorter: Shorter | None = None
+) -> Window | None:
+    """It is always shorter than its index, so that narrowing again and again comes to an end.
+
+    Where only a call's sizes show that, `is_shorter` tells it from the index's size and the width.
+    """
     for index, (low, high) in itertools.product(over, itertools.permutations(_margins(tests), 2)):
         step, moving = low.get(index, 0), _moving(low)
         if step <= 0 or combine((1, moving), (1, _moving(high))):
@@ -90,10 +87,12 @@ def find_window(over: Collection[Index], tests: Iterable[Apply]) -> Window | Non
         if index in centre.free or not centre.free.difference(over):
             continue
         width = total([before, after, const(1)])
-        if isinstance(width, Const) and width.value <= _WIDEST_UNCLIPPED * step:
+        if is_shorter and is_shorter(index.size, width) and _is_formula(before, after):
+            pass
+        elif isinstance(width, Const) and width.value <= _WIDEST_UNCLIPPED:
             if isinstance(index.size, Const) and step * (index.size.value - 1) < width.value:
                 continue
-        elif _can_clip(index, step, centre, width, over) and _is_formula(before, after):
+        elif _can_clip(index, centre, width, over) and _is_formula(before, after):
             before = apply("min", before, _extreme(centre, 1))
             last = apply("mul", step, apply("sub", index.size, 1))
             after = apply("min", after, apply("sub", last, _extreme(centre, -1)))
@@ -110,11 +109,9 @@ def _moving(form: Linear) -> Linear:
     return {atom: factor for atom, factor in form.items() if atom and atom.free}
 
 
-def _can_clip(index: Index, step: int, centre: Node, width: Node, over: Collection[Index]) -> bool:
-    """An index with a stride counts frames, and is long whatever its dimension is called."""
+def _can_clip(index: Index, centre: Node, width: Node, over: Collection[Index]) -> bool:
     is_plain = all(isinstance(atom, Index) for atom in linear(centre))
-    is_long = step > 1 or _is_long(index.size, centre, over)
-    return is_plain and is_long and not _is_long(width, centre, over)
+    return is_plain and _is_long(index.size, centre, over) and not _is_long(width, centre, over)
 
 
 def _is_formula(*bounds: Node) -> bool:

@@ -35,6 +35,7 @@ from lossc.passes.parameters import Knowns, bind_parameters
 from lossc.passes.products import ProductFinder
 from lossc.passes.scans import as_scan
 from lossc.passes.scope import Definition, Instance, Meaning, Value
+from lossc.passes.slides import find_slides
 from lossc.passes.witnesses import Faults
 from lossc.runtime.signature import Output, Parameter, Requirement, Signature, SizedProduct
 
@@ -189,6 +190,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),
         tuple(sorted(set(map(show, scattered_dims(nodes))))),
         tuple(find_histograms(nodes)),
+        tuple({(s.mover.text, s.offset.text, s.step): s for s in find_slides(nodes)}.values()),
     )
 
 

@@ -50,15 +50,19 @@ def stabilised(node: Node, real: str) -> Node:
 class _Stabiliser:
     def __init__(self, real: str, note: Callable[[Rewrite], None]) -> None:
         self.note = note
-        self.logs = Logarithms()
+        self.logs, self.visited = Logarithms(), set[Node]()
         self.splitter = Splitter(self.logs, real)
         self.baselines = Baselines(self.splitter)
 
     def visit(self, node: Node) -> Node:
+        match node:  # a rewritten operand's sign has moved out of its quotient, which is thus new
+            case Apply(op="neg", args=(Apply(op="div") as inner,)) if inner not in self.visited:
+                node = apply("neg", self.visit(inner))
         if (found := self._rewrite(node)) and found[1] is not node:
             self.note(Rewrite(found[0], node, found[1]))
             node = found[1]
         self.logs.meet(node)
+        self.visited.add(node)
         return node
 
     def _rewrite(self, node: Node) -> tuple[str, Node] | None:

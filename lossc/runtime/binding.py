@@ -12,7 +12,7 @@ from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
 from lossc.runtime.gathers import has_sparse_cells, with_picking_lanes, with_sparse_reads
-from lossc.runtime.layout import choose_layout, counted_dims, sorted_dims
+from lossc.runtime.layout import choose_layout, counted_dims, reaches, sorted_dims
 from lossc.runtime.shapes import Sizes
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import Placed, merge_alike
@@ -104,6 +104,7 @@ class Binding:
         if self.device is None:
             layout = with_picking_lanes(layout, self.signature, self.values)
             layout = replace(layout, has_sparse_cells=has_sparse_cells(self.signature, self.values))
+        layout = replace(layout, reaches=reaches(self.signature, self.values))
         sized = self.signature, self.values, self.placed[self.lead].view
         layout = replace(layout, counted_dims=counted_dims(*sized))
         # A Hessian would gather by one order from a table of all pairs.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -93,6 +94,8 @@ def with_picking_lanes(
     name, axis = layout.lanes or ("", 0)
     dims = (signature.by_name[name].dims or ()) if name else ()
     if axis >= len(dims) - 1:
+        return layout
+    if values and math.prod(extent(dim.size, values) for dim in dims[axis + 1 :]) >= SHORTEST_SLOT:
         return layout
     picks = (g.picks for g in signature.gathers if (g.name, g.cells) == (name, dims[axis].size))
     named = {each for each in picks if isinstance(each, str)}

@@ -102,6 +102,15 @@ def counted_dims(signature: Signature, values: Mapping[str, Any], lead: View) ->
     return tuple(name for name, length in _lengths(signature.ranked, values) if length < fewest)
 
 
+def reaches(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    found = set()
+    for slide in signature.slides:
+        match _lengths([slide.mover, slide.offset], values):
+            case [(mover, count), (offset, width)] if slide.step * count != width:
+                found.add((mover, offset) if slide.step * count > width else (offset, mover))
+    return tuple(sorted(found))
+
+
 def choose_layout(
     signature: Signature, name: str, lead: Placed, merged: dict[str, int], wrt: Iterable[str]
 ) -> Layout:

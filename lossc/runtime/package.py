@@ -125,6 +125,7 @@ class Prebuilt:
         return (
             -len(built.layout.entries),
             -len(built.products),
+            -len(built.layout.reaches),
             built.layout.spares_ranks,
             -len(built.layout.sorted_dims + built.layout.counted_dims),
             built.layout.has_sparse_cells != wanted.layout.has_sparse_cells,
@@ -174,6 +175,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and set(built.layout.sorted_dims) <= set(wanted.layout.sorted_dims)
         and set(built.layout.counted_dims) <= set(wanted.layout.counted_dims)
         and set(built.layout.picking_dims) <= set(wanted.layout.picking_dims)
+        and set(built.layout.reaches) <= set(wanted.layout.reaches)
         and ours.pullbacks == theirs.pullbacks
         and set(theirs.results) <= set(ours.results)
         and (

@@ -130,6 +130,15 @@ class Histogram:
 
 
 @dataclass(frozen=True)
+class Slide:
+    """A subscript `step * i + u`, of which only a call's sizes say which index reaches farther."""
+
+    mover: Dim  # of i
+    offset: Dim  # of u
+    step: int
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     is_loss: bool
@@ -153,6 +162,7 @@ class Signature:
     ranked: tuple[Dim, ...] = ()  # those along which a top k is taken
     scattered_dims: tuple[str, ...] = ()  # those of a row's histogram or picks, terms and cells
     histograms: tuple[Histogram, ...] = ()
+    slides: tuple[Slide, ...] = ()
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

@@ -107,6 +107,8 @@ class Layout:
     spares_ranks: bool = False  # they are counted where their table would be as large as a product
     picking_dims: tuple[str, ...] = ()  # long ones that pick along the lanes, and get lanes too
     has_sparse_cells: bool = False  # a histogram has more cells than terms
+    # Of the sizes of two indices in one subscript, that which reaches farther and the other.
+    reaches: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 
 from lossc.ir.linear import linear
 from lossc.ir.nodes import (
+    Apply,
     Bins,
     Const,
     Index,
@@ -20,6 +21,7 @@ from lossc.ir.nodes import (
     in_order,
     postorder,
 )
+from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.ir.windows import growing_with
 from lossc.runtime.variant import subject
@@ -45,7 +47,9 @@ class Memory:
     stand_ins: tuple[tuple[Node, Node], ...] = ()  # (another size, the dimension that it walks)
 
     def _is_along(self, size: Node, dim: Node) -> bool:
-        others = (other for other, walked in self.stand_ins if walked is dim)
+        # A frame's length over its hop counts only the few frames that hold an element.
+        is_a_count = isinstance(size, Apply) and size.op == "floordiv"
+        others = (other for other, walked in self.stand_ins if walked is dim and not is_a_count)
         return any(_is_narrowed(size, each) for each in (dim, *others))
 
     def is_lanes(self, size: Node) -> bool:
@@ -68,6 +72,11 @@ class Memory:
     def is_short(self, size: Node) -> bool:
         is_inner = any(self._is_along(size, dim) for dim in self.inner)
         return (is_inner or is_few(size)) and not self.is_lanes(size)
+
+    def is_within_the_lanes(self, index: Index) -> bool:
+        """True for a dimension that follows theirs, and that a loop outside would walk in columns."""
+        lanes = self.order.index(self.lanes) if self.lanes else len(self.order)
+        return self._place(index) > lanes or self.is_short(index.size)
 
     def _place(self, index: Index) -> int:
         return max(
@@ -155,14 +164,12 @@ def is_few(size: Node) -> bool:
     return isinstance(size, Const) and 0 < size.value <= 16
 
 
-def find_stand_ins(program: Program, dims: tuple[Node, ...]) -> tuple[tuple[Node, Node], ...]:
+def find_stand_ins(
+    program: Program, dims: tuple[Node, ...], windows: Container[str]
+) -> tuple[tuple[Node, Node], ...]:
     """The sizes that walk these dimensions without being made of them, as a smaller image's do."""
-    nodes = list(postorder(program.roots))
-    windows = {
-        i.size for fold in nodes if isinstance(fold, Reduce) and fold.free for i in fold.over
-    }
     found: dict[Node, set[Node]] = defaultdict(set)
-    for read in (node for node in nodes if isinstance(node, Load)):
+    for read in (node for node in postorder(program.roots) if isinstance(node, Load)):
         for place, dim in zip(read.subscripts, read.tensor.dims, strict=True):
             is_foreign = not any(_is_narrowed(i.size, own) for i in place.free for own in dims)
             if dim in dims and is_foreign and (walker := _walker(place, windows)):
@@ -170,14 +177,14 @@ def find_stand_ins(program: Program, dims: tuple[Node, ...]) -> tuple[tuple[Node
     return tuple((size, walked.pop()) for size, walked in found.items() if len(walked) == 1)
 
 
-def _walker(place: Node, windows: set[Node]) -> Index | None:
-    """The index that moves a subscript the farthest in small steps."""
-    steps = {
-        i: abs(n) for i, n in linear(place).items() if isinstance(i, Index) and not is_few(i.size)
-    }
-    return min(
-        steps, key=lambda i: (steps[i] >= _FAR_STEP, i.size in windows, i.digest), default=None
-    )
+def _walker(place: Node, windows: Container[str]) -> Index | None:
+    """The index that moves a subscript the farthest in small steps, if that is known."""
+    if any(isinstance(atom, Apply) and atom.free for atom in linear(place)):
+        return None
+    steps = {i: abs(n) for i, n in linear(place).items() if isinstance(i, Index)}
+    near = [i for i in steps if not is_few(i.size) and (len(steps) == 1 or steps[i] < _FAR_STEP)]
+    long = [i for i in near if len(near) == 1 or show(i.size) not in windows]
+    return long[0] if len(long) == 1 else None
 
 
 def _is_narrowed(size: Node, dim: Node) -> bool:

@@ -23,13 +23,15 @@ from lossc.schedule.retry import relax_guards
 from lossc.schedule.revisits import without_revisits
 from lossc.schedule.scatters import share_scatters
 from lossc.schedule.selections import repeated_selections, with_cuts_in_rows
-from lossc.schedule.shifts import with_bare_bounds, without_circles
+from lossc.schedule.shifts import with_bare_bounds, with_shorter_windows, without_circles
 from lossc.schedule.sparse import with_sparse_scatters
 from lossc.schedule.storage import Storage
 from lossc.schedule.strides import without_strided_tables
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
+    if variant.layout.reaches:
+        program = with_shorter_windows(program, variant.layout.reaches)
     memory = _memory(program, variant)[0]
     if not variant.reads_early:
         program = without_strided_tables(program, memory, variant.target == "c")
@@ -70,7 +72,7 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
         lanes = dims[variant.layout.lanes[1]]
         is_cpu = variant.target == "c"
         memory = Memory(dims, lanes, split, inner, is_cpu, thin, (*shapes.values(),), not is_cpu)
-        stand_ins = find_stand_ins(program, dims)
+        stand_ins = find_stand_ins(program, dims, {near for _, near in variant.layout.reaches})
         memory = replace(memory, picking=variant.layout.picking_dims, stand_ins=stand_ins)
         sizes = {dims[i]: size for i, size in variant.layout.sizes}
     return memory, sizes

@@ -1,14 +1,31 @@
-"""Spells shifts along the lanes so that they need no vector of positions."""
+"""Spells shifts so that they take few steps, and along the lanes no vector of positions."""
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from lossc.ir.build import apply, select
 from lossc.ir.comparisons import compared_sums, exact_tests
-from lossc.ir.indexing import load
+from lossc.ir.indexing import load, narrowed
 from lossc.ir.linear import circular_shifts, difference, isolate, linear
-from lossc.ir.nodes import Apply, Index, Load, Node, Symbol, is_group, postorder
+from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Symbol, is_group, postorder
+from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.schedule.memory import Memory
+
+
+def with_shorter_windows(program: Program, reaches: Container[tuple[str, str]]) -> Program:
+    """A fold over all frames, of which few hold its element, takes just those."""
+
+    def is_shorter(size: Node, width: Node) -> bool:
+        return (show(size), show(width)) in reaches
+
+    def visit(fold: Node) -> Node:
+        for _ in fold.over if isinstance(fold, Reduce) else ():
+            fold = (narrowed(fold, is_shorter) if type(fold) is Reduce else None) or fold
+        return fold
+
+    return program.rewrite(visit, compared_sums(program))
 
 
 def with_bare_bounds(program: Program, memory: Memory) -> Program:

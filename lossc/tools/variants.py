@@ -120,6 +120,11 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         picking = (with_picking_lanes(layout, signature) for layout in every)
         every += [layout for layout in picking if layout.picking_dims]
         every += [replace(every[0], has_sparse_cells=True)] * bool(signature.histograms)
+    movers = (
+        s for s in signature.slides if s.step > 1 or s.mover.text not in signature.folded_dims
+    )
+    if usual_reaches := tuple(sorted({(s.mover.text, s.offset.text) for s in movers})):
+        every.append(replace(every[0], reaches=usual_reaches))
     wrt = {name for each in variant(signature, wish).request.pullbacks for name in each.wrt}
     sparse = replace(every[0], entries=tuple(each.name for each in signature.entries))
     every += [sparse] if sparse.entries else []
