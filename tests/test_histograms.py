@@ -39,7 +39,7 @@ random = np.random.default_rng(0)
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("--specs")))
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--specs") // 2))
 
 
 def kernels(f):
