@@ -66,6 +66,16 @@ def table(
     return Table(body.kind, tuple(dims), op, new, keys, substitute(body, renaming))
 
 
+def seen_from(
+    whole: Table, row: Mapping[Node, Node], taken: Collection[Index]
+) -> tuple[tuple[Index, ...], Node, list[Node]]:
+    """A table's other indices, its term and its keys, for a reader that fixes those in `row`."""
+    others = [index for index in whole.over if index not in row]
+    over = fresh_indices((index.size for index in others), taken)
+    places = {i: row[i] for i in whole.over if i in row} | dict(zip(others, over, strict=True))
+    return over, substitute(whole.body, places), [substitute(key, places) for key in whole.keys]
+
+
 def tabulate(node: Node) -> Node:
     """The same value, computed once for each point and read from memory."""
     indices = in_order(node.free)

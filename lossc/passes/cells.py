@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from lossc.ir.build import all_of, apply, identity, select, unmask
-from lossc.ir.indexing import fresh_indices, reduce, substitute
+from lossc.ir.indexing import reduce, seen_from
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Table, is_histogram, postorder
 from lossc.ir.program import Program, rewrite
 
@@ -39,11 +39,8 @@ def cell_as_fold(read: Load) -> Reduce:
     whole = read.tensor
     assert isinstance(whole, Table)
     cell = dict(zip(whole.keys, read.subscripts, strict=True))
-    summed = [index for index in whole.over if index not in cell]
-    over = fresh_indices((index.size for index in summed), read.free)
-    places = {i: cell[i] for i in whole.over if i in cell} | dict(zip(summed, over, strict=True))
-    keys = [substitute(key, places) for key in whole.keys]
-    term = _given(substitute(whole.body, places), dict(zip(keys, read.subscripts, strict=True)))
+    over, body, keys = seen_from(whole, cell, read.free)
+    term = _given(body, dict(zip(keys, read.subscripts, strict=True)))
     tests = [apply("eq", key, at) for key, at in zip(keys, read.subscripts, strict=True)]
     conditions, value = unmask(term, nothing := identity(whole.op, whole.kind))
     return Reduce(whole.kind, whole.op, over, select(all_of(tests + conditions), value, nothing))

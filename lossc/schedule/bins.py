@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from lossc.ir.indexing import fresh_indices, rebuild, substitute
+from lossc.ir.indexing import fresh_indices, rebuild, seen_from
 from lossc.ir.nodes import (
     Bin,
     Bins,
@@ -97,12 +97,10 @@ def _in_the_row(
 ) -> tuple[tuple[Index, ...], Node, Node]:
     """Its other indices, its term and its key, in the row that these subscripts name."""
     pairs = enumerate(zip(whole.keys, subscripts, strict=True))
-    row = {key: at for a, (key, at) in pairs if a != axis and isinstance(key, Index)}
-    along = [index for index in whole.over if index not in row]
+    row = {key: at for a, (key, at) in pairs if a != axis}
     taken = frozenset[Index]().union(*(at.free for at in row.values()))
-    over = fresh_indices((index.size for index in along), taken)
-    places = row | dict(zip(along, over, strict=True))
-    return over, substitute(whole.body, places), substitute(whole.keys[axis], places)
+    over, body, keys = seen_from(whole, row, taken)
+    return over, body, keys[axis]
 
 
 def check_bins(groups: Iterable[Group]) -> None:
