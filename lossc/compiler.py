@@ -28,7 +28,7 @@ from lossc.runtime.plan import Plan
 from lossc.runtime.signature import Signature, Spec
 from lossc.runtime.sources import read_import
 from lossc.runtime.stages import Stages
-from lossc.runtime.variant import Layout, Variant
+from lossc.runtime.variant import Variant
 from lossc.schedule.loops import Schedule
 from lossc.schedule.plan import schedule
 from lossc.schedule.staging import stage
@@ -114,16 +114,17 @@ def _may_leave_range(spec: Spec, signature: Signature, assembly: Assembly) -> bo
     return loses_a_rewrite(program, in_loops.rewrites)
 
 
-def _scheduled(part: Program, variant: Variant, whole: Program, call: Layout) -> Schedule:
+def _scheduled(part: Program, variant: Variant, whole: Program, call: Variant) -> Schedule:
     """Only a stage's own program shows which of its ranks have a whole row at hand."""
     if not variant.may_be_staged:
         return schedule(part, variant)
-    counted, sorts = variant.layout.counted_dims, call.sorted_dims
+    counted, sorts = variant.layout.counted_dims, call.dims_in_order
+    variant = replace(variant, layout=replace(variant.layout, sorted_dims=call.layout.sorted_dims))
     products = [n.dims for n in postorder(whole.roots) if isinstance(n, Product) and is_outer(n)]
     cut = with_cuts(part, counted)
     for ranked in [find_orders(cut, sorts), cut] if sorts else [cut]:
         found = schedule(ranked, variant)
-        if not (call.spares_ranks and _ranks_in_memory(found, products)):
+        if not (call.layout.spares_ranks and _ranks_in_memory(found, products)):
             return found
     return schedule(with_cuts(part, counted, too_large=products), variant)
 
@@ -151,7 +152,7 @@ def lower(
         if variant.products and _is_unsuited(spec, signature, assembly):
             return lower(spec, signature, fewer)
         if not (variant.shard or _has_products(program)):
-            return [_scheduled(program, variant, program, variant.layout)], None
+            return [_scheduled(program, variant, program, variant)], None
         for spelling in _spellings(spec, signature, assembly):
             try:
                 stages, programs, pairings = stage(spelling, variant)
@@ -164,7 +165,7 @@ def lower(
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)
                 stages = replace(stages, replaces_loops=is_unusual, may_leave_range=is_fragile)
-            own = [_scheduled(*each, program, variant.layout) for each in programs]
+            own = [_scheduled(*each, program, variant) for each in programs]
             return own + paired, stages
         return lower(spec, signature, fewer if variant.products else replace(variant, chunks=""))
 

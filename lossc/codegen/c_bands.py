@@ -34,7 +34,7 @@ class BandPrinter(AccessPrinter):
         buffer, (*around, loop) = access.buffer, self.loops
         counters = [place.counter for place in access.places]
         is_data = buffer.role == "argument" and buffer.kind != "int"  # labels are too few to matter
-        if not (is_data and access.is_direct and counters.count(loop.counter) == 1):
+        if not (is_data and access.is_direct and counters.count(loop.counter) == 1) or loop.span:
             return
         dim, size = counters.index(loop.counter), item_bytes(buffer)
         position, (low, high) = loop.counter.name, self.bounds(loop)

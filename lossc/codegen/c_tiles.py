@@ -57,6 +57,19 @@ class TilePrinter(KernelPrinter):
             return f"{condition.name}[0]"
         return f"lc_any({' | '.join(f'{condition.name}[{u}]' for u in range(self.copies))})"
 
+    def spanned(self, loop: ir.Loop, low: str, high: str) -> tuple[str, str]:
+        """Whole tiles, since a ragged end is copied."""
+        assert loop.span
+        first, end = map(self._farthest, loop.span, ("min", "max"))
+        low = f"lc_imax({low}, {first})"
+        end = f"lc_end_of_tiles({low}, {end}, LC_TILE)" if loop.counter.is_lanes else end
+        return low, f"lc_imin({high}, {end})"
+
+    def _farthest(self, var: ir.Var, op: str) -> str:
+        if not var.is_varying:
+            return var.name
+        return f"lc_vacross_tile_{op}({var.name}, live, LC_COPIES)"
+
     def has_nan(self, tiles: list[str]) -> str:
         names = [f"{tile}[{u}]" for tile in tiles for u in range(self.copies)]
         pairs = ((names * 2)[i : i + 2] for i in range(0, len(names), 2))

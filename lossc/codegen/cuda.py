@@ -18,15 +18,17 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime.plan import RUNS_A_MERGE, TALLY_BYTES, Plan
 from lossc.schedule import loops as ir
 
-_PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter, BatchPrinter)
+_PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter)
+
+
+def _printer(kernel: ir.Kernel, block: Block) -> ThreadPrinter:
+    suited = (each for each in _PRINTERS if each.suits(kernel, block) and not kernel.has_spans)
+    return next(suited, BatchPrinter)(kernel, block)
 
 
 def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     block = Block(schedule)
-    printers = [
-        next(printer for printer in _PRINTERS if printer.suits(kernel, block))(kernel, block)
-        for kernel in schedule.kernels
-    ]
+    printers = [_printer(kernel, block) for kernel in schedule.kernels]
     # Launches are what a tiny call waits for, so it gets all the kernels in one.
     is_large = schedule.sizes or any(k.has_long_lanes for k in schedule.kernels)
     sorts = {i: buffer for i, buffer in enumerate(block.writers) if buffer.op in SORTS}

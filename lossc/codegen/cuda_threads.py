@@ -112,9 +112,16 @@ class ThreadPrinter(KernelPrinter):
             for let in retry.body:
                 self.line(f"{let.var.name} = {expression(let)};")
 
-    def bounds(self, loop: ir.Loop) -> tuple[str, str]:
-        counter = loop.counter
-        return super().bounds(loop) if counter.chunk is not None else ("0", self.size(counter))
+    def length(self, loop: ir.Loop) -> str:
+        return self.size(loop.counter)
+
+    def spanned(self, loop: ir.Loop, low: str, high: str) -> tuple[str, str]:
+        """A thread keeps its own cells from row to row, so it needs no barrier to add to them."""
+        assert loop.span
+        first, end = (var.name for var in loop.span)
+        skipped = f"lc_imax({first} - {low}, 0)"
+        skipped += " / blockDim.x * blockDim.x" * loop.counter.is_lanes
+        return f"({low} + {skipped})", f"lc_imin({high}, {end})"
 
     def size(self, counter: ir.Counter) -> str:
         return self.block.extent(counter.size)

@@ -90,10 +90,13 @@ class KernelPrinter(ABC):
 
     def bounds(self, loop: ir.Loop) -> tuple[str, str]:
         counter = loop.counter
-        if counter.chunk is not None:
-            return f"{counter.name}_low", f"{counter.name}_high"
-        size = self.block.extent(counter.size)
-        return "0", f"({self.truth(loop.when)} ? {size} : 0)" if loop.when else size
+        ends = f"{counter.name}_low", f"{counter.name}_high"
+        ends = ends if counter.chunk is not None else ("0", self.length(loop))
+        return self.spanned(loop, *ends) if loop.span else ends
+
+    def length(self, loop: ir.Loop) -> str:
+        size = self.block.extent(loop.counter.size)
+        return f"({self.truth(loop.when)} ? {size} : 0)" if loop.when else size
 
     def position(self, place: ir.Place, counter: str, offset: str) -> str:
         if place.counter and place.offset:
@@ -148,6 +151,10 @@ class KernelPrinter(ABC):
     @abstractmethod
     def truth(self, condition: ir.Var) -> str:
         """A C condition for a boolean. On the CPU that may vary, and one lane is then enough."""
+
+    @abstractmethod
+    def spanned(self, loop: ir.Loop, low: str, high: str) -> tuple[str, str]:
+        """Bounds within these that hold the loop's span."""
 
     @abstractmethod
     def retry(self, retry: ir.Retry) -> None: ...

@@ -82,6 +82,15 @@ def is_nonnegative(form: Linear) -> bool:
     )
 
 
+def is_small(term: tuple[Node | None, int]) -> bool:
+    """Then no sum of them wraps around."""
+    atom, coefficient = term
+    is_size = isinstance(atom, Symbol) and atom.role != "option"
+    if isinstance(atom, Apply) and atom.op == "min" and not atom.free:  # as a window's reach is
+        is_size = any(all(map(is_small, linear(arg).items())) for arg in atom.args)
+    return (atom is None or isinstance(atom, Index) or is_size) and abs(coefficient) < 2**16
+
+
 def isolate(form: Linear, index: Index) -> tuple[int, Node] | None:
     """(sign, rest) such that the form is sign * (index - rest), with no index in rest."""
     sign = form.get(index, 0)

@@ -53,7 +53,7 @@ def effort_after_fixing(over: Collection[Index], index: Index, place: Node) -> t
     return True, not _is_long(index.size, place, over), isinstance(index.size, Const)
 
 
-def _margins(tests: Iterable[Apply]) -> Iterator[Linear]:
+def margins(tests: Iterable[Apply]) -> Iterator[Linear]:
     """Forms that are at least 0 where the tests hold."""
     for test in tests:
         margin = difference(test.args[1], test.args[0], -1 if test.op == "lt" else 0)
@@ -77,7 +77,7 @@ def find_window(
 
     Where only a call's sizes show that, `is_shorter` tells it from the index's size and the width.
     """
-    for index, (low, high) in itertools.product(over, itertools.permutations(_margins(tests), 2)):
+    for index, (low, high) in itertools.product(over, itertools.permutations(margins(tests), 2)):
         step, moving = low.get(index, 0), _moving(low)
         if step <= 0 or combine((1, moving), (1, _moving(high))):
             continue

@@ -70,7 +70,7 @@ class Assembly:
         self.block = check_block(entry, knowns)
         self.generic = check_block(entry, Knowns())
         self.inputs = _inputs(self.block)
-        orders = variant.layout.sorted_dims, not variant.may_be_staged
+        orders = variant.dims_in_order, not variant.may_be_staged
         pullbacks = () if variant.reads_early else self.request.pullbacks
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
 from lossc.ir.indexing import has_product
+from lossc.ir.limits import limited_dims
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -146,6 +147,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         for i, result in enumerate(whole.results)
     )
     nodes = list(postorder(_roots(checked)))
+    shapes = [node.dims for node in nodes if isinstance(node, Input)]
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
@@ -184,7 +186,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
             find_gathers(single if met.entries or not has_products else postorder(_roots(plain)))
         ),
         tuple(sorted({*find_picked_rows(nodes), *find_picked_rows(single)})),
-        tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
+        tuple(map(to_dim, dict.fromkeys([*compared_dims(nodes), *limited_dims(nodes, shapes)]))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 
 from lossc.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, identity, select, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import fresh_indices, load, reader_of, reduce, substitute, table, unsorted
-from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, in_order, postorder
+from lossc.ir.indexing import fresh_indices, reader_of, reduce, substitute, unsorted
+from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program, rewrite
+from lossc.ir.sorts import as_number, sort
 from lossc.ir.special import INT_MAX, INT_MIN
 from lossc.passes.scans import is_quadratic, with_outer_scans
-
-_HALF = 2**32  # a sorted table holds two numbers in each cell
 
 
 def compared_dims(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -166,17 +165,10 @@ def _within_the_group(term: Node, alike: dict[Node, Node]) -> Node:
 
 def _sorted(fold: Reduce, index: Index, term: Node, order: _Order) -> Node | None:
     key, nothing = order.key, identity(fold.op, fold.kind)
-    number = apply("ordinal", key) if key.kind == "float" else key
-    number = apply("sub", -1, number) if order.is_flipped else number
+    number = apply("sub", -1, as_number(key)) if order.is_flipped else as_number(key)
     beyond = const(INT_MIN if order.relation == "ge" else INT_MAX)  # where no reader reaches
-    rows = in_order(key.free - {index})
-    cell = (*rows, index)
-    body = select(_is_nan(key), beyond, number)
-    whole = table("place" if order.is_stable else "rank", [i.size for i in cell], cell, cell, body)
-
-    def place_of(element: Index) -> Node:
-        return apply("mod", load(whole, (*rows, element)), _HALF)
-
+    ordered = sort(select(_is_nan(key), beyond, number), index, order.is_stable)
+    place_of = ordered.place_of
     if order.relation == "eq":
         (group,) = fresh_indices([index.size], fold.body.free)
         own = substitute(key, {index: order.reader})
@@ -186,7 +178,7 @@ def _sorted(fold: Reduce, index: Index, term: Node, order: _Order) -> Node | Non
             return None
         each = reduce(fold.op, [index], select(apply("eq", place_of(index), group), term, nothing))
         return substitute(each, {group: place_of(order.reader)})
-    term = substitute(term, {index: apply("floordiv", load(whole, cell), _HALF)})
+    term = substitute(term, {index: ordered.element_at(index)})
     bound = place_of(order.reader)
     kept = (
         apply("le", bound, index) if order.relation == "ge" else apply(order.relation, index, bound)

@@ -106,10 +106,7 @@ class Binding:
             layout = replace(layout, has_sparse_cells=has_sparse_cells(self.signature, self.values))
         layout = replace(layout, reaches=reaches(self.signature, self.values))
         sized = self.signature, self.values, self.placed[self.lead].view
-        layout = replace(layout, counted_dims=counted_dims(*sized))
-        # A Hessian would gather by one order from a table of all pairs.
-        if not request.has_hessian:
-            layout = replace(layout, sorted_dims=sorted_dims(*sized))
+        layout = replace(layout, counted_dims=counted_dims(*sized), sorted_dims=sorted_dims(*sized))
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",

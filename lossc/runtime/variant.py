@@ -131,6 +131,11 @@ class Variant:
     def may_be_staged(self) -> bool:
         return bool(self.chunks or self.products or self.shard)
 
+    @property
+    def dims_in_order(self) -> tuple[str, ...]:
+        """Those whose folds run in sorted order. A Hessian would gather from a table of all pairs."""
+        return () if self.request.has_hessian else self.layout.sorted_dims
+
 
 def result_dtype(name: str, kind: str, dtypes: dict[str, str], real: str) -> str:
     """A gradient has its input's type if that is a float; other floats are of the type `real`."""

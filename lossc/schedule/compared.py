@@ -40,6 +40,8 @@ def order_of_terms(kernel: ir.Kernel, nest: Iterable[ir.Loop], is_cpu: bool) -> 
             order.append(vectors_in_a_tile(kernel) if is_cpu else kernel)
         if is_group(counter.size):  # its blocks follow the arrays that the kernel reads
             order.append(kernel)
+        if loop.span:
+            order.append(loop)
     return tuple(order)
 
 

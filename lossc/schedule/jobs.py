@@ -9,7 +9,8 @@ then *nested*: it runs within the row's loops over them, and the folds around it
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+import itertools
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from lossc.ir.nodes import (
@@ -131,11 +132,14 @@ def _nestable(folds: Iterable[Node], bound: Rows) -> set[Node]:
 
 
 class Cutter:
-    def __init__(self, roots: list[Node], memory: Memory) -> None:
-        self.memory = memory
+    def __init__(
+        self, roots: list[Node], memory: Memory, wishes: Mapping[Table, Iterable[Table]]
+    ) -> None:
+        """`wishes` has further tables for some jobs, which their loops' spans read."""
+        self.memory, self.wishes = memory, wishes
         self.rows: dict[Node, Rows] = {}  # of each fold that can run in a row
         reached: dict[Node, set[Node]] = {}  # such folds at each node's surface
-        for node in postorder(roots):
+        for node in postorder(itertools.chain(roots, *wishes.values())):
             below = set[Node]().union(*(reached[child] for child in node.children))
             if isinstance(node, Reduce):
                 below = {fold for fold in below if not self.memory.is_foreign(fold, node.free)}
@@ -204,6 +208,7 @@ class Cutter:
                 elif isinstance(node, Reduce | Scan) or node in tabled:
                     job.stored[node] = self._store(node)
                     job.needs.append(job.stored[node])
+        job.needs += self.wishes.get(table, ())
         return job
 
     def _is_tabled(self, node: Node, rows: Rows | None, domain: Rows) -> bool:

@@ -176,6 +176,9 @@ class Loop:
     body: list[Statement]
     reverse: bool = False
     when: Var | None = None  # unless it holds, the loop need not run
+    span: tuple[Var, Var] | None = (
+        None  # nor need its steps before the first, or from the second on
+    )
 
 
 @dataclass(eq=False)
@@ -219,6 +222,8 @@ def uses(statement: Statement) -> list[Var]:
         found += [place.offset for place in statement.access.places]
     if isinstance(statement, Let | Fold | Loop):
         found.append(statement.when)
+    if isinstance(statement, Loop):
+        found += statement.span or ()
     if isinstance(statement, Selection):
         found.append(statement.k)
     if isinstance(statement, Branch):
@@ -236,6 +241,10 @@ class Kernel:
     @property
     def inner_loops(self) -> list[Loop]:
         return [s for s in walk(self.body) if isinstance(s, Loop) and s.counter.chunk is None]
+
+    @property
+    def has_spans(self) -> bool:
+        return any(isinstance(s, Loop) and s.span for s in walk(self.body))
 
     @property
     def is_across_rows(self) -> bool:

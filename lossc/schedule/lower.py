@@ -36,7 +36,7 @@ from lossc.schedule.cost import SLOW
 from lossc.schedule.demand import Demand, costly_branches, demands, row_shortcut
 from lossc.schedule.fuse import Group
 from lossc.schedule.jobs import following, surface
-from lossc.schedule.memory import Memory
+from lossc.schedule.spans import SpanFinder, span_of
 from lossc.schedule.storage import Storage, identifier
 
 Nest = tuple[Index, ...]
@@ -71,16 +71,21 @@ class Scope:
     def find(self, node: Node) -> ir.Var | None:
         return self.values.get(node) or (self.parent.find(node) if self.parent else None)
 
+    def covers(self, other: Scope) -> bool:
+        """True if its loop takes every step that the other's does."""
+        span = self.loop and self.loop.span
+        return not span or bool(other.loop and other.loop.span == span)
+
     def home(self, node: Node) -> Scope:
         """The outermost scope that binds the node's indices."""
         return next(scope for scope in self.chain() if node.free <= scope.counters.keys())
 
 
 class Lowering:
-    def __init__(
-        self, group: Group, storage: Storage, memory: Memory, is_cpu: bool, name: str
-    ) -> None:
-        self.storage, self.memory, self.is_cpu, self.name = storage, memory, is_cpu, name
+    def __init__(self, group: Group, storage: Storage, spans: SpanFinder, name: str) -> None:
+        memory = self.memory = storage.memory
+        self.storage, self.spans, self.is_cpu, self.name = storage, spans, spans.is_cpu, name
+        self.jobs = group.jobs
         self.rows, self.chain = group.rows, group.jobs[0].chain
         self.stored = {fold: table for job in group.jobs for fold, table in job.stored.items()}
         self.outer = memory.nest(group.rows)
@@ -157,6 +162,7 @@ class Lowering:
             counter = ir.Counter(self._name(index), index.size, is_lanes, place)
             is_back = bool(self.chain and self.chain.reverse and index is self.chain.index)
             scope = self._enter(scope, index, counter, is_back)
+            self._narrow(scope, index, self.sinks)
         # A sum that the innermost loop adds to stays in a register until that loop ends.
         held = {
             sink.cell: self._var("total", sink.value, scope.parent or scope)
@@ -238,6 +244,7 @@ class Lowering:
             if key not in self.inner_counters:
                 self.inner_counters[key] = ir.Counter(self._name(index), index.size, key[1])
             scope = self._enter(scope, index, self.inner_counters[key], reverse)
+            self._narrow(scope, index, work)
         loops = [inner.loop for inner in scope.chain()[len(row.chain()) :] if inner.loop]
         self.folded += [(item, loops) for item in work if not isinstance(item, Sink)]
         keys_of_bins = [item.key for item in work if isinstance(item, Bins)]
@@ -308,6 +315,22 @@ class Lowering:
         inner = Scope(scope, scope.counters | {index: counter})
         inner.loop = ir.Loop(counter, inner.body, reverse)
         return inner
+
+    def _narrow(self, scope: Scope, index: Index, work: Sequence[Reduce | Scan | Sink]) -> None:
+        """Gives the scope's loop a span, if all of its work has one."""
+        assert scope.parent
+        assert scope.loop
+        ops = [item.buffer.op if isinstance(item, Sink) else item.op for item in work]
+        if not all(map(_is_plain_fold, work)):
+            return
+        terms = [(_term(x), identity(op, _term(x).kind)) for x, op in zip(work, ops, strict=True)]
+        around = {i: counter.is_lanes for i, counter in scope.parent.counters.items()}
+        # A GPU's threads could not take different steps and still add to cells together.
+        is_together = not self.is_cpu and any(isinstance(item, Sink) for item in work)
+        known = frozenset(i for i, is_lanes in around.items() if not (is_lanes and is_together))
+        if found := self.spans.for_jobs(self.jobs, index, known, terms, self._is_inside):
+            low, high = (self.value(end, scope.parent) for end in span_of(found, index))
+            scope.loop.span = low, high
 
     def _fold(self, total: ir.Var, op: str, term: Node, scope: Scope) -> None:
         when = None
@@ -383,6 +406,8 @@ class Lowering:
         """True if a pass should read what an earlier one computed, rather than compute it again."""
         if node not in self.earlier or scope.home(node).counters != self.earlier[node].counters:
             return False
+        if not self.earlier[node].covers(scope.home(node)):
+            return False
         if self.is_cpu:
             return node in self.costly or node in self.gathered
         return isinstance(node, Scan) and self._is_inside(node)
@@ -401,14 +426,15 @@ class Lowering:
         row = scope.chain()[len(self.outer) + 1]
         own = self._enter(row, index, scope.counters[index], reverse=False)
         self.value(node, own)
-        self.earlier = dict.fromkeys(own.values, own) | self.earlier
+        self.earlier = dict.fromkeys(own.values, own) | self.earlier | {node: own}
+        self.kept.pop(node, None)
         assert own.loop
         row.body.append(own.loop)
 
     def _compute(self, node: Node, scope: Scope) -> ir.Var:
         statement: ir.Statement
         is_repeated = self._is_repeated(node, scope)
-        if is_repeated and node not in self.earlier:
+        if is_repeated and not (node in self.earlier and self.earlier[node].covers(scope)):
             self._pass_for(node, scope)
         if is_repeated or self._is_worth_keeping(node, scope):
             statement = ir.Read(self._var("kept", node, scope), self._keep(node, scope))
@@ -452,9 +478,10 @@ class Lowering:
         return ir.ScanStep(self._var("running", node, scope), node.op, args, node.exclusive, carry)
 
     def _keep(self, node: Node, scope: Scope) -> ir.Access:
+        source = self.earlier[node]
+        assert source.loop
+        assert source.covers(scope)
         if node not in self.kept:
-            source = self.earlier[node]
-            assert source.loop
             counter = source.loop.counter
             buffer = self.storage.row(node.kind, counter.size)
             self.kept[node] = ir.Access(buffer, (ir.Place(counter),))
@@ -482,6 +509,10 @@ class Lowering:
 
 def _all_of(demand: Demand) -> Node:
     return all_of(sorted(demand, key=lambda condition: condition.digest))
+
+
+def _is_plain_fold(item: Reduce | Scan | Sink) -> bool:
+    return item.buffer.is_folded if isinstance(item, Sink) else type(item) is Reduce
 
 
 def _term(item: Reduce | Scan | Sink) -> Node:

@@ -61,7 +61,7 @@ def passes_until_written(panel: Panel, kernel: ir.Kernel) -> list[ir.Loop]:
     row = next(loop.body for loop in loops if loop.counter is kernel.outer[-1])
     passes = []
     for loop in (s for s in row if isinstance(s, ir.Loop)):
-        if panel.is_spanned_by(loop) and not loop.when:
+        if panel.is_spanned_by(loop) and not (loop.when or loop.span):
             passes.append(loop)
         writes = (s for s in ir.walk(loop.body) if isinstance(s, ir.Write))
         if any(write.access.buffer is panel.buffer for write in writes):

@@ -24,6 +24,7 @@ from lossc.schedule.revisits import without_revisits
 from lossc.schedule.scatters import share_scatters
 from lossc.schedule.selections import repeated_selections, with_cuts_in_rows
 from lossc.schedule.shifts import with_bare_bounds, with_shorter_windows, without_circles
+from lossc.schedule.spans import SpanFinder
 from lossc.schedule.sparse import with_sparse_scatters
 from lossc.schedule.storage import Storage
 from lossc.schedule.strides import without_strided_tables
@@ -80,8 +81,19 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
 
 def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
     """A schedule, and the folds that should be stored, each with its read."""
+    memory = _memory(program, variant)[0]
+    spans = SpanFinder(memory, variant.layout.sorted_dims, variant.target == "c")
+    while True:
+        granted = {job: dict(tables) for job, tables in spans.wishes.items()}
+        found = _lowered(program, variant, Cutter(program.roots, memory, granted), spans)
+        if spans.wishes == granted:
+            return found
+
+
+def _lowered(
+    program: Program, variant: Variant, cutter: Cutter, spans: SpanFinder
+) -> tuple[Schedule, dict[Node, Load]]:
     memory, sizes = _memory(program, variant)
-    cutter = Cutter(program.roots, memory)
     results = [_result_job(name, result, cutter) for name, result in program.results.items()]
     checks = {
         fault: Table("int", (), "min", check.indices, (), check.node)
@@ -110,7 +122,7 @@ def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, L
     is_cpu = variant.target == "c"
 
     def lower(group: Group, condition: Node = TRUE) -> None:
-        lowering = Lowering(group, storage, memory, is_cpu, f"kernel{len(kernels)}")
+        lowering = Lowering(group, storage, spans, f"kernel{len(kernels)}")
         kernels.append(kernel := lowering.kernel(condition))
         kernel.has_long_lanes = variant.layout.has_long_lanes and _runs_along(kernel, memory)
         relax_guards(kernel, merges=is_cpu)

@@ -59,7 +59,7 @@ def deferred_writes(kernel: ir.Kernel, real: str) -> dict[ir.Write, tuple[ir.Buf
             free = [homes[b] for b in vacated(kernel, write) if b in tenants.values()]
             for home in free:
                 payer = next(p for p in passes_of(kernel, write) if _fills(p, home))
-                if not _runs_backwards(payer):
+                if not (_runs_backwards(payer) or payer.span):
                     found[write] = home, payer
                     del tenants[home]
                     break

@@ -14,7 +14,7 @@ from lossc.schedule.memory import Memory
 
 
 def without_revisits(program: Program, memory: Memory) -> Program:
-    in_rows = Cutter(program.roots, memory).rows
+    in_rows = Cutter(program.roots, memory, {}).rows
     stored: dict[Node, Node] = {}
     for fold in postorder(program.roots):
         if isinstance(fold, Reduce) and fold.op != "sum" and fold.kind == "float":

@@ -7,8 +7,8 @@ from collections.abc import Container
 from lossc.ir.build import apply, select
 from lossc.ir.comparisons import compared_sums, exact_tests
 from lossc.ir.indexing import load, narrowed
-from lossc.ir.linear import circular_shifts, difference, isolate, linear
-from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Symbol, is_group, postorder
+from lossc.ir.linear import circular_shifts, difference, is_small, isolate, linear
+from lossc.ir.nodes import Apply, Load, Node, Reduce, is_group, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.schedule.memory import Memory
@@ -38,7 +38,7 @@ def with_bare_bounds(program: Program, memory: Memory) -> Program:
         lanes = [index for index in node.free if memory.is_lanes(index.size)]
         if len(lanes) == 1 and all(linear(side).get(lanes[0]) == 1 for side in node.args):
             return apply(node.op, *(apply("sub", side, lanes[0]) for side in node.args))
-        if len(lanes) != 1 or lanes[0] in node.args or not all(map(_is_small, form.items())):
+        if len(lanes) != 1 or lanes[0] in node.args or not all(map(is_small, form.items())):
             return node
         if solved := isolate(form, lanes[0]):
             sign, bound = solved
@@ -46,15 +46,6 @@ def with_bare_bounds(program: Program, memory: Memory) -> Program:
         return node
 
     return program.rewrite(visit, compared_sums(program))
-
-
-def _is_small(term: tuple[Node | None, int]) -> bool:
-    """Then no sum of them wraps around."""
-    atom, coefficient = term
-    is_size = isinstance(atom, Symbol) and atom.role != "option"
-    if isinstance(atom, Apply) and atom.op == "min" and not atom.free:  # as a window's reach is
-        is_size = any(all(map(_is_small, linear(arg).items())) for arg in atom.args)
-    return (atom is None or isinstance(atom, Index) or is_size) and abs(coefficient) < 2**16
 
 
 def without_circles(program: Program, memory: Memory) -> Program:

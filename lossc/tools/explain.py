@@ -116,7 +116,9 @@ def _loops(body: list[ir.Statement], depth: int) -> list[str]:
                 found = f"{s.var.name}, {s.position.name}"
                 text = f"{found} = largest({s.keys.name}, number {s.k.name}) and its place"
             case ir.Loop():
-                text = f"for {s.counter.name} in {show(s.counter.size)}{', in lanes' * s.counter.is_lanes}:"
+                span = f", from {s.span[0].name} until {s.span[1].name}" if s.span else ""
+                way = span + ", in lanes" * s.counter.is_lanes
+                text = f"for {s.counter.name} in {show(s.counter.size)}{way}:"
                 inner = _loops(s.body, depth + 1)
             case ir.Branch():
                 text, inner = f"if {s.condition.name}:", _loops(s.body, depth + 1)
