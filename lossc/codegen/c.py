@@ -20,6 +20,8 @@ from lossc.schedule import loops as ir
 from lossc.schedule.panels import find_panels
 from lossc.schedule.reuse import shared_rows
 
+_SPANNED_COPY = 8  # a task may add to few of its copy's cells, which are all cleared and merged
+
 
 def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     block = Block(schedule)
@@ -65,6 +67,7 @@ def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
         "scratch_bytes": printer.scratch_bytes,
         "body": printer.text(),
         "sizes": [block.extent(counter.size) for counter in kernel.outer],
+        "copy_weight": _SPANNED_COPY if kernel.has_spans else 1,
         "uncut": sum(1 << i for i, c in enumerate(kernel.outer[:-1]) if c.size in short),
         "row_work": " + ".join(" * ".join(block.extent(c.size) for c in nest) for nest in nests),
     }

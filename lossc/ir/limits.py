@@ -52,7 +52,11 @@ def match_of(test: Node, index: Index) -> Match | None:
     for key, other in (sides, sides[::-1]):
         readers = other.free - key.free
         if index in key.free - other.free and len(readers) == 1:
-            return None if any(map(is_sum, postorder(sides))) else Match(key, *readers, other)
+            return (
+                None
+                if any(map(is_sum, postorder(sides)))
+                else Match(key, next(iter(readers)), other)
+            )
     return None
 
 

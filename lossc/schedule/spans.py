@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lossc.ir.build import FALSE, apply, const, extent, identity, select
@@ -26,6 +26,7 @@ Term = tuple[Node, Node]  # with the value that changes nothing
 Limits = frozenset[Limit]
 _ZERO_KEEPERS = ("mul", "neg", "and")  # of any operand
 _DEEPEST = 100
+_WIDEST_TILE = 64
 
 
 @dataclass
@@ -41,7 +42,7 @@ class SpanFinder:
         jobs: list[Job],
         index: Index,
         around: Rows,
-        terms: list[Term],
+        terms: Sequence[Term],
         is_inside: Callable[[Node], bool],
     ) -> Limits:
         """Without the limits whose tables a kernel's jobs have yet to ask for."""
@@ -56,7 +57,7 @@ class SpanFinder:
         return found.difference(missing)
 
     def _limits(
-        self, index: Index, around: Rows, terms: list[Term], is_inside: Callable[[Node], bool]
+        self, index: Index, around: Rows, terms: Sequence[Term], is_inside: Callable[[Node], bool]
     ) -> Limits:
         """Those that all terms keep to, in a loop within those over the indices `around`."""
         steps = set(postorder((term for term, _ in terms), is_inside))
@@ -98,12 +99,13 @@ class SpanFinder:
             folds = (n for n in postorder([limit.place], is_inside) if isinstance(n, Reduce | Scan))
             if steps.issuperset(folds) and self._is_worthwhile(limit, index):
                 yield limit
-        tabled = []
+        tabled: list[tuple[Limit, Table]] = []
         if (match := match_of(test, index)) and self._is_long(index):
             tabled += _of_a_group(index, match)
         for element in filter(self._is_long, in_order(test.free - {index})):
             ends = (end for end in limits(test, element) if index in end.place.free)
-            tabled += [_of_segments(index, element, end) for end in ends if is_data(end.place)]
+            grain = _WIDEST_TILE if self.memory.is_lanes(element.size) else 1
+            tabled += [_of_segments(index, element, x, grain) for x in ends if is_data(x.place)]
         for limit, whole in tabled:
             self.tables[limit] = test, whole
             yield limit
@@ -209,12 +211,18 @@ def _by_digest(side: tuple[Node, Index]) -> int:
     return substitute(key, {index: Index("int", index.size, -1)}).digest
 
 
-def _of_segments(index: Index, element: Index, end: Limit) -> tuple[Limit, Table]:
-    """The last segment that has begun at an element, or the first that has not ended."""
+def _of_segments(index: Index, element: Index, end: Limit, grain: int) -> tuple[Limit, Table]:
+    """The last segment that has begun in an element's block, or the first that has not ended."""
+
+    def block(place: Node) -> Node:
+        return apply("floordiv", place, grain) if grain > 1 else place
+
     rows, is_end = end.place.free - {index}, not end.is_end
-    key = apply("sub", end.place, int(end.is_end))
-    marks = load(_extreme(index, is_end, element.size, key, rows), (*in_order(rows), element))
-    running = tabulate(scan("max" if is_end else "min", element, marks, reverse=end.is_end))
+    count = block(apply("add", extent(element.size), grain - 1))
+    (along,) = fresh_indices([count], rows)
+    marks = _extreme(index, is_end, count, block(apply("sub", end.place, int(end.is_end))), rows)
+    line = load(marks, (*in_order(rows), along))
+    running = tabulate(scan(marks.op, along, line, reverse=end.is_end))
     whole = running.children[0]
     assert isinstance(whole, Table)
-    return _clipped(running, index, is_end), whole
+    return _clipped(substitute(running, {along: block(element)}), index, is_end), whole
