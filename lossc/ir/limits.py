@@ -70,13 +70,13 @@ def is_dense(test: Node, shapes: Iterable[tuple[Node, ...]]) -> bool:
     return any(own <= dims(shape) for shape in shapes)
 
 
-def limited_dims(nodes: Iterable[Node], shapes: list[tuple[Node, ...]]) -> Iterator[Node]:
-    """The sizes along which data may leave each point of a pair few partners."""
+def limited(nodes: Iterable[Node], shapes: list[tuple[Node, ...]]) -> Iterator[Index]:
+    """The indices along which data may leave each point of a pair few partners."""
     for test in nodes:
         if test.kind == "bool" and len(test.free) > 1 and not is_dense(test, shapes):
             for index in sorted(test.free, key=lambda index: index.digest):
                 if match_of(test, index) or any(is_data(x.place) for x in limits(test, index)):
-                    yield index.size
+                    yield index
 
 
 def is_data(place: Node) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
 from lossc.ir.indexing import has_product
-from lossc.ir.limits import limited_dims
+from lossc.ir.limits import limited
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -29,7 +29,13 @@ from lossc.passes.choices import Choices, without_histograms
 from lossc.passes.cuts import ranked_dims
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
-from lossc.passes.gathers import find_gathers, find_histograms, find_picked_rows, scattered_dims
+from lossc.passes.gathers import (
+    find_gathers,
+    find_histograms,
+    find_picked_rows,
+    find_spanned_rows,
+    scattered_dims,
+)
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.orders import compared_dims
 from lossc.passes.parameters import Knowns, bind_parameters
@@ -147,7 +153,7 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         for i, result in enumerate(whole.results)
     )
     nodes = list(postorder(_roots(checked)))
-    shapes = [node.dims for node in nodes if isinstance(node, Input)]
+    spanned = list(limited(nodes, [node.dims for node in nodes if isinstance(node, Input)]))
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
@@ -185,8 +191,16 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(
             find_gathers(single if met.entries or not has_products else postorder(_roots(plain)))
         ),
-        tuple(sorted({*find_picked_rows(nodes), *find_picked_rows(single)})),
-        tuple(map(to_dim, dict.fromkeys([*compared_dims(nodes), *limited_dims(nodes, shapes)]))),
+        tuple(
+            sorted(
+                {
+                    *find_picked_rows(nodes),
+                    *find_picked_rows(single),
+                    *find_spanned_rows(nodes, spanned),
+                }
+            )
+        ),
+        tuple(map(to_dim, dict.fromkeys([*compared_dims(nodes), *(i.size for i in spanned)]))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),

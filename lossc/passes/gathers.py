@@ -54,6 +54,14 @@ def find_picked_rows(nodes: Collection[Node]) -> Iterator[str]:
                     yield show(place.size)
 
 
+def find_spanned_rows(nodes: Iterable[Node], spanned: Collection[Index]) -> Iterator[str]:
+    """The same for the rows of a segment or a group, which are too few to fill the lanes."""
+    for read in nodes:
+        match read:
+            case Load(tensor=Input(), kind="float", subscripts=(*_, row, Index() as along)):
+                yield from [show(along.size)] * (row in spanned and along not in spanned)
+
+
 def find_histograms(nodes: Iterable[Node]) -> Iterator[Histogram]:
     for whole in (node for node in nodes if isinstance(node, Table) and is_histogram(node)):
         terms = [index.size for index in whole.over if index not in whole.keys]

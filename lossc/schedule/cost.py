@@ -7,6 +7,7 @@ from lossc.schedule import loops as ir
 
 # The costliest kernel that gets this many vectors a tile; beyond, it would compile too slowly.
 _COPIES = {4: 260, 2: 700}
+_SPANNED_COPIES = 2  # a short span fills little of a larger tile
 _COSTLY_STEP = 8
 COSTLY = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.is_costly)
 SLOW = COSTLY | {"div", "ratio", "sqrt"}
@@ -26,4 +27,5 @@ def cost_of(body: list[ir.Statement]) -> int:
 
 def vectors_in_a_tile(kernel: ir.Kernel) -> int:
     cost = cost_of(list(ir.walk(kernel.body)))
-    return next((count for count, most in _COPIES.items() if cost <= most), 1)
+    count = next((count for count, most in _COPIES.items() if cost <= most), 1)
+    return min(count, _SPANNED_COPIES) if kernel.has_spans else count
