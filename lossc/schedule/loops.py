@@ -176,9 +176,7 @@ class Loop:
     body: list[Statement]
     reverse: bool = False
     when: Var | None = None  # unless it holds, the loop need not run
-    span: tuple[Var, Var] | None = (
-        None  # nor need its steps before the first, or from the second on
-    )
+    span: tuple[Var, Var] | None = None  # it need only run from the first until the second
 
 
 @dataclass(eq=False)

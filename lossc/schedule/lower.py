@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from lossc.ir.build import TRUE, all_of, apply, const, identity, in_range, select
 from lossc.ir.linear import isolate, linear
@@ -36,49 +36,18 @@ from lossc.schedule.cost import SLOW
 from lossc.schedule.demand import Demand, costly_branches, demands, row_shortcut
 from lossc.schedule.fuse import Group
 from lossc.schedule.jobs import following, surface
+from lossc.schedule.scopes import (
+    Cell,
+    Nest,
+    Scope,
+    Sink,
+    Work,
+    is_plain_fold,
+    term_of,
+    with_identity,
+)
 from lossc.schedule.spans import SpanFinder, span_of
 from lossc.schedule.storage import Storage, identifier
-
-Nest = tuple[Index, ...]
-Cell = tuple[ir.Buffer, tuple[Node, ...]]
-
-
-@dataclass(frozen=True, eq=False)
-class Sink:
-    """What a job adds to memory at each point of a row's `nest`."""
-
-    buffer: ir.Buffer
-    keys: tuple[Node, ...]
-    value: Node
-    nest: Nest
-
-    @property
-    def cell(self) -> Cell:
-        return self.buffer, self.keys
-
-
-@dataclass(eq=False)
-class Scope:
-    parent: Scope | None
-    counters: dict[Index, ir.Counter]
-    body: list[ir.Statement] = field(default_factory=list)
-    values: dict[Node, ir.Var] = field(default_factory=dict)
-    loop: ir.Loop | None = None
-
-    def chain(self) -> list[Scope]:
-        return [*(self.parent.chain() if self.parent else []), self]
-
-    def find(self, node: Node) -> ir.Var | None:
-        return self.values.get(node) or (self.parent.find(node) if self.parent else None)
-
-    def covers(self, other: Scope) -> bool:
-        """True if its loop takes every step that the other's does."""
-        span = self.loop and self.loop.span
-        return not span or bool(other.loop and other.loop.span == span)
-
-    def home(self, node: Node) -> Scope:
-        """The outermost scope that binds the node's indices."""
-        return next(scope for scope in self.chain() if node.free <= scope.counters.keys())
 
 
 class Lowering:
@@ -201,7 +170,7 @@ class Lowering:
 
     def _row(self, row: Scope, sinks: list[Sink], held: dict[Cell, ir.Var]) -> None:
         ready: dict[Node, int] = {}  # the first pass in which a node can be computed
-        passes: dict[int, dict[Nest, list[Reduce | Scan | Sink]]] = defaultdict(dict)
+        passes: dict[int, dict[Nest, list[Work]]] = defaultdict(dict)
         for node in postorder(self._roots(sinks), self._is_inside):
             children = node.children if self._is_inside(node) else ()
             ready[node] = max((ready[child] for child in children), default=0)
@@ -225,7 +194,8 @@ class Lowering:
                 if ready[node] <= number:
                     self.value(node, row)
             for nest, work in passes[number].items():
-                self._pass(row, nest, work, reverse=number % 2 == 1)
+                for part in self._by_span(row, nest, work):
+                    self._pass(row, nest, part, reverse=number % 2 == 1)
         values = {sink: self.value(sink.value, row) for sink in sinks if not sink.nest}
         for sink, value in values.items():
             if sink.cell in held:
@@ -233,9 +203,7 @@ class Lowering:
             else:
                 self._write(sink.cell, value, row)
 
-    def _pass(
-        self, row: Scope, nest: Nest, work: list[Reduce | Scan | Sink], reverse: bool
-    ) -> None:
+    def _pass(self, row: Scope, nest: Nest, work: list[Work], reverse: bool) -> None:
         """Appends loops to `row`, or for a nested fold to the loop within it that binds its indices."""
         assert row.counters.keys().isdisjoint(nest), "a loop would hide one around it"
         scope = row
@@ -248,7 +216,7 @@ class Lowering:
         loops = [inner.loop for inner in scope.chain()[len(row.chain()) :] if inner.loop]
         self.folded += [(item, loops) for item in work if not isinstance(item, Sink)]
         keys_of_bins = [item.key for item in work if isinstance(item, Bins)]
-        self._values([*map(_term, work), *keys_of_bins], scope)
+        self._values([*map(term_of, work), *keys_of_bins], scope)
         accesses = {
             item: self._access(item.buffer, item.keys, scope)
             for item in work
@@ -316,14 +284,26 @@ class Lowering:
         inner.loop = ir.Loop(counter, inner.body, reverse)
         return inner
 
-    def _narrow(self, scope: Scope, index: Index, work: Sequence[Reduce | Scan | Sink]) -> None:
+    def _by_span(self, row: Scope, nest: Nest, work: list[Work]) -> list[list[Work]]:
+        """Parts folds whose spans have no limit in common, as a triangle's and its gradient's."""
+        around, parts = frozenset([*row.counters, *nest[:-1]]), defaultdict(list)
+        for item in work:
+            if len(work) == 1 or not is_plain_fold(item):
+                return [work]
+            if not (
+                found := self.spans.limits(nest[-1], around, [with_identity(item)], self._is_inside)
+            ):
+                return [work]
+            parts[found].append(item)
+        return [work] if frozenset.intersection(*parts) else list(parts.values())
+
+    def _narrow(self, scope: Scope, index: Index, work: Sequence[Work]) -> None:
         """Gives the scope's loop a span, if all of its work has one."""
         assert scope.parent
         assert scope.loop
-        ops = [item.buffer.op if isinstance(item, Sink) else item.op for item in work]
-        if not all(map(_is_plain_fold, work)):
+        if not all(map(is_plain_fold, work)):
             return
-        terms = [(_term(x), identity(op, _term(x).kind)) for x, op in zip(work, ops, strict=True)]
+        terms = list(map(with_identity, work))
         around = {i: counter.is_lanes for i, counter in scope.parent.counters.items()}
         # A GPU's threads could not take different steps and still add to cells together.
         is_together = not self.is_cpu and any(isinstance(item, Sink) for item in work)
@@ -509,11 +489,3 @@ class Lowering:
 
 def _all_of(demand: Demand) -> Node:
     return all_of(sorted(demand, key=lambda condition: condition.digest))
-
-
-def _is_plain_fold(item: Reduce | Scan | Sink) -> bool:
-    return item.buffer.is_folded if isinstance(item, Sink) else type(item) is Reduce
-
-
-def _term(item: Reduce | Scan | Sink) -> Node:
-    return item.body if isinstance(item, Reduce) else item.value if isinstance(item, Sink) else item

@@ -46,7 +46,7 @@ class SpanFinder:
         is_inside: Callable[[Node], bool],
     ) -> Limits:
         """Without the limits whose tables a kernel's jobs have yet to ask for."""
-        found = self._limits(index, around, terms, is_inside) if around else Limits()
+        found = self.limits(index, around, terms, is_inside)
         at_hand = {whole for job in jobs for whole in job.needs}
         missing = [
             x for x in _ordered(found) if x in self.tables and self.tables[x][1] not in at_hand
@@ -56,10 +56,12 @@ class SpanFinder:
                 self.wishes.setdefault(job.table, {})[whole] = None
         return found.difference(missing)
 
-    def _limits(
+    def limits(
         self, index: Index, around: Rows, terms: Sequence[Term], is_inside: Callable[[Node], bool]
     ) -> Limits:
         """Those that all terms keep to, in a loop within those over the indices `around`."""
+        if not around:
+            return Limits()
         steps = set(postorder((term for term, _ in terms), is_inside))
         if any(isinstance(s, Scan) and s.index is index and is_inside(s) for s in steps):
             return Limits()

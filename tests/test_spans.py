@@ -1,0 +1,109 @@
+"""Loops that run only where a group, a segment or a triangle lies."""
+
+import numpy as np
+import pytest
+import torch
+from backends import assert_close
+from random_spans import span_case
+
+import lossc
+from lossc import compiler
+from lossc.runtime import binding, layout
+
+TEXT = """
+loss pairs(x: float[N], query: int[N]):
+    return sum((x[j] - x[i]) ** 2 for j if query[j] == query[i] and j != i)
+
+loss nearest(x: float[N], y: float[M], own: int[N], other: int[M]):
+    return min((x[i] - y[j]) ** 2 for j if own[i] == other[j])
+
+loss segments(x: float[N, D], cuts: int[G + 1], weight: float[G]):
+    m[g in G, d] = sum(x[i, d] for i if cuts[g] <= i < cuts[g + 1])
+    return weight[g] * m[g, d]
+
+loss runs(x: float[N], start: int[G], length: int[G]):
+    return logsumexp(x[i] for i if start[g] <= i < start[g] + length[g])
+
+loss triangle(x: float[B, N]):
+    return sum(softplus(x[b, j] - x[b, i]) for j if j < i)
+"""
+random = np.random.default_rng(0)
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("--specs")))
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    monkeypatch.setattr(layout, "_WORTH_SORTING", range(1000))
+    monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
+
+
+def has_spans(f):
+    (call,) = f._calls.values()
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
+    return any(kernel.has_spans for kernel in schedule.kernels)
+
+
+@pytest.mark.in_turns
+@pytest.mark.usefixtures("any_size")
+def test_random_spans(seed, backend, monkeypatch):
+    text, arguments, forced = span_case(seed)
+    print(text, forced)
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: forced)
+    backend.agrees(lossc.compile(text).f, **arguments, wrt=("x", "y"))
+
+
+@pytest.mark.optimised
+def test_the_pairs_within_a_million_elements():
+    x = random.standard_normal((2**17, 8), "f")
+    gaps = np.float64(x[:, :, None] - x[:, None])
+    labels = random.permutation(len(x)).repeat(8)  # together, but in no order
+    found = lossc.compile(TEXT).pairs.value_and_grad(x.ravel(), labels, reduction="none")
+    assert_close(found, ((gaps**2).sum(2).ravel(), 4 * gaps.sum(2).ravel()))
+
+
+def test_the_nearest_in_another_arrays_group():
+    x, y = random.normal(size=(2**15, 4, 1)), random.normal(size=(2**15, 1, 3))
+    own, other = np.arange(len(x)).repeat(4), np.arange(len(y)).repeat(3)
+    found = lossc.compile(TEXT).nearest(x.ravel(), y.ravel(), own, other, reduction="none")
+    assert_close(found, ((x - y) ** 2).min(2).ravel())
+
+
+@pytest.mark.parametrize(("rows", "width"), [(2**18, 1), (2**13, 40)])
+def test_many_segments_by_their_offsets(rows, width):
+    f, x = lossc.compile(TEXT).segments, random.normal(size=(rows, width))
+    cuts = np.sort([0, rows, *random.integers(rows, size=rows // 4)])
+    weight, totals = random.normal(size=len(cuts) - 1), np.vstack([[0] * width, x.cumsum(0)])
+    found = f.value_and_grad(x, cuts, weight, reduction="none")
+    slope = weight.repeat(np.diff(cuts))[:, None].repeat(width, 1)
+    assert_close(found, (weight[:, None] * np.diff(totals[cuts], axis=0), slope))
+    assert has_spans(f)
+
+
+@pytest.mark.usefixtures("any_size")
+def test_runs_that_are_empty_reversed_or_beyond_any_array(backend):
+    ints = np.iinfo(int)
+    start = np.array([3, 9, 60, -5, ints.min, ints.max, ints.max - 2, 0, 40, 5])
+    length = np.array([0, -4, 99, 8, ints.max, 1, 70, ints.max, 3, 40])
+    x = random.normal(size=70)
+    x[40:43] = -np.inf
+    backend.agrees(lossc.compile(TEXT).runs, x, start, length, reduction="none")
+
+
+def test_a_triangle_skips_its_other_half(cpu):
+    f = lossc.compile(TEXT).triangle
+    cpu.agrees(f, random.normal(size=(3, 200)))
+    assert has_spans(f)
+
+
+def test_a_hessian_within_groups():
+    f = lossc.compile(TEXT).pairs
+    x, direction = torch.randn(2, 100, 4, dtype=torch.float64)
+    labels = torch.arange(100).repeat_interleave(4)
+    _, found = torch.autograd.functional.hvp(
+        lambda x: f(x, labels, reduction="sum"), x.ravel(), direction.ravel()
+    )
+    torch.testing.assert_close(found, 16 * (direction - direction.mean(1, keepdim=True)).ravel())
