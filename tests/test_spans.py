@@ -38,13 +38,18 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def any_size(monkeypatch):
     monkeypatch.setattr(layout, "_WORTH_SORTING", range(1000))
+    monkeypatch.setattr(layout, "_WORTH_SPANNING", 0)
     monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
 
 
-def has_spans(f):
+def kernels(f):
     (call,) = f._calls.values()
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
-    return any(kernel.has_spans for kernel in schedule.kernels)
+    return schedule.kernels
+
+
+def has_spans(f):
+    return any(kernel.has_spans for kernel in kernels(f))
 
 
 @pytest.mark.in_turns
@@ -96,7 +101,13 @@ def test_runs_that_are_empty_reversed_or_beyond_any_array(backend):
 def test_a_triangle_skips_its_other_half(cpu):
     f = lossc.compile(TEXT).triangle
     cpu.agrees(f, random.normal(size=(3, 200)))
-    assert has_spans(f)
+    assert all(loop.span for kernel in kernels(f) for loop in kernel.inner_loops)
+
+
+def test_a_few_segments_pass_over_all_elements(cpu):
+    f = lossc.compile(TEXT).segments
+    cpu.agrees(f, random.normal(size=(2000, 40)), np.array([0, 700, 2000]), np.ones(2))
+    assert not has_spans(f)
 
 
 def test_a_hessian_within_groups():

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from lossc.ir.build import all_of, apply, const, extent, select
 from lossc.ir.comparisons import is_sum
 from lossc.ir.linear import is_small, isolate
-from lossc.ir.nodes import Apply, Index, Node, postorder, reads_data
+from lossc.ir.nodes import Apply, Index, Node, in_order, postorder, reads_data
 from lossc.ir.windows import growing_with, margins
 
+Shape = tuple[Node, ...]
 _FAR = 2**40  # no sum of lesser numbers wraps around
 
 
@@ -60,23 +61,30 @@ def match_of(test: Node, index: Index) -> Match | None:
     return None
 
 
-def is_dense(test: Node, shapes: Iterable[tuple[Node, ...]]) -> bool:
+def _dims(sizes: Iterable[Node]) -> Counter[Node]:
+    return Counter(dim for size in sizes for dim in growing_with(size) or [size])
+
+
+def is_dense(test: Node, shapes: Iterable[Shape]) -> bool:
     """True if an array has an element for each of the test's points, which are all visited anyway."""
-
-    def dims(sizes: Iterable[Node]) -> Counter[Node]:
-        return Counter(dim for size in sizes for dim in growing_with(size) or [size])
-
-    own = dims(index.size for index in test.free)
-    return any(own <= dims(shape) for shape in shapes)
+    own = _dims(index.size for index in test.free)
+    return any(own <= _dims(shape) for shape in shapes)
 
 
-def limited(nodes: Iterable[Node], shapes: list[tuple[Node, ...]]) -> Iterator[Index]:
-    """The indices along which data may leave each point of a pair few partners."""
+def limited(nodes: Iterable[Node], shapes: list[Shape]) -> Iterator[tuple[Index, Shape]]:
+    """The indices along which data may leave each reader few partners, and the readers' sizes."""
     for test in nodes:
         if test.kind == "bool" and len(test.free) > 1 and not is_dense(test, shapes):
-            for index in sorted(test.free, key=lambda index: index.digest):
+            for index in in_order(test.free):
                 if match_of(test, index) or any(is_data(x.place) for x in limits(test, index)):
-                    yield index
+                    yield index, _readers(test, index, shapes)
+
+
+def _readers(test: Node, index: Index, shapes: list[Shape]) -> Shape:
+    """Without the dimensions of a batch, which an array has beside the index's own."""
+    own, whole = _dims([index.size]), _dims(each.size for each in in_order(test.free))
+    arrays = [dims for dims in map(_dims, shapes) if own <= dims]
+    return tuple(min((whole - dims for dims in [*arrays, own]), key=Counter.total).elements())
 
 
 def is_data(place: Node) -> bool:

@@ -230,7 +230,8 @@ class Assembly:
 def _sizes_in_names(signature: Signature, variant: Variant) -> set[str]:
     """The variant names its choices by their sizes, so an option among those cannot be a constant."""
     named = variant.layout.sorted_dims + variant.layout.counted_dims
-    formulas = [dim.size for dim in signature.sortable + signature.ranked if dim.text in named]
+    dims = signature.sorted_if_long + signature.ranked
+    formulas = [dim.size for dim in dims if dim.text in named]
     for entries in signature.entries:
         formulas += [entries.picks, entries.cells] * (entries.name in variant.layout.entries)
     for each in signature.sized_products:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
 from lossc.ir.indexing import has_product
-from lossc.ir.limits import limited
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -33,7 +32,7 @@ from lossc.passes.gathers import (
     find_gathers,
     find_histograms,
     find_picked_rows,
-    find_spanned_rows,
+    find_spans,
     scattered_dims,
 )
 from lossc.passes.modules import Entry, Module, check_name
@@ -153,7 +152,6 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         for i, result in enumerate(whole.results)
     )
     nodes = list(postorder(_roots(checked)))
-    spanned = list(limited(nodes, [node.dims for node in nodes if isinstance(node, Input)]))
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
@@ -191,22 +189,15 @@ def _signature(entry: Entry, block: s.Block) -> Signature:
         tuple(
             find_gathers(single if met.entries or not has_products else postorder(_roots(plain)))
         ),
-        tuple(
-            sorted(
-                {
-                    *find_picked_rows(nodes),
-                    *find_picked_rows(single),
-                    *find_spanned_rows(nodes, spanned),
-                }
-            )
-        ),
-        tuple(map(to_dim, dict.fromkeys([*compared_dims(nodes), *(i.size for i in spanned)]))),
+        tuple(sorted({*find_picked_rows(nodes), *find_picked_rows(single)})),
+        tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),
         tuple(sorted(set(map(show, scattered_dims(nodes))))),
         tuple(find_histograms(nodes)),
         tuple({(s.mover.text, s.offset.text, s.step): s for s in find_slides(nodes)}.values()),
+        tuple(find_spans(nodes)),
     )
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from lossc.ir.build import extent, product
+from lossc.ir.limits import limited
 from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, is_histogram, reads_data
 from lossc.ir.printer import show
-from lossc.passes.formulas import to_formula
-from lossc.runtime.signature import Gather, Histogram
+from lossc.passes.formulas import to_dim, to_formula
+from lossc.runtime.signature import Gather, Histogram, Span
 
 
 def _chosen(places: Iterable[Node]) -> tuple[list[Node], frozenset[Index]]:
@@ -54,12 +56,20 @@ def find_picked_rows(nodes: Collection[Node]) -> Iterator[str]:
                     yield show(place.size)
 
 
-def find_spanned_rows(nodes: Iterable[Node], spanned: Collection[Index]) -> Iterator[str]:
-    """The same for the rows of a segment or a group, which are too few to fill the lanes."""
+def find_spans(nodes: Collection[Node]) -> Iterator[Span]:
+    found = dict.fromkeys(limited(nodes, [n.dims for n in nodes if isinstance(n, Input)]))
+    spanned = {index for index, _ in found}
+    rows: dict[Node, set[str]] = defaultdict(set)
     for read in nodes:
         match read:
-            case Load(tensor=Input(), kind="float", subscripts=(*_, row, Index() as along)):
-                yield from [show(along.size)] * (row in spanned and along not in spanned)
+            case Load(
+                tensor=Input(), kind="float", subscripts=(*_, Index() as row, Index() as end)
+            ):
+                if row in spanned and end not in spanned:
+                    rows[row.size].add(show(end.size))
+    for size, readers in dict.fromkeys((index.size, readers) for index, readers in found):
+        count = to_formula(product(map(extent, readers)))
+        yield Span(to_dim(size), count, tuple(sorted(rows[size])))
 
 
 def find_histograms(nodes: Iterable[Node]) -> Iterator[Histogram]:

@@ -99,14 +99,16 @@ class Binding:
         baked = [(p.name, self.values[p.name]) for p in self.signature.options]
         reduction = "sum" if request.reduction == "batchmean" else request.reduction
         merged = {} if self.shard else merge_alike(self.signature, self.placed.values())
-        layout = choose_layout(self.signature, self.lead, self.placed[self.lead], merged, wrt)
+        lead = self.placed[self.lead]
+        sized = self.signature, self.values, lead.view
+        sorts = sorted_dims(*sized)
+        layout = choose_layout(self.signature, self.lead, lead, merged, wrt, sorts)
         layout = with_sparse_reads(layout, self.signature, wrt, self.values, self.placed)
         if self.device is None:
             layout = with_picking_lanes(layout, self.signature, self.values)
             layout = replace(layout, has_sparse_cells=has_sparse_cells(self.signature, self.values))
         layout = replace(layout, reaches=reaches(self.signature, self.values))
-        sized = self.signature, self.values, self.placed[self.lead].view
-        layout = replace(layout, counted_dims=counted_dims(*sized), sorted_dims=sorted_dims(*sized))
+        layout = replace(layout, counted_dims=counted_dims(*sized), sorted_dims=sorts)
         return Variant(
             Request(reduction, request.results, request.pullbacks),
             "c" if self.device is None else "cuda",

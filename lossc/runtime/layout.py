@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,7 @@ _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
+_WORTH_SPANNING = 32  # fewer readers pass over all elements faster than their spans are found
 _WORTH_CUTTING_ON_CPU, _WORTH_CUTTING_ON_GPU = 48, 128
 _PAIRS_WORTH_LAUNCHES = 2**25  # a GPU compares fewer in the time that a sort takes to launch
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -90,9 +91,11 @@ def _lengths(dims: Iterable[Dim], values: Mapping[str, Any]) -> list[tuple[str, 
 
 def sorted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> tuple[str, ...]:
     fewest_pairs = 0 if lead.device is None else _PAIRS_WORTH_LAUNCHES
+    spans = (span for span in signature.spans if names_in(span.readers) <= values.keys())
+    spanned = [span.dim for span in spans if extent(span.readers, values) >= _WORTH_SPANNING]
     return tuple(
         name
-        for name, length in _lengths(signature.sortable, values)
+        for name, length in dict(_lengths([*signature.sortable, *spanned], values)).items()
         if length in _WORTH_SORTING and length * max(math.prod(lead.shape), length) >= fewest_pairs
     )
 
@@ -112,7 +115,12 @@ def reaches(signature: Signature, values: Mapping[str, Any]) -> tuple[tuple[str,
 
 
 def choose_layout(
-    signature: Signature, name: str, lead: Placed, merged: dict[str, int], wrt: Iterable[str]
+    signature: Signature,
+    name: str,
+    lead: Placed,
+    merged: dict[str, int],
+    wrt: Iterable[str],
+    sorts: Collection[str],
 ) -> Layout:
     """It is also right if the results' strides then keep the `merged` dimensions apart."""
     if not lead.dims:
@@ -127,7 +135,8 @@ def choose_layout(
         is_map = not any(axis.is_folded for axis in axes)
         # Another input's own dimension may be long, so it gets no panel.
         is_all_here = all(d in lead.dims for p in signature.tensors for d in p.dims or ())
-        is_picked = lead.dims[fastest.number].text in signature.picked_rows
+        spanned = (row for span in signature.spans if span.dim.text in sorts for row in span.rows)
+        is_picked = lead.dims[fastest.number].text in (*signature.picked_rows, *spanned)
         if limits is _CPU and is_picked and fastest.size >= _PICKED_ROW:
             lanes = fastest  # across such rows, each lane would be fetched alone
         elif (

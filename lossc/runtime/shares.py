@@ -17,7 +17,7 @@ def agreed_variant(binding: Binding, own: Variant, like: Any) -> Variant:
     ways = [
         ([each.name for each in signature.sized_products], own.products),
         ([each.name for each in signature.entries], own.layout.entries),
-        ([dim.text for dim in signature.sortable], own.layout.sorted_dims),
+        ([dim.text for dim in signature.sorted_if_long], own.layout.sorted_dims),
         (
             ["rows", "crosswise"] if signature.has_products or signature.sized_products else [],
             (own.chunks,),

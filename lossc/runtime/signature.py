@@ -139,6 +139,15 @@ class Slide:
 
 
 @dataclass(frozen=True)
+class Span:
+    """A test may leave each of so many `readers` only a short run along a dimension."""
+
+    dim: Dim
+    readers: Formula
+    rows: tuple[str, ...]  # the dimensions along its elements, where those are vectors
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     is_loss: bool
@@ -163,6 +172,7 @@ class Signature:
     scattered_dims: tuple[str, ...] = ()  # those of a row's histogram or picks, terms and cells
     histograms: tuple[Histogram, ...] = ()
     slides: tuple[Slide, ...] = ()
+    spans: tuple[Span, ...] = ()
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]
@@ -190,6 +200,12 @@ class Signature:
         output = self.outputs.get(name.removeprefix("$output:"), self.value)
         is_float = any("float" in dtypes.get(number, "float") for number in output.float_with)
         return "float" if is_float else output.kind
+
+    @property
+    def sorted_if_long(self) -> tuple[Dim, ...]:
+        """What a layout's `sorted_dims` are chosen from."""
+        dims = (*self.sortable, *(span.dim for span in self.spans))
+        return tuple({dim.text: dim for dim in dims}.values())
 
     def fewer_products(self, taken: tuple[str, ...]) -> tuple[str, ...]:
         """What to try next, where these sized products cannot all be taken."""

@@ -101,7 +101,7 @@ class Layout:
     # Inputs of which data picks a few rows, or a few elements.
     slotted: tuple[str, ...] = ()
     patched: tuple[str, ...] = ()
-    sorted_dims: tuple[str, ...] = ()  # those that are too long to compare each two keys along
+    sorted_dims: tuple[str, ...] = ()  # those long enough for a sort or a span to pay
     entries: tuple[str, ...] = ()  # those of the signature's that are computed one by one
     counted_dims: tuple[str, ...] = ()  # those so short that comparing them beats finding a top k
     spares_ranks: bool = False  # they are counted where their table would be as large as a product

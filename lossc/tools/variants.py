@@ -134,9 +134,9 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         every.append(replace(sparse, slotted=slotted, patched=patched))
     if ranked := tuple(dim.text for dim in signature.ranked):
         every += [replace(layout, counted_dims=ranked) for layout in every if not layout.split]
-    if sortable := tuple(dim.text for dim in signature.sortable):
-        every.append(replace(every[0], sorted_dims=sortable))
-    if signature.has_products and (ranked or sortable):
+    sorts = (tuple(d.text for d in dims) for dims in (signature.sortable, signature.sorted_if_long))
+    every += [replace(every[0], sorted_dims=names) for names in dict.fromkeys(sorts) if names]
+    if signature.has_products and (ranked or signature.sortable):
         every.append(replace(every[0], spares_ranks=True))
     for layout in every:
         if has_defaults and not layout.split:
