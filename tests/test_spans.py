@@ -9,6 +9,9 @@ from random_spans import span_case
 import lossc
 from lossc import compiler
 from lossc.runtime import binding, layout
+from lossc.runtime.variant import Layout
+from lossc.schedule.panels import find_panels
+from lossc.tools import variants
 
 TEXT = """
 loss pairs(x: float[N], query: int[N]):
@@ -42,14 +45,14 @@ def any_size(monkeypatch):
     monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
 
 
-def kernels(f):
+def schedule_of(f):
     (call,) = f._calls.values()
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
-    return schedule.kernels
+    return schedule
 
 
 def has_spans(f):
-    return any(kernel.has_spans for kernel in kernels(f))
+    return any(kernel.has_spans for kernel in schedule_of(f).kernels)
 
 
 @pytest.mark.in_turns
@@ -101,13 +104,28 @@ def test_runs_that_are_empty_reversed_or_beyond_any_array(backend):
 def test_a_triangle_skips_its_other_half(cpu):
     f = lossc.compile(TEXT).triangle
     cpu.agrees(f, random.normal(size=(3, 200)))
-    assert all(loop.span for kernel in kernels(f) for loop in kernel.inner_loops)
+    assert all(loop.span for kernel in schedule_of(f).kernels for loop in kernel.inner_loops)
 
 
 def test_a_few_segments_pass_over_all_elements(cpu):
     f = lossc.compile(TEXT).segments
     cpu.agrees(f, random.normal(size=(2000, 40)), np.array([0, 700, 2000]), np.ones(2))
     assert not has_spans(f)
+
+
+def test_segments_are_not_copied_whole_where_lanes_run_across_rows(monkeypatch, cpu):
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", 1)))
+    f, cuts = lossc.compile(TEXT).segments, np.arange(0, 321, 8)
+    cpu.agrees(f, random.normal(size=(320, 9)), cuts, random.normal(size=40))
+    whole = schedule_of(f)
+    assert has_spans(f)
+    assert not any(find_panels(kernel, whole) for kernel in whole.kernels)
+
+
+def test_a_package_has_spans_for_a_long_array():
+    signature = lossc.compile(TEXT).segments.signature
+    layouts = {each.layout for each in variants.for_a_package(signature, variants.Wish("c"))}
+    assert Layout(("x", 1), split=(0,), sorted_dims=("N",)) in layouts
 
 
 def test_a_hessian_within_groups():

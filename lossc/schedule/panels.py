@@ -37,6 +37,8 @@ def find_panels(kernel: ir.Kernel, schedule: ir.Schedule) -> dict[Panel, bool]:
     if not kernel.is_across_rows or kernel.written("carry"):
         return {}
     found = {}
+    narrowed = (s for s in ir.walk(kernel.body) if isinstance(s, ir.Loop) and s.span)
+    in_spans = {move for loop in narrowed for move in ir.walk(loop.body)}  # they read too little
     for move in ir.walk(kernel.body):
         if not isinstance(move, ir.Read | ir.Write) or move.access.buffer.role != "argument":
             continue
@@ -49,7 +51,7 @@ def find_panels(kernel: ir.Kernel, schedule: ir.Schedule) -> dict[Panel, bool]:
         is_plain = not (move.access.is_gather or any(map(is_group, sizes)))
         is_inside = not any(place.is_checked for place in rows)
         is_plain &= isinstance(move, ir.Read) or move.access.is_direct  # a patch sets no whole row
-        is_walked = is_walked and sizes[0] not in schedule.long
+        is_walked = is_walked and sizes[0] not in schedule.long and move not in in_spans
         if sizes and is_block and is_plain and is_inside and (is_short or is_walked):
             found[panel] = isinstance(move, ir.Write)
     return found

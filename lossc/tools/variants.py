@@ -104,6 +104,16 @@ def general(
             yield variant(signature, wish, reduction, layout, baked)
 
 
+def _with_spans(signature: Signature, wish: Wish) -> list[Layout]:
+    """The usual layout, and those that a long spanned dimension gets."""
+    spanned = [span.dim for span in signature.spans]
+    long = [(i,) for i, dim in enumerate(_lead(signature).dims or ()) if dim in spanned]
+    usual, *others = layouts(signature, wish.target, wish.wrt or ())
+    chosen = [usual, *(each for each in others if each.split in long)] if spanned else []
+    sorts = tuple(dim.text for dim in signature.sorted_if_long)
+    return [replace(layout, sorted_dims=sorts) for layout in chosen]
+
+
 def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
     """General variants for any call, and lean ones for calls with the default options.
 
@@ -134,8 +144,9 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         every.append(replace(sparse, slotted=slotted, patched=patched))
     if ranked := tuple(dim.text for dim in signature.ranked):
         every += [replace(layout, counted_dims=ranked) for layout in every if not layout.split]
-    sorts = (tuple(d.text for d in dims) for dims in (signature.sortable, signature.sorted_if_long))
-    every += [replace(every[0], sorted_dims=names) for names in dict.fromkeys(sorts) if names]
+    if sortable := tuple(dim.text for dim in signature.sortable):
+        every.append(replace(every[0], sorted_dims=sortable))
+    every += _with_spans(signature, wish)
     if signature.has_products and (ranked or signature.sortable):
         every.append(replace(every[0], spares_ranks=True))
     for layout in every:
