@@ -128,6 +128,30 @@ def test_a_package_has_spans_for_a_long_array():
     assert Layout(("x", 1), split=(0,), sorted_dims=("N",)) in layouts
 
 
+@pytest.mark.parametrize(
+    "test",
+    ["k >= t", "k >= t and e[b, k] == e[b, t]", "t <= k < t + n[b, t]", "e[b, k] == e[b, t]"],
+)
+def test_a_spanned_sum_equals_itself(test):
+    f = lossc.compile(f"""
+        op f(x: float[B, T], e: int[B, T], n: int[B, T]):
+            y[b, t in T] = sum(x[b, k] / (2 + abs(k - t)) for k if {test})
+            return y[b, 0] == max(y[b, t] for t)
+    """).f
+    x, episodes = random.random((50, 300), "f"), np.tile(np.arange(300) // 200, (50, 1))
+    x[:, 0] += 40
+    assert f(x, episodes, np.full(x.shape, 200)).all()
+
+
+def test_the_gradient_of_the_largest_segment_keeps_its_spans(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N], start: int[G], end: int[G]):
+            return max(mean(x[i] for i if start[g] <= i < end[g]) for g)
+    """).f
+    cpu.agrees(f, random.normal(size=400), np.arange(0, 400, 10), np.arange(10, 401, 10))
+    assert has_spans(f)
+
+
 def test_a_hessian_within_groups():
     f = lossc.compile(TEXT).pairs
     x, direction = torch.randn(2, 100, 4, dtype=torch.float64)

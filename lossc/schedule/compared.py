@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping
 from typing import TypeVar
 
-from lossc.ir.comparisons import exact_tests, is_sum
+from lossc.ir.comparisons import exact_tests, is_sum, sides_with_one_source
 from lossc.ir.matching import as_read_of
 from lossc.ir.nodes import (
     Load,
@@ -53,6 +53,19 @@ def unsteady_sums(program: Program, orders: Mapping[Node, set[Hashable]]) -> dic
         if is_varied and any(_meets_itself(test, reads) for test in tests):
             unsteady |= reads
     return unsteady
+
+
+def compares_unlike_sums(program: Program) -> bool:
+    """True if a test may meet one sum in spellings that do not match, as `y[0]` and `y[t]` can be.
+
+    Those agree only while their loops take the same steps.
+    """
+    related = set(sides_with_one_source(program))
+    for test in (test for test in exact_tests(program) if related.issuperset(test.children)):
+        sides = [set(postorder([side])) for side in test.children]
+        if any(side.isdisjoint(reads) for reads in _spellings([test]) for side in sides):
+            return True
+    return False
 
 
 def compared_across(program: Program, cuts: Container[Node]) -> tuple[dict[Node, Load], bool]:

@@ -12,7 +12,12 @@ from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant
 from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
-from lossc.schedule.compared import order_of_terms, unsteady_sums, until_steady
+from lossc.schedule.compared import (
+    compares_unlike_sums,
+    order_of_terms,
+    unsteady_sums,
+    until_steady,
+)
 from lossc.schedule.fuse import Group, complete, fuse
 from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.lookups import with_tabled_lookups
@@ -82,7 +87,8 @@ def _memory(program: Program, variant: Variant) -> tuple[Memory, dict[Node, int]
 def _attempt(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
     """A schedule, and the folds that should be stored, each with its read."""
     memory = _memory(program, variant)[0]
-    spans = SpanFinder(memory, variant.layout.sorted_dims, variant.target == "c")
+    is_cpu, is_off = variant.target == "c", compares_unlike_sums(program)
+    spans = SpanFinder(memory, variant.layout.sorted_dims, is_cpu, is_off)
     while True:
         granted = {job: dict(tables) for job, tables in spans.wishes.items()}
         found = _lowered(program, variant, Cutter(program.roots, memory, granted), spans)

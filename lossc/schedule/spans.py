@@ -34,6 +34,7 @@ class SpanFinder:
     memory: Memory
     long_dims: Collection[str]
     is_cpu: bool
+    is_off: bool
     tables: dict[Limit, tuple[Node, Table]] = field(default_factory=dict)  # and the test behind it
     wishes: dict[Table, dict[Table, None]] = field(default_factory=dict)  # of each job
 
@@ -60,7 +61,7 @@ class SpanFinder:
         self, index: Index, around: Rows, terms: Sequence[Term], is_inside: Callable[[Node], bool]
     ) -> Limits:
         """Those that all terms keep to, in a loop within those over the indices `around`."""
-        if not around:
+        if self.is_off or not around:
             return Limits()
         steps = set(postorder((term for term, _ in terms), is_inside))
         if any(isinstance(s, Scan) and s.index is index and is_inside(s) for s in steps):
