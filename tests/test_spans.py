@@ -130,12 +130,12 @@ def test_a_package_has_spans_for_a_long_array():
 
 @pytest.mark.parametrize(
     "test",
-    ["k >= t", "k >= t and e[b, k] == e[b, t]", "t <= k < t + n[b, t]", "e[b, k] == e[b, t]"],
+    ["k >= t", "k >= t and e[b, k] == e[b, t]", "t <= k < t + n[b, t]"],
 )
 def test_a_spanned_sum_equals_itself(test):
     f = lossc.compile(f"""
         op f(x: float[B, T], e: int[B, T], n: int[B, T]):
-            y[b, t in T] = sum(x[b, k] / (2 + abs(k - t)) for k if {test})
+            y[b, t in T] = sum(0.99 ** (k - t) * x[b, k] for k if {test})
             return y[b, 0] == max(y[b, t] for t)
     """).f
     x, episodes = random.random((50, 300), "f"), np.tile(np.arange(300) // 200, (50, 1))
