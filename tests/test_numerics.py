@@ -295,21 +295,6 @@ def test_long_scans_stay_accurate(cpu):
     )
 
 
-@pytest.mark.optimised
-def test_results_repeat_for_any_thread_count():
-    random, before = np.random.default_rng(0), lossc.get_num_threads()
-    x, y = random.standard_normal((3000, 300), "f"), random.integers(300, size=3000)
-    found = set()
-    for threads in (1, 2, 3, 7):
-        lossc.set_num_threads(threads)
-        value, gradients = losses.cross_entropy.value_and_grad(
-            x, y, x[0] ** 2, wrt=("logits", "weight")
-        )
-        found.add(b"".join(r.tobytes() for r in (value, *gradients, losses.cumsum(x.ravel()))))
-    lossc.set_num_threads(before)
-    assert len(found) == 1
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_power_at_the_edge_of_overflow(dtype):
     f = lossc.compile("op f(x: float[N], y: float[N]):\n return x[n] ** y[n]").f

@@ -148,6 +148,7 @@ RAGGED = """if True:
     from lossc import losses
     from lossc.tools.reference import Reference
     random = np.random.default_rng(0)
+    lossc.set_num_threads(3)
     joints = lossc.compile("loss f(x: float[N, J, D]):\\n return sum(sqrt(sum(x[n, j, d] ** 2 for d)) for j)").f
     for rows, width in [(0, 3), (1, 1), (3, 33), (37, 5), (256, 3), (2, 129), (70, 1031)]:
         x, y = random.standard_normal((rows, width), "f"), random.integers(width, size=rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lossc.codegen.block import STORAGE_TYPES
 from lossc.codegen.c_sums import SumPrinter
 from lossc.codegen.c_tiles import SPLAT, VECTOR_TYPES
 from lossc.codegen.printer import neutral
@@ -13,6 +14,22 @@ def is_float_sum(fold: ir.Fold) -> bool:
 
 
 class FoldPrinter(SumPrinter):
+    def _has_draft(self, buffer: ir.Buffer) -> bool:
+        return buffer.is_folded and bool(self.kernel.outer)
+
+    def open_slot(self, buffer: ir.Buffer, slot: str) -> None:
+        if self._has_draft(buffer):
+            name, cells = buffer.name, self.block.cells(buffer)
+            self.line(f"char *const {name}_slot = {slot};")
+            self.line(f"{STORAGE_TYPES[buffer.dtype][0]} {name}_draft[LC_DRAFT_CELLS] LC_ALIGNED;")
+            slot = f"lc_open_{buffer.op}_{buffer.kind}({name}_slot, {name}_draft, {cells}, queue)"
+        super().open_slot(buffer, slot)
+
+    def hand_in_drafts(self) -> None:
+        for buffer in filter(self._has_draft, self.kernel.written("partial")):
+            operands = f"{buffer.name}_slot, {buffer.name}, {self.block.cells(buffer)}"
+            self.line(f"lc_hand_in_{buffer.op}_{buffer.kind}({operands});")
+
     def _counted(self, fold: ir.Fold) -> ir.Var | None:
         """The condition, if the fold counts the lanes in which one holds."""
         let = self.lets.get(fold.value)

@@ -44,6 +44,7 @@ class CPrinter(FoldPrinter):
         self.open_debts()
         with self.braces("for (int64_t task; (task = lc_take_task(queue)) >= 0;)"):
             super().text()
+            self.hand_in_drafts()
         self.settle_debts()
         for flag in self.large.values():
             self.line(f"if ({flag}) lc_finish_streaming();")

@@ -36,7 +36,7 @@ class StripPrinter(BandPrinter):
 
     def open_debts(self) -> None:
         """A large result's row waits in a buffer, and goes out while the next row is computed."""
-        start = f"p->{self.kernel.name}_scratch + thread * ({self.scratch_bytes})"
+        start = f"p->{self.kernel.name}_scratch + thread * LC_SPACED({self.scratch_bytes})"
         for row, size in self.own_rows.items():
             self.line(f"char *const {row.name} = {start};")
             start = f"{row.name} + {size}"

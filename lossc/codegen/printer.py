@@ -61,11 +61,12 @@ class KernelPrinter(ABC):
                 part = f"{counter.name}_part"
                 slot = part if slot == "0" else f"({slot} * {self.cut(counter)}.parts + {part})"
             start = f"{slot} % p->{buffer.name}_slots * {self.block.cells(buffer)}"
-            self.line(
-                f"char *const {buffer.name} = p->{buffer.name} + {start} * {item_bytes(buffer)};"
-            )
+            self.open_slot(buffer, f"p->{buffer.name} + {start} * {item_bytes(buffer)}")
         self.statements(self.kernel.body)
         return "\n".join(self.lines)
+
+    def open_slot(self, buffer: ir.Buffer, slot: str) -> None:
+        self.line(f"char *const {buffer.name} = {slot};")
 
     def waits_for_last_sweep(self, access: ir.Access) -> bool:
         """A long scan's first sweep only finds the carries, but its passes still need their rows."""
