@@ -11,7 +11,8 @@ from lossc.tools import explain, variants
 
 OWN = lossc.compile("""
 op extremes(x: float[B, C, *S]):
-    return max(x[b, c, s] for s) - min(x[b, c, s] for s) + sum(x[b, c, s] > 0 for s)
+    y[b, c, s] = x[b, c, s] - x[b, 0, s] + max(x[b, k, s] for k)
+    return max(y[b, c, s] for s) - min(y[b, c, s] for s) + sum(y[b, c, s] > 0 for s)
 
 op peaks(x: float[N], bin: int[N], like: float[K]):
     return like[k] + max(x[n] for n if bin[n] == k)
@@ -62,7 +63,8 @@ def test_panels_and_sums_that_share_a_slot(with_any_threads):
 
 def test_a_task_leaves_the_other_cells_of_its_slot_alone(with_any_threads):
     (found,) = with_any_threads(lambda: [OWN.extremes(maps)])
-    np.testing.assert_allclose(found, np.ptp(maps, (2, 3)) + (maps > 0).sum((2, 3)), 1e-6)
+    y = maps - maps[:, :1] + maps.max(1, keepdims=True)
+    np.testing.assert_allclose(found, np.ptp(y, (2, 3)) + (y > 0).sum((2, 3)), 1e-6)
 
 
 @pytest.mark.parametrize("count", [3, 512, 513])
