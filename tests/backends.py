@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from lossc import compiler
 from lossc.tools.reference import Reference
 
 
@@ -12,6 +13,13 @@ def has_gpu():
     import torch
 
     return torch.cuda.is_available()
+
+
+def schedule_of(f):
+    """Of the one call that it has had."""
+    (call,) = f._calls.values()
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
+    return schedule
 
 
 class Backend:

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from backends import assert_close
+from backends import assert_close, schedule_of
 from random_spans import span_case
 
 import lossc
-from lossc import compiler
 from lossc.runtime import binding, layout
 from lossc.runtime.variant import Layout
 from lossc.schedule.panels import find_panels
@@ -43,12 +42,6 @@ def any_size(monkeypatch):
     monkeypatch.setattr(layout, "_WORTH_SORTING", range(1000))
     monkeypatch.setattr(layout, "_WORTH_SPANNING", 0)
     monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
-
-
-def schedule_of(f):
-    (call,) = f._calls.values()
-    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, call.built.variant)
-    return schedule
 
 
 def has_spans(f):

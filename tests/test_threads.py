@@ -4,15 +4,15 @@ import re
 
 import numpy as np
 import pytest
+from backends import schedule_of
 
 import lossc
 from lossc import losses
 from lossc.tools import explain, variants
 
 OWN = lossc.compile("""
-op extremes(x: float[B, C, *S]):
-    y[b, c, s] = x[b, c, s] - x[b, 0, s] + max(x[b, k, s] for k)
-    return max(y[b, c, s] for s) - min(y[b, c, s] for s) + sum(y[b, c, s] > 0 for s)
+op extremes(x: float[N, C]):
+    return max(x[n, c] for n) - min(x[n, c] for n) + sum(x[n, c] > 0 for n)
 
 op peaks(x: float[N], bin: int[N], like: float[K]):
     return like[k] + max(x[n] for n if bin[n] == k)
@@ -62,9 +62,12 @@ def test_panels_and_sums_that_share_a_slot(with_any_threads):
 
 
 def test_a_task_leaves_the_other_cells_of_its_slot_alone(with_any_threads):
-    (found,) = with_any_threads(lambda: [OWN.extremes(maps)])
-    y = maps - maps[:, :1] + maps.max(1, keepdims=True)
-    np.testing.assert_allclose(found, np.ptp(y, (2, 3)) + (y > 0).sum((2, 3)), 1e-6)
+    x = rows.reshape(3, -1).T
+    (found,) = with_any_threads(lambda: [OWN.extremes(x)])
+    np.testing.assert_allclose(found, np.ptp(x, 0) + (x > 0).sum(0), 1e-6)
+    kernel = schedule_of(OWN.extremes).kernels[0]
+    assert len(kernel.outer) == 2
+    assert [len(buffer.shared) for buffer in kernel.written("partial")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("count", [3, 512, 513])
@@ -79,9 +82,11 @@ def test_bins_that_are_empty_or_not_a_number(count, with_any_threads):
 
 def test_sorts_and_selections(with_any_threads):
     x = random.permuted(np.tile(np.arange(300, dtype="f"), (300, 1)), axis=1)
-    above, top = with_any_threads(lambda: [OWN.ranks(x), OWN.top_of_columns(x.T)])
+    above, top = with_any_threads(lambda: [OWN.ranks(x), OWN.top_of_columns(x.T.copy())])
     np.testing.assert_array_equal(above, (299 * 300 - x * (x + 1)) / 2)
     np.testing.assert_array_equal(top, sum(range(295, 300)))
+    kernels = schedule_of(OWN.top_of_columns).kernels
+    assert any(table.among for kernel in kernels for table in kernel.written("table"))
 
 
 @pytest.mark.parametrize("f", [losses.dice_loss, OWN.ranks, OWN.top_of_columns])
