@@ -79,7 +79,7 @@ class PanelPrinter(CPrinter):
         return [self.block.stride(panel.buffer, dim) for dim in panel.dims]
 
     def text(self) -> str:
-        start = f"p->{self.kernel.name}_scratch + thread * LC_SPACED({self.scratch_bytes})"
+        start = self.own_scratch()
         for panel, name in self.panels.items():
             self.line(f"char *const {name}_memory = {start};")
             start = f"{name}_memory + {self._bytes(panel)}"

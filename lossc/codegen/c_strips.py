@@ -30,13 +30,16 @@ class StripPrinter(BandPrinter):
         }
         self.scratch_bytes = " + ".join(self.own_rows.values())  # for each thread, besides its rows
 
+    def own_scratch(self) -> str:
+        return f"p->{self.kernel.name}_scratch + thread * LC_SPACED({self.scratch_bytes})"
+
     def _debt_shape(self, write: ir.Write) -> str:
         buffers = write.access.buffer, self.deferred[write][0]
         return ", ".join([*map(self.block.cells, buffers), self.lane_stride(write.access)])
 
     def open_debts(self) -> None:
         """A large result's row waits in a buffer, and goes out while the next row is computed."""
-        start = f"p->{self.kernel.name}_scratch + thread * LC_SPACED({self.scratch_bytes})"
+        start = self.own_scratch()
         for row, size in self.own_rows.items():
             self.line(f"char *const {row.name} = {start};")
             start = f"{row.name} + {size}"
