@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, cdist, rand, randn
+from torch import Tensor, cdist, rand, randint, randn
+from torch.nn.functional import softplus
 
 import lossc
 from benchmarks import eager
@@ -49,10 +50,22 @@ def parzen_information(a: Tensor, b: Tensor) -> Tensor:
     return -(p * (p / (p.sum(1).outer(p.sum(0)) + 1e-6) + 1e-6).log()).sum()
 
 
+def one_versus_rest(x: Tensor, label: Tensor) -> Tensor:
+    log_prob = x.log_softmax(1)
+    odds = log_prob - (-log_prob.exp()).log1p()
+    return (softplus(odds).sum(1) - odds.gather(1, label[:, None])[:, 0]).mean()
+
+
+def exponential_ranking(x: Tensor, is_good: Tensor) -> Tensor:
+    pairs = is_good.sum(1) * (~is_good).sum(1)
+    return (((-x).exp() * is_good).sum(1) * (x.exp() * ~is_good).sum(1) / pairs).mean()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     row = partial(eager.row, lossc.load(Path(__file__).with_suffix(".loss")))
     mixture = randn(4096, 128), randn(128, 128), rand(128, 128) + 0.5
+    scores = randn(4096, 1000)
     rows = [
         row(hardest_triplet, "512 x 512 x 512", 1, randn(512, 512), torch.arange(512) // 8),
         row(k_means, "8192 x 256 x 64", 2, randn(8192, 64), randn(256, 64)),
@@ -60,5 +73,7 @@ if __name__ == "__main__":
         row(contrasted_divergences, "1024 x 1024 x 128", 2, randn(1024, 128), randn(1024, 128)),
         row(neighbour_embedding, "1024 x 1024 x (2 and 50)", 1, randn(1024, 2), randn(1024, 50)),
         row(parzen_information, "32 x 32 x 131072", 1, image := rand(2**17), image.sqrt()),
+        row(one_versus_rest, "1000 x 1000, in 4096 rows", 1, scores, randint(1000, (4096,))),
+        row(exponential_ranking, "1000 x 1000, in 4096 rows", 1, scores, rand(4096, 1000) < 0.1),
     ]
     eager.publish("pairs", "Rows x columns x terms", rows)

@@ -25,6 +25,10 @@ op f(x: float[T], g: float[]):
     y[t in range(5)] = sum(exp(-g * (t - k)) * x[k] for k if k <= t)
     return y[t]
 """
+RIVALS = """
+op f(x: float[N, C]):
+    return x[n, c] - logsumexp(x[n, k] for k if k != c) + mean(x[n, k] for k if k != c)
+"""
 SPARSE_CODES = """
 loss f(query: float[B, H], text: float[B, H], w: float[V, H]):
     a[b, v] = relu(sum(query[b, h] * w[v, h] for h))
@@ -91,6 +95,7 @@ def worker(rank, store, device, flags):
     check(bce, "N", {0: 0, 1: 0}, [x, x.sigmoid(), w[None]], cut=1)
     check(bce, "N", {0: 0, 1: 0, 2: 0}, [x, x.sigmoid(), x.exp()], cut=1)
     check(lossc.compile(FIRST_STEPS).f, "T", {0: 0}, [x[0], w[0]])
+    check(lossc.compile(RIVALS).f, "C", {0: 1}, [x], 1)
     dot = lossc.compile(DOT).f
     check(dot, "C", {0: 0, 1: 0}, [x[0], x[1]], least=5)
     a, b = x[0].clone(), x[1].clone()

@@ -1,4 +1,4 @@
-"""A logsumexp over pairs whose terms are a sum of one part for each side."""
+"""A fold over pairs whose terms have one factor for each side."""
 
 import numpy as np
 import pytest
@@ -21,6 +21,9 @@ LINEAR = [
     f"softplus(logsumexp(1 - (x[b, i] - x[b, j]) / 3 {PAIRS}))",
     "log(1 + sum(sum(exp(x[b, j] - x[b, i]) for j if bad[b, j]) for i if good[b, i]))",
     "sum(log(1 + sum(exp(x[b, j] - x[b, i]) for j if bad[b, j])) for i if good[b, i])",
+    f"mean(exp(scale[b] * (x[b, j] - x[b, i])) {PAIRS})",
+    f"mean(scale[b] * (x[b, i] - 2**14) * abs(x[b, j] - 2**14) {PAIRS})",
+    f"scale[b] * sum(1 {PAIRS})",
 ]
 QUADRATIC = [
     f"softplus(logsumexp(sin(x[b, j]) * (x[b, j] - x[b, i]) * cos(x[b, i]) {PAIRS}))",

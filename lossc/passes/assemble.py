@@ -28,6 +28,7 @@ from lossc.passes.hessian import hessian_diagonal, with_still_diagonals
 from lossc.passes.labels import pin_to_labels
 from lossc.passes.modules import Entry
 from lossc.passes.orders import find_orders
+from lossc.passes.others import with_linear_others
 from lossc.passes.overlaps import with_shared_overlaps
 from lossc.passes.parameters import Knowns
 from lossc.passes.picks import with_picked_operands
@@ -128,7 +129,7 @@ class Assembly:
         }
         if variant.target == "cuda":
             passes["poisoned"] = poison
-        passes["expanded"] = expand
+        passes["expanded"] = lambda program: with_linear_others(expand(program))
         if split:
             passes["sharded"] = lambda program: localise(program, split)
         self.program = self._forward()

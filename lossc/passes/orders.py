@@ -35,7 +35,7 @@ def find_orders(program: Program, dims: Container[str], sorts: bool = True) -> P
             return fold
         long = [index for index in fold.over if show(index.size) in dims]
         for index in long if sorts else ():
-            if found := _by_sorting(fold, index) or _by_both_sides(fold, index):
+            if found := _by_sorting(fold, index):
                 return reduce(fold.op, (i for i in fold.over if i is not index), found)
         return fold if long else unsorted(fold)
 
@@ -124,20 +124,6 @@ def _unequal_indices(condition: Node) -> list[tuple[Index, Index]]:
         case Apply(op="ne", args=(Index() as a, Index() as b)):
             return [(a, b), (b, a)]
     return []
-
-
-def _by_both_sides(fold: Reduce, index: Index) -> Node | None:
-    """An integer extreme over all elements but one, as a check's witness may be, from two scans."""
-    nothing = identity(fold.op, fold.kind)
-    conditions, value = unmask(fold.body, nothing)
-    for test in conditions if fold.kind == "int" and fold.op != "sum" else ():
-        term = select(beside(test, conditions), value, nothing)
-        if any(own is index and other not in term.free for own, other in _unequal_indices(test)):
-            sides = (apply("lt", *ends) for ends in (test.children, test.children[::-1]))
-            return apply(
-                fold.op, *(reduce(fold.op, [index], select(s, term, nothing)) for s in sides)
-            )
-    return None
 
 
 def stable_order(test: Node, index: Index) -> Node | None:

@@ -119,7 +119,7 @@ class _Line:
 
     @property
     def factors(self) -> list[Node]:
-        return _factors(self.value, {self.index, self.reader})
+        return factors_of(self.value, {self.index, self.reader})
 
     def shifted(self, op: str) -> Node | None:
         """An offset leaves a maximum, a minimum or a logsumexp."""
@@ -189,14 +189,14 @@ def _lines(op: str, index: Index, body: Node) -> Iterator[_Line]:
                     yield _Line(own, solved[1], solved[0] > 0, reader, test, kept, term)
 
 
-def _factors(node: Node, both: set[Index]) -> list[Node]:
+def factors_of(node: Node, both: set[Index]) -> list[Node]:
     """Those that lack one of the two indices stay whole."""
     factors, pending = list[Node](), [node]
     while pending:
         part = pending.pop()
         is_open = both <= part.free and len(factors) + len(pending) < _MOST_FACTORS
-        if is_open and isinstance(part, Apply) and part.op in ("mul", "neg"):
-            pending += part.args[::-1] if part.op == "mul" else (*part.args, const(-1.0))
+        if is_open and isinstance(part, Apply) and part.op in ("mul", "times", "neg"):
+            pending += (*part.args, const(-1, part.kind)) if part.op == "neg" else part.args[::-1]
         else:
             factors.append(part)
     return factors

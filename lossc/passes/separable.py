@@ -1,13 +1,14 @@
-"""Takes a logsumexp over pairs, such as that of `scale * (a[i] - b[j])`, one side at a time."""
+"""Takes a fold over pairs one side at a time: of `a[i] * b[j]`, or `exp(scale * (a[i] - b[j]))`."""
 
 from __future__ import annotations
 
-from lossc.ir.build import all_of, apply, const, product, select, unmask
+from lossc.ir.build import all_of, apply, const, convert, identity, mask, product, select, unmask
 from lossc.ir.comparisons import compared_sums, sides_with_one_source
 from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Apply, Index, Node, Reduce, postorder, reads_data
+from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder, reads_data
 from lossc.ir.program import Program
 from lossc.passes.logarithms import NOTHING
+from lossc.passes.scans import factors_of
 from lossc.passes.weighted import finite
 
 _DEEPEST = 6
@@ -16,9 +17,10 @@ Step = tuple[Apply, int]  # a node that is linear in its argument at this place
 
 def with_separate_sides(program: Program) -> Program:
     def visit(fold: Node) -> Node:
-        if not (isinstance(fold, Reduce) and fold.op == "logsumexp"):
+        if not (isinstance(fold, Reduce) and fold.op in ("logsumexp", "sum")):
             return fold
-        return next(filter(None, (_by_one_side(fold, index) for index in fold.over)), fold)
+        ways = (way(fold, index) for way in (_by_factors, _by_exponents) for index in fold.over)
+        return next(filter(None, ways), fold)
 
     # One that meets a term of its own, in a difference or a comparison, must round as that does.
     normalisers = [
@@ -33,9 +35,32 @@ def with_separate_sides(program: Program) -> Program:
     return program if found.roots == program.roots else found  # freezing drops the names within
 
 
-def _by_one_side(fold: Reduce, index: Index) -> Node | None:
+def _by_factors(fold: Reduce, index: Index) -> Node | None:
+    conditions, term = unmask(fold.body, identity(fold.op, fold.kind))
+    for other in in_order(fold.body.free - {index}) if fold.op == "sum" else ():
+        factors = factors_of(term, {index, other})
+        if other.size is index.size and not any(
+            {index, other} <= x.free for x in conditions + factors
+        ):
+            kept = all_of(c for c in conditions if index in c.free)
+            own = convert(product(x for x in factors if index in x.free), fold.kind)
+            rest = [
+                reduce("sum", [index], mask(kept, own)),
+                *(x for x in factors if index not in x.free),
+            ]
+            line = mask(all_of(c for c in conditions if index not in c.free), product(rest))
+            return reduce("sum", set(fold.over) - {index}, line)
+    return None
+
+
+def _by_exponents(fold: Reduce, index: Index) -> Node | None:
     """Both sides are measured from this one's leading term, so a common offset costs no digits."""
-    conditions, term = unmask(fold.body, NOTHING)
+    nothing = identity(fold.op, fold.kind)
+    conditions, term = unmask(fold.body, nothing)
+    if fold.op == "sum":
+        if getattr(term, "op", "") != "exp":
+            return None
+        (term,) = term.children
     kept = all_of(c for c in conditions if index in c.free)
     steps, own = _linear_steps(term, index)
     scales = [node.args[1 - place] for node, place in steps if node.op in ("mul", "div")]
@@ -52,10 +77,14 @@ def _by_one_side(fold: Reduce, index: Index) -> Node | None:
     for node, place in reversed(steps):
         leading = apply(node.op, *node.args[:place], leading, *node.args[place + 1 :])
         lag = apply(node.op, lag, node.args[1 - place]) if node.op in ("mul", "div") else lag
-    whole = apply("add", leading, reduce("logsumexp", [index], select(kept, lag, NOTHING)))
+    if fold.op == "sum":
+        lags = reduce("sum", [index], mask(kept, apply("exp", lag)))
+        whole = apply("mul", apply("exp", leading), lags)
+    else:
+        whole = apply("add", leading, reduce("logsumexp", [index], select(kept, lag, NOTHING)))
     has_terms = apply("lt", 0, reduce("sum", [index], select(kept, const(1.0), const(0.0))))
     rest = all_of([has_terms, *(c for c in conditions if index not in c.free)])
-    return reduce("logsumexp", set(fold.over) - {index}, select(rest, whole, NOTHING))
+    return reduce(fold.op, set(fold.over) - {index}, select(rest, whole, nothing))
 
 
 def _linear_steps(term: Node, index: Index) -> tuple[list[Step], Node]:
