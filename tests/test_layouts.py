@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from backends import schedule_of
 
 import lossc
 from lossc import compiler
@@ -239,3 +240,17 @@ def test_another_inputs_own_dimension_runs_in_lanes():
     moves = [s.access for s in steps if isinstance(s, ir.Read | ir.Write) and s.access.places]
     assert moves
     assert all(access.places[-1].is_lanes for access in moves)
+
+
+@pytest.mark.in_turns
+def test_a_fold_for_each_of_few_columns_leaves_the_rows_one_pass(backend):
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: int[N], flips: float[C, C]):
+            p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+            return -log(sum(p[n, c] * flips[y[n], c] / sum(flips[k, c] for k) for c))
+    """).f
+    random = np.random.default_rng(0)
+    x, y, flips = random.normal(size=(900, 10)), random.integers(10, size=900), random.random(100)
+    backend.agrees(f, x, y, flips.reshape(10, 10))
+    summaries = map(explain.summarise, schedule_of(f).kernels)
+    assert [summary.over for summary in summaries if "x" in summary.reads] == [["N"]]

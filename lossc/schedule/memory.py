@@ -56,6 +56,9 @@ class Memory:
         is_picking = isinstance(size, Symbol) and size.name in self.picking
         return is_picking or (self.lanes is not None and self._is_along(size, self.lanes))
 
+    def _has_lanes(self, indices: Iterable[Index]) -> bool:
+        return any(self.is_lanes(index.size) for index in indices)
+
     def is_read_across(self, row: Index, inner: Rows, nodes: Iterable[Node]) -> bool:
         """A tile's columns are its operand's rows, and a sum over that runs along them."""
         if not self.is_lanes(row.size):
@@ -125,8 +128,7 @@ class Memory:
         """The free indices for each of which the fold would otherwise gather the same lanes again."""
         if not (self.can_nest and isinstance(fold, Reduce)):
             return frozenset()
-        is_across = any(self.is_lanes(index.size) for index in fold.free)
-        if not is_across or any(self.is_lanes(index.size) for index in fold.over):
+        if not self._has_lanes(fold.free) or self._has_lanes(fold.over):
             return frozenset()
         is_gathered = self.lanes is not self.order[-1]
         folded = {index.size for index in fold.over}
@@ -138,14 +140,20 @@ class Memory:
         )
 
     def is_foreign(self, fold: Node, indices: Rows) -> bool:
-        """True for a fold that differs in each lane, and never meets one of these dimensions.
+        """True for a fold that shares no data with the loops over these indices, and is best stored.
 
-        A class's norm within each sample's softmax is one. It shares no data, and is best stored.
+        Either it differs in each lane and never meets one of their dimensions, as a class's norm
+        within each sample's softmax. Or it is a constant of a column, whose loop would then have to
+        go outside the lanes, and walk all memory for each.
         """
         if isinstance(fold, Bins):
             return False
+        if not self._has_lanes(fold.free):
+            is_a_constant = isinstance(fold, Reduce) and not self._has_lanes(fold.over)
+            is_of_a_column = is_a_constant and any(map(self.is_within_the_lanes, fold.free))
+            return is_of_a_column and self._has_lanes(indices)
         met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
-        return any(self.is_lanes(index.size) for index in fold.free) and any(
+        return any(
             not any(
                 self._is_along(index.size, size) or self._is_along(size, index.size) for size in met
             )
