@@ -231,14 +231,13 @@ class Cutter:
         domain = frozenset(table.over)
         if isinstance(table.body, Scan) and table.op == "set" and table.body.free == domain:
             return rows_of(table.body)
-        candidates = [
+        folds = [
             node
             for node in surface(*table.children)
             if isinstance(node, Reduce | Scan) and node in self.rows
             if isinstance(node, Reduce) or node.free == domain
-            if not self.memory.is_foreign(node, domain)
         ]
-
+        candidates = [fold for fold in folds if not self.memory.is_foreign(fold, domain)]
         crossed = self._crossed(candidates, _cells(table), table.body)
         candidates = [fold for fold in candidates if fold not in crossed]
 
@@ -250,6 +249,9 @@ class Cutter:
             return self.rows[max(candidates, key=merit)]
         # A few coordinates share most of their work, and their memory.
         few = {i for i in domain if self.memory.is_short(i.size)}
+        # The layout has taken the dimension of a stored fold for a row.
+        folded = {i.size for fold in folds if isinstance(fold, Reduce) for i in fold.over}
+        few |= {i for i in domain if i.size in folded and self.memory.could_be_a_row(i)}
         has_lanes = any(self.memory.is_lanes(index.size) for index in domain)
         return domain - few if few and has_lanes else None
 

@@ -81,6 +81,9 @@ class Memory:
         lanes = self.order.index(self.lanes) if self.lanes else len(self.order)
         return self._place(index) > lanes or self.is_short(index.size)
 
+    def could_be_a_row(self, index: Index) -> bool:
+        return self.is_within_the_lanes(index) and not self.is_split(index)
+
     def _place(self, index: Index) -> int:
         return max(
             (i for i, dim in enumerate(self.order) if self._is_along(index.size, dim)), default=-1
@@ -143,16 +146,16 @@ class Memory:
         """True for a fold that shares no data with the loops over these indices, and is best stored.
 
         Either it differs in each lane and never meets one of their dimensions, as a class's norm
-        within each sample's softmax. Or it is a constant of a column, whose loop would then have to
-        go outside the lanes, and walk all memory for each.
+        within each sample's softmax. Or it is the same in all lanes, as a column's or a sample's
+        constant is: its few rows would then be the only tasks, and a column's would walk all memory.
         """
         if isinstance(fold, Bins):
             return False
+        within = [node for node in postorder([fold]) if isinstance(node, Index)]
         if not self._has_lanes(fold.free):
-            is_a_constant = isinstance(fold, Reduce) and not self._has_lanes(fold.over)
-            is_of_a_column = is_a_constant and any(map(self.is_within_the_lanes, fold.free))
-            return is_of_a_column and self._has_lanes(indices)
-        met = {node.size for node in postorder([fold]) if isinstance(node, Index)}
+            shares_a_row = self._has_lanes(index for index in within if not self.is_split(index))
+            return self._has_lanes(indices) and not shares_a_row
+        met = {index.size for index in within}
         return any(
             not any(
                 self._is_along(index.size, size) or self._is_along(size, index.size) for size in met
