@@ -54,6 +54,7 @@ SHORTEST_RUN, _LONG_WALK, _LONG_LANES = 8, 256, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
+_TEAM = 1024  # the most threads that share a row on a GPU
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
 _WORTH_SPANNING = 32  # fewer readers pass over all elements faster than their spans are found
@@ -212,7 +213,10 @@ def _cuts_through_nests(
         terms, length = (math.prod(axis.size for axis in some) for some in (nest, set(nest)))
         rows, team = elements // max(length, 1), lanes.size / _VECTOR if lanes in nest else 1
         is_walk = terms >= _LONG_WALK * team and terms * rows >= _HUGE_CALL
-        is_starved = is_walk and rows * team < limits.few_lanes
+        if lanes in nest:  # as for one long dimension, whose teams are the largest
+            is_starved = is_walk and limits is _GPU and rows * min(team, _TEAM) < limits.few_rows * _TEAM
+        else:
+            is_starved = is_walk and rows < limits.few_lanes
         is_long = length >= limits.long_row and rows < limits.few_rows
         return sum(axis.size > 1 for axis in nest) > 1 and (is_starved or is_long)
 

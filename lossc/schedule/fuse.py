@@ -22,6 +22,8 @@ class Group:
         """The rows that the group would have with this job in it; None if it does not fit."""
         if (rows := self._common_rows(job)) is None:
             return None
+        if any(m.split and m.split.isdisjoint(rows) and m.rows is None for m in (*self.jobs, job)):
+            return None
         # Copies limit how finely those rows can be cut, so some others must stay free of them.
         copying = [member for member in (*self.jobs, job) if member.copied_along(rows)]
         is_needless = any(member.rows is None for member in copying)

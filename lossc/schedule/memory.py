@@ -18,6 +18,7 @@ from lossc.ir.nodes import (
     Reduce,
     Scan,
     Symbol,
+    Tensor,
     in_order,
     postorder,
 )
@@ -143,19 +144,16 @@ class Memory:
         )
 
     def is_foreign(self, fold: Node, indices: Rows) -> bool:
-        """True for a fold that shares no data with the loops over these indices, and is best stored.
+        """True for a fold that never meets one of these dimensions, but through a table.
 
-        Either it differs in each lane and never meets one of their dimensions, as a class's norm
-        within each sample's softmax. Or it is the same in all lanes, as a column's or a sample's
-        constant is: its few rows would then be the only tasks, and a column's would walk all memory.
+        A class's norm within each sample's softmax is one, and so is a sample's weight for all its
+        pixels. It shares no data and is best stored: its few rows would be the only tasks.
         """
         if isinstance(fold, Bins):
             return False
-        within = [node for node in postorder([fold]) if isinstance(node, Index)]
-        if not self._has_lanes(fold.free):
-            shares_a_row = self._has_lanes(index for index in within if not self.is_split(index))
-            return self._has_lanes(indices) and not shares_a_row
-        met = {index.size for index in within}
+        parts = postorder([fold], lambda node: not isinstance(node, Tensor))
+        within = (node for node in parts if isinstance(node, Index))
+        met = {index.size for index in within if index in fold.free or not self.is_split(index)}
         return any(
             not any(
                 self._is_along(index.size, size) or self._is_along(size, index.size) for size in met
