@@ -42,6 +42,18 @@ SPEC = lossc.compile("""
         p[b, c, h, w] = sigmoid(x[b, c, h, w])
         return sum(p[b, c, h, w] * y[b, c, h, w] for b, h, w) / sum(p[b, c, h, w] for b, h, w)
 
+    loss masked(x: float[B, C, H, W], y: float[B, C, H, W], m: float[B, C]):
+        return sum(m[b, c] * (x[b, c, h, w] - y[b, c, h, w]) ** 2 for c, h, w) / (1 + sum(abs(m[b, c]) for c))
+
+    loss gated(x: float[B, C, H, W], gate: float[B, D]):
+        return x[b, c, h, w] ** 2 * max(gate[b, d] for d)
+
+    loss winner(x: float[B, C, H, W]):
+        return min(sum(x[b, c, h, w] ** 2 for h, w) for c)
+
+    loss cornered(x: float[B, C, H, W]):
+        return mean(x[b, c, h, w] ** 2 for b, c, h, w) + mean(max(x[b, c, 0, 0] for c) for b)
+
     loss spread_out(x: float[N, C]):
         return logsumexp(x[n, c] for c)
 
@@ -63,6 +75,10 @@ LARGE = [
     ("ranking", {"B": 32, "K": 2000}),
     ("spread", {"B": 8192, "K": 100}),
     ("batch_dice", {"B": 16, "C": 3, "H": 512, "W": 512}),
+    ("masked", {"B": 64, "C": 1024, "H": 32, "W": 32}),
+    ("gated", {"B": 8, "C": 3, "H": 512, "W": 512, "D": 64}),
+    ("winner", {"B": 16, "C": 80, "H": 256, "W": 256}),
+    ("cornered", {"B": 16, "C": 80, "H": 256, "W": 256}),
     ("ranked", {"B": 512, "K": 8732}),
     ("top", {"B": 512, "K": 8732}),
 ]
@@ -146,8 +162,8 @@ def test_those_schedules_are_right(name, sizes, cuda, monkeypatch):
     monkeypatch.setattr(binding, "counted_dims", lambda *_: chosen.counted_dims)
     monkeypatch.setattr(f, "_calls", {})
     monkeypatch.setattr(f, "_forms", {})
-    first, second = (random.normal(size=shape) for shape in shapes_of(f, SMALL).values())
-    cuda.agrees(f, first, second.round(), wrt=tuple(shapes_of(f, SMALL)))
+    first, *others = (random.normal(size=shape) for shape in shapes_of(f, SMALL).values())
+    cuda.agrees(f, first, *map(np.round, others), wrt=tuple(shapes_of(f, SMALL)))
 
 
 @pytest.mark.parametrize("length", [256, 257, 4100])

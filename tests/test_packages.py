@@ -120,6 +120,12 @@ def test_a_package_of_a_matrix_product_and_of_integers(tmp_path):
     ]
 
 
+def test_a_package_gives_its_gradients_in_any_order(tmp_path):
+    compiled(tmp_path, "loss f(a: float[], b: float[]):\n return a * b", "--wrt", "a,b")
+    code = "import mine; print(*mine.f.value_and_grad(2, 3, wrt=('b', 'a'))[1])"
+    assert run(code, tmp_path).stdout.split() == ["2.0", "3.0"]
+
+
 def test_a_package_on_another_machine_damaged_or_from_the_future(tmp_path):
     folder, code = compiled(tmp_path, SMALL), "import mine; print(mine.f([3]))"
     if toolchain.instruction_sets()[0] != "baseline":

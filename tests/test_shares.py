@@ -129,16 +129,44 @@ def test_entries_are_single_where_their_operands_are_at_hand(dim, are_single, pr
     assert bool(products) != are_single
 
 
-def test_a_budget_that_is_too_small_for_one_share_is_refused_for_all():
-    hidden, weight, group = np.ones((4, 8)), np.ones((5000, 8)), Group(2)
+def refusals(dim, call):
+    """The message that each of two processes gets from call(rank, shard)."""
+    group = Group(2)
 
     def run(rank):
-        own, share = np.split(weight, [10])[rank], Share("V", rank, group)
-        with pytest.raises(lossc.InputError, match="even one row" if rank else "another process"):
-            lossc.losses.linear_cross_entropy(hidden, own, [0] * 4, shard=share, memory_budget=9000)
+        with pytest.raises(lossc.InputError) as caught:
+            call(rank, Share(dim, rank, group))
+        return str(caught.value)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, range(2)))
+        return list(pool.map(run, range(2)))
+
+
+def test_a_budget_that_is_too_small_for_one_share_is_refused_for_all():
+    f, weights = lossc.losses.linear_cross_entropy, np.split(np.ones((5000, 8)), [10])
+    small, large = refusals(
+        "V",
+        lambda n, shard: f(np.ones((4, 8)), weights[n], [0] * 4, shard=shard, memory_budget=9000),
+    )
+    assert "even one row" in large
+    assert small == large
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_only_its_owner_names_a_bad_label_within_a_split_fold(count):
+    f = lossc.compile("loss f(x: float[N, V], y: int[N]):\n return sum(x[i, y[i]] for i) ** 2").f
+    labels = np.ones(count, int), np.array([1, 1, 99, 1])
+    healthy, owner = refusals(
+        "N", lambda n, shard: f(np.zeros((len(labels[n]), 3)), labels[n], shard=shard)
+    )
+    assert "process 1 of the group found bad data" in healthy
+    assert "y[2] is 99" in owner
+
+
+def test_an_optional_input_on_one_process_alone_is_refused():
+    f, x = lossc.losses.cross_entropy, np.zeros((2, 3))
+    found = refusals("N", lambda n, shard: f(x, [0, 1], *[np.ones(3)] * n, shard=shard))
+    assert all("only some processes of 'shard' pass 'weight'" in message for message in found)
 
 
 def test_a_share_sorts_its_rows():

@@ -153,3 +153,20 @@ def test_a_hessian_within_groups():
         lambda x: f(x, labels, reduction="sum"), x.ravel(), direction.ravel()
     )
     torch.testing.assert_close(found, 16 * (direction - direction.mean(1, keepdim=True)).ravel())
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "sum(tanh(x[j] - x[i]) for j if query[j] == query[i]) ** 2 where x[i] > 0",
+        "sum(0 if query[j] != query[i] else tanh(x[j] - x[i]) for j) ** 2",
+        "sqrt(1 + sum((x[i + 1] - x[i]) ** 2 for i in range(N - 1) if cuts[g] <= i < ends[g]))",
+    ],
+)
+def test_every_inner_loop_has_a_span(result, cpu):
+    head = "loss f(x: float[N], query: int[N], cuts: int[G], ends: int[G]):"
+    f, cuts = lossc.compile(f"{head}\n return {result}").f, np.arange(0, 400, 10)
+    cpu.agrees(f, random.normal(size=400), np.arange(400) // 10, cuts, cuts + 9)
+    loops = [loop for kernel in schedule_of(f).kernels for loop in kernel.inner_loops]
+    assert loops
+    assert all(loop.span for loop in loops)

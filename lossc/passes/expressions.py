@@ -29,6 +29,7 @@ from lossc.ir.program import Fault
 from lossc.ir.special import INT_MAX
 from lossc.passes.folds import REDUCTIONS, fold, is_best_of_all, mean_parts
 from lossc.passes.formulas import to_formula
+from lossc.passes.masks import as_kept
 from lossc.passes.modules import Entry, Module, check_name
 from lossc.passes.products import ProductFinder
 from lossc.passes.scope import (
@@ -274,7 +275,7 @@ class Frame:
                 if expr.operator in ("//", "%") and node.kind == "int":
                     message = f"integer division by zero at line {expr.at.line}"
                     faults.append(fault_unless(apply("ne", nodes[1], 0), message, nodes[1]))
-        return Value(node, merge(*faults))
+        return Value(as_kept(node), merge(*faults))
 
     def call(self, call: s.Call) -> Value | Instance:
         name = call.function.name

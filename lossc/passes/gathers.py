@@ -9,6 +9,7 @@ from lossc.ir.build import extent, product
 from lossc.ir.limits import limited
 from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, is_histogram, reads_data
 from lossc.ir.printer import show
+from lossc.ir.windows import growing_with
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.runtime.signature import Gather, Histogram, Span
 
@@ -67,7 +68,13 @@ def find_spans(nodes: Collection[Node]) -> Iterator[Span]:
             ):
                 if row in spanned and end not in spanned:
                     rows[row.size].add(show(end.size))
-    for size, readers in dict.fromkeys((index.size, readers) for index, readers in found):
+    # A narrowed range may come to run over its whole dimension, to share its gradient's kernel.
+    sizes = (
+        (size, readers)
+        for index, readers in found
+        for size in (index.size, *sorted(growing_with(index.size), key=show))
+    )
+    for size, readers in dict.fromkeys(sizes):
         count = to_formula(product(map(extent, readers)))
         yield Span(to_dim(size), count, tuple(sorted(rows[size])))
 

@@ -205,12 +205,18 @@ class Budget:
             rows = self._fitting_rows(step)
             rows = rows if rows >= _FEWEST_GOOD_ROWS else self.spare // self.row_bytes(step)
             return max(rows, _FEWEST_GOOD_ROWS)
-        self.check_room()
+        self.refuse(self.needed_bytes)
         return self._fitting_rows(step)
 
-    def check_room(self) -> None:
-        if self.fewest_rows < 1:
-            needed = self.fixed + math.ceil(max(map(self.row_bytes, self._sweeps())) * 8 / 7) + 8
+    @property
+    def needed_bytes(self) -> int:
+        """The budget that one row at a time needs, or 0 if this one is enough."""
+        if self.fewest_rows >= 1:
+            return 0
+        return self.fixed + math.ceil(max(map(self.row_bytes, self._sweeps())) * 8 / 7) + 8
+
+    def refuse(self, needed: int) -> None:
+        if needed:
             raise InputError(
                 f"'memory_budget' is {self.total:,} bytes, but even one row at a time needs {needed:,}"
             )

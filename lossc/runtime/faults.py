@@ -35,6 +35,8 @@ def first_fault(
         if report.culprit is None:
             return InputError(message + ("" if report.size is None else f", and it is {witness}"))
         position = _position(binding, values, pieces, report.culprit, witness)
+        if position is None:  # its owner has the same witness, and says so
+            continue
         value = library.element(arrays[report.culprit], position)
         where = f"[{', '.join(map(str, position))}]" if position else ""
         return InputError(f"{report.culprit}{where} is {value}: {message}")
@@ -43,14 +45,16 @@ def first_fault(
 
 def _position(
     binding: Binding, values: Mapping[str, Any], pieces: Mapping[str, Pieces], name: str, flat: int
-) -> tuple[int, ...]:
-    """Where the kernel's flat position is in the caller's array."""
+) -> tuple[int, ...] | None:
+    """Where the kernel's flat position is in the caller's array; None if in another's share."""
     array = binding.placed[name]
     position = [0] * len(array.view.shape)
     for dim, axes in reversed(list(zip(array.dims, array.axes, strict=True))):
         flat, place = divmod(flat, max(extent(dim.size, values), 1))
         if binding.shard and dim.text == binding.shard.dim:
             place -= values[SHARD_OFFSET]
+            if not 0 <= place < binding.values[dim.text]:
+                return None
         order = pieces[dim.text].order if dim.text in pieces else range(len(axes))
         for axis in reversed([axes[number] for number in order]):
             place, position[axis] = divmod(place, max(array.view.shape[axis], 1))

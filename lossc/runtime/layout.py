@@ -214,7 +214,9 @@ def _cuts_through_nests(
         rows, team = elements // max(length, 1), lanes.size / _VECTOR if lanes in nest else 1
         is_walk = terms >= _LONG_WALK * team and terms * rows >= _HUGE_CALL
         if lanes in nest:  # as for one long dimension, whose teams are the largest
-            is_starved = is_walk and limits is _GPU and rows * min(team, _TEAM) < limits.few_rows * _TEAM
+            is_starved = (
+                is_walk and limits is _GPU and rows * min(team, _TEAM) < limits.few_rows * _TEAM
+            )
         else:
             is_starved = is_walk and rows < limits.few_lanes
         is_long = length >= limits.long_row and rows < limits.few_rows

@@ -176,7 +176,8 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and set(built.layout.counted_dims) <= set(wanted.layout.counted_dims)
         and set(built.layout.picking_dims) <= set(wanted.layout.picking_dims)
         and set(built.layout.reaches) <= set(wanted.layout.reaches)
-        and ours.pullbacks == theirs.pullbacks
+        and [(p.of, {*p.wrt}) for p in ours.pullbacks]
+        == [(p.of, {*p.wrt}) for p in theirs.pullbacks]
         and set(theirs.results) <= set(ours.results)
         and (
             ours.reduction == theirs.reduction

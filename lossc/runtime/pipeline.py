@@ -17,7 +17,7 @@ from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.pairings import Pairings
 from lossc.runtime.recycle import release_memory
-from lossc.runtime.shares import holds_for_all, whole_sizes
+from lossc.runtime.shares import whole_sizes
 from lossc.runtime.stages import CHUNK, ROWS
 from lossc.runtime.strides import Placed
 from lossc.runtime.sweep import Shapes, Sweep
@@ -74,8 +74,9 @@ class _Run:
         self.values = self.binding.values | whole_sizes(self.binding, self.like)
         self.values[SHARES_CORES] = library is NUMPY and self.stages.has_matmul
         self.budget = pipeline.budget(self.values)
-        if self.binding.shard and self.budget.is_asked:
-            self._refuse_together()
+        if self.binding.shard and self.budget.is_asked:  # it may suit only the smaller shares
+            needs = self.binding.shard.exchange([self.budget.needed_bytes], self.like)
+            self.budget.refuse(max(needs)[0])
         self.arrays: dict[str, Any] = {}
         self.kept: dict[str, Any] = {}  # tiles that an earlier sweep left for a later one
         self.taken = set(operands)  # the caller has these, so no further result may view one
@@ -84,12 +85,6 @@ class _Run:
             full = self.algebra.xp.broadcast_to(array, placed.view.shape)
             order = tuple(axis for axes in placed.axes for axis in axes)
             self.arrays[name] = self.algebra.permute(full, order).reshape(flat_shape(placed))
-
-    def _refuse_together(self) -> None:
-        """A budget may have room for one process's share and not for another's."""
-        if not holds_for_all(self.binding, self.budget.fewest_rows >= 1, self.like):
-            self.budget.check_room()
-            raise InputError("'memory_budget' is too small for another process's share")
 
     def get(self, name: str) -> Any:
         if name not in self.arrays:

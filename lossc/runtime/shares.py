@@ -48,14 +48,18 @@ def holds_for_all(binding: Binding, condition: bool, like: Any) -> bool:
 
 
 def whole_sizes(binding: Binding, like: Any) -> dict[str, Any]:
-    """Learns every process's share, and that the processes agree on all other sizes."""
+    """Learns every process's share, and that they agree on the other sizes and on the inputs."""
     shard = binding.shard
     if shard is None:
         return {}
     sizes = [name for name in binding.sizes.names if name != shard.dim]
+    optional = [p.name for p in binding.signature.tensors if p.default is not None]
     own = [binding.values[name] for name in (shard.dim, names.DIVISOR, *sizes)]
+    own += [name in binding.views for name in optional]
     shares, divisors, *others = zip(*shard.exchange(own, like), strict=True)
-    for name, found in zip(sizes, others, strict=True):
+    for name, found in zip(sizes + optional, others, strict=True):
+        if len(set(found)) > 1 and name in optional:
+            raise InputError(f"only some processes of 'shard' pass '{name}', but all must or none")
         if len(set(found)) > 1:
             raise InputError(f"only {shard.dim} is split, but the processes have {name} = {found}")
     values = {shard.dim: sum(shares), names.SHARD_OFFSET: sum(shares[: shard.rank])}

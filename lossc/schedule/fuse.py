@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from lossc.ir.nodes import Input, Table
+from lossc.ir.nodes import Input, Node, Table, postorder
 from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.memory import Rows
 
@@ -22,7 +22,7 @@ class Group:
         """The rows that the group would have with this job in it; None if it does not fit."""
         if (rows := self._common_rows(job)) is None:
             return None
-        if any(m.split and m.split.isdisjoint(rows) and m.rows is None for m in (*self.jobs, job)):
+        if not _walks_alike([*self.jobs, job], rows):
             return None
         # Copies limit how finely those rows can be cut, so some others must stay free of them.
         copying = [member for member in (*self.jobs, job) if member.copied_along(rows)]
@@ -44,6 +44,17 @@ class Group:
 
     def common(self, job: Job) -> set[object]:
         return {node for member in self.jobs for node in member.nodes & job.nodes}
+
+
+def _walks_alike(jobs: list[Job], rows: Rows) -> bool:
+    """A map only gains from others' rows if they walk its data. A few samples' would starve it."""
+
+    def dims(indices: Rows) -> set[Node]:
+        return {size for size in postorder(i.size for i in indices) if not size.children}
+
+    walks = {node.free for job in jobs if job.rows is not None for node in job.nodes}
+    maps = (dims(job.domain - rows) for job in jobs if job.rows is None and job.domain != rows)
+    return all(any(own <= dims(walk) for walk in walks) for own in maps)
 
 
 def complete(roots: list[Job], cutter: Cutter) -> list[Job]:

@@ -41,7 +41,6 @@ class Job:
     result: str | None = None
     after: list[Job] = field(default_factory=list)
     own_cells: Rows = frozenset()  # tasks should share these out, rather than each have a copy
-    split: Rows = frozenset()  # of its domain: tasks are to share at least one of these
     host: Job | None = None  # another of its kernel's, to whose cells it adds
 
     @property
@@ -187,7 +186,6 @@ class Cutter:
         chain = body if isinstance(body, Scan) and is_whole_scan and body not in self.rows else None
         rows = domain if chain else self._choose_rows(table)
         job = Job(table, rows, {}, [], set(), chain, own_cells=self._own_cells(_cells(table), body))
-        job.split = Rows(filter(self.memory.is_split, domain))
         outer = domain if rows is None else rows
         # Expressions, with the indices that are bound around their loops, and those of the loops.
         pending = [(chain.args if chain else table.children, outer, domain - outer)]

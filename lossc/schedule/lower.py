@@ -162,6 +162,7 @@ class Lowering:
         sides = []
         for values in shortcut[1:]:
             sinks = [replace(s, value=value) for s, value in zip(self.sinks, values, strict=True)]
+            sinks = [sink for sink in sinks if not sink.is_idle]
             self._find_demands(sinks)
             sides.append(Scope(row.parent, row.counters, values=dict(row.values)))
             self.earlier, self.kept = {}, {}

@@ -25,6 +25,12 @@ class Sink:
     def cell(self) -> Cell:
         return self.buffer, self.keys
 
+    @property
+    def is_idle(self) -> bool:
+        """True for a pass that would change no cell."""
+        is_a_pass = bool(self.nest) and self.buffer.is_folded
+        return is_a_pass and self.value is identity(self.buffer.op, self.value.kind)
+
 
 Work = Reduce | Scan | Sink
 
