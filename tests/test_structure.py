@@ -111,7 +111,7 @@ def test_a_margin_or_a_prior_costs_nothing_for_each_element(name, target):
 @pytest.mark.parametrize(
     ("body", "passes", "costly"),
     [
-        ("logsumexp(sum(x[k, n, c] ** 2 for c) for k)", 2, 2),
+        ("logsumexp(sum(x[k, n, c] ** 2 for c) for k)", 2, 1),
         ("logsumexp(x[k, n, c] - mean(x[k, m, c] for m) for c)", 3, 2),
         ("sum(c * exp(x[k, n, c]) for c) / sum(exp(x[k, n, c]) for c)", 1, 1),
         ("log(1.5 + sum(sigmoid(x[k, n, c]) for c))", 1, 1),

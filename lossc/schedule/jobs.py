@@ -251,7 +251,8 @@ class Cutter:
         few = {i for i in domain if self.memory.is_short(i.size)}
         # The layout has taken the dimension of a stored fold for a row.
         folded = {i.size for fold in folds if isinstance(fold, Reduce) for i in fold.over}
-        few |= {i for i in domain if i.size in folded and self.memory.could_be_a_row(i)}
+        within = {i for i in domain if self.memory.could_be_a_row(i)}
+        few |= within if any(i.size in folded for i in within) else set()
         has_lanes = any(self.memory.is_lanes(index.size) for index in domain)
         return domain - few if few and has_lanes else None
 
