@@ -44,6 +44,7 @@ DISCOUNTS = {
     "decay by lag": "sum(exp(-0.3 * l) * x[b, t + l] for l in T if t + l < T)",
     "growth": "sum(exp(0.01 * g[b] * (k - t)) * x[b, k] for k in T if k > t)",
     "mean": "mean(g[b] ** (t - k) * x[b, k] for k in T if k <= t)",
+    "divided": "sum(g[b] ** (t - k) * x[b, k] / t for k in T if k < t and m[b, k])",
 }
 OFFSETS = {
     "drawdown": "max(x[b, k] - x[b, t] for k in T if k <= t)",

@@ -6,7 +6,7 @@ It runs after `stabilise`, which must see a sum's weights as they are written.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lossc.ir.build import (
     all_of,
@@ -131,12 +131,19 @@ class _Line:
             if self.reader not in own.free and self.index not in offset.free:
                 kept, nothing = apply("and", self.test, self.kept), identity(op, "float")
                 found = reduce(op, [self.index], select(kept, own, nothing))
-                count = reduce("sum", [self.index], mask(kept, const(1.0)))
-                moved = apply("sub", found, apply("neg", offset))
-                return select(apply("lt", 0, count), moved, nothing)
+                return select(self._has_terms, apply("sub", found, apply("neg", offset)), nothing)
         return None
 
+    @property
+    def _has_terms(self) -> Node:
+        ones = mask(apply("and", self.test, self.kept), const(1.0))
+        return apply("lt", 0, reduce("sum", [self.index], ones))
+
     def summed(self) -> Node | None:
+        match self.value:
+            case Apply(op="div", args=(term, divisor)) if self.index not in divisor.free:
+                found = replace(self, value=term).summed()
+                return found and mask(self._has_terms, apply("div", found, divisor))
         factors = self.factors
         outside = [factor for factor in factors if self.reader in factor.free]
         weights = [factor for factor in outside if self.index in factor.free]
