@@ -37,20 +37,19 @@ def with_separate_sides(program: Program) -> Program:
 
 def _by_factors(fold: Reduce, index: Index) -> Node | None:
     conditions, term = unmask(fold.body, identity(fold.op, fold.kind))
-    for other in in_order(fold.body.free - {index}) if fold.op == "sum" else ():
-        factors = factors_of(term, {index, other})
-        if other.size is index.size and not any(
-            {index, other} <= x.free for x in conditions + factors
-        ):
-            kept = all_of(c for c in conditions if index in c.free)
-            own = convert(product(x for x in factors if index in x.free), fold.kind)
-            rest = [
-                reduce("sum", [index], mask(kept, own)),
-                *(x for x in factors if index not in x.free),
-            ]
-            line = mask(all_of(c for c in conditions if index not in c.free), product(rest))
+    partners = (i for i in in_order(fold.body.free - {index}) if i.size is index.size)
+    for pair in ({index, other} for other in partners if fold.op == "sum"):
+        factors = factors_of(term, pair)
+        if not any(pair <= part.free for part in conditions + factors):
+            (kept, rest), (own, others) = _sides(conditions, index), _sides(factors, index)
+            side = reduce("sum", [index], mask(all_of(kept), convert(product(own), fold.kind)))
+            line = mask(all_of(rest), product([side, *others]))
             return reduce("sum", set(fold.over) - {index}, line)
     return None
+
+
+def _sides(parts: list[Node], index: Index) -> tuple[list[Node], list[Node]]:
+    return [x for x in parts if index in x.free], [x for x in parts if index not in x.free]
 
 
 def _by_exponents(fold: Reduce, index: Index) -> Node | None:
@@ -61,7 +60,7 @@ def _by_exponents(fold: Reduce, index: Index) -> Node | None:
         if getattr(term, "op", "") != "exp":
             return None
         (term,) = term.children
-    kept = all_of(c for c in conditions if index in c.free)
+    kept, beside = map(all_of, _sides(conditions, index))
     steps, own = _linear_steps(term, index)
     scales = [node.args[1 - place] for node, place in steps if node.op in ("mul", "div")]
     others = term.free.difference(own.free, kept.free, *(scale.free for scale in scales))
@@ -83,7 +82,7 @@ def _by_exponents(fold: Reduce, index: Index) -> Node | None:
     else:
         whole = apply("add", leading, reduce("logsumexp", [index], select(kept, lag, NOTHING)))
     has_terms = apply("lt", 0, reduce("sum", [index], select(kept, const(1.0), const(0.0))))
-    rest = all_of([has_terms, *(c for c in conditions if index not in c.free)])
+    rest = apply("and", has_terms, beside)
     return reduce(fold.op, set(fold.over) - {index}, select(rest, whole, nothing))
 
 

@@ -213,12 +213,9 @@ def _cuts_through_nests(
         terms, length = (math.prod(axis.size for axis in some) for some in (nest, set(nest)))
         rows, team = elements // max(length, 1), lanes.size / _VECTOR if lanes in nest else 1
         is_walk = terms >= _LONG_WALK * team and terms * rows >= _HUGE_CALL
-        if lanes in nest:  # as for one long dimension, whose teams are the largest
-            is_starved = (
-                is_walk and limits is _GPU and rows * min(team, _TEAM) < limits.few_rows * _TEAM
-            )
-        else:
-            is_starved = is_walk and rows < limits.few_lanes
+        # Teams need as many threads in all as they have along one long dimension.
+        enough = limits.few_rows * _TEAM if limits is _GPU and lanes in nest else limits.few_lanes
+        is_starved = is_walk and rows * min(team, _TEAM) < enough
         is_long = length >= limits.long_row and rows < limits.few_rows
         return sum(axis.size > 1 for axis in nest) > 1 and (is_starved or is_long)
 

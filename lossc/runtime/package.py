@@ -16,7 +16,7 @@ from lossc.runtime.function import Loss
 from lossc.runtime.kernel import Built, Provider
 from lossc.runtime.records import UnknownFieldError, restore
 from lossc.runtime.signature import Signature, Spec
-from lossc.runtime.variant import Layout, Variant
+from lossc.runtime.variant import Layout, Request, Variant
 
 FORMAT = 1
 MANIFEST = "lossc.json"
@@ -152,6 +152,9 @@ class Prebuilt:
 def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
     ours, theirs, dtypes = built.request, wanted.request, dict(built.dtypes)
 
+    def derivatives(request: Request) -> list[tuple[tuple[str, ...], set[str]]]:
+        return [(pullback.of, set(pullback.wrt)) for pullback in request.pullbacks]
+
     def takes(name: str, dtype: str) -> bool:
         """True for its own type, and for what converts to that without loss or a change of meaning."""
         own = dtypes.get(name, "")
@@ -176,8 +179,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and set(built.layout.counted_dims) <= set(wanted.layout.counted_dims)
         and set(built.layout.picking_dims) <= set(wanted.layout.picking_dims)
         and set(built.layout.reaches) <= set(wanted.layout.reaches)
-        and [(p.of, {*p.wrt}) for p in ours.pullbacks]
-        == [(p.of, {*p.wrt}) for p in theirs.pullbacks]
+        and derivatives(ours) == derivatives(theirs)
         and set(theirs.results) <= set(ours.results)
         and (
             ours.reduction == theirs.reduction

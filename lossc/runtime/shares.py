@@ -57,9 +57,10 @@ def whole_sizes(binding: Binding, like: Any) -> dict[str, Any]:
     own = [binding.values[name] for name in (shard.dim, names.DIVISOR, *sizes)]
     own += [name in binding.views for name in optional]
     shares, divisors, *others = zip(*shard.exchange(own, like), strict=True)
-    for name, found in zip(sizes + optional, others, strict=True):
-        if len(set(found)) > 1 and name in optional:
+    for name, is_given in zip(optional, others[len(sizes) :], strict=True):
+        if any(is_given) != all(is_given):
             raise InputError(f"only some processes of 'shard' pass '{name}', but all must or none")
+    for name, found in zip(sizes, others, strict=False):
         if len(set(found)) > 1:
             raise InputError(f"only {shard.dim} is split, but the processes have {name} = {found}")
     values = {shard.dim: sum(shares), names.SHARD_OFFSET: sum(shares[: shard.rank])}
