@@ -254,3 +254,13 @@ def test_a_fold_for_each_of_few_columns_leaves_the_rows_one_pass(backend):
     backend.agrees(f, x, y, flips.reshape(10, 10))
     summaries = map(explain.summarise, schedule_of(f).kernels)
     assert [summary.over for summary in summaries if "x" in summary.reads] == [["N"]]
+
+
+def test_several_targets_of_a_row_share_its_one_pass(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: float[N, E]):
+            return (y[n, e] - logsumexp(x[n, c] for c)) ** 2
+    """).f
+    random = np.random.default_rng(0)
+    cpu.agrees(f, random.normal(size=(30, 500)), random.normal(size=(30, 4)))
+    assert sum("x" in s.reads for s in map(explain.summarise, schedule_of(f).kernels)) == 1

@@ -81,6 +81,15 @@ def test_ties_among_the_others_share_a_maximums_gradient(backend):
     assert_close(found, (np.float32([[3, 3, 3, 3], [2, 3, 3, 3]]), [[1, 4, 4, 0], [3, 2, 2, 2]]))
 
 
+def test_addends_that_cancel_are_not_summed_apart():
+    f = lossc.compile("""
+        op f(x: float[N], w: float[N]):
+            return sum(w[j] * x[j] - w[j] * x[i] for j if j != i)
+    """).f
+    x, w = np.float32(1e4 + random.normal(size=500)), np.float32(random.random(500) < 0.5)
+    assert_close(f(x, w), np.float64(x - x[:, None]) @ w)
+
+
 def test_a_confident_rival_keeps_its_digits(backend):
     text = SPEC.format("logsumexp(x[b, j] for j if j != i) - x[b, 0]")
     found = backend(lossc.compile(text).f, np.float32([[1000, 990, 970]]), reduction="none")

@@ -58,6 +58,13 @@ def test_a_far_term_under_a_negative_scale_costs_no_digits():
     assert f(d, e, np.float32(-10)) == pytest.approx(wanted, 1e-6)
 
 
+def test_infinities_in_a_sum_of_exponentials_meet_as_they_do_in_pairs():
+    f = lossc.compile("op f(a: float[N], b: float[N]):\n return sum(exp(a[j] - b[i]) for j)").f
+    inf, nan = np.inf, np.nan
+    np.testing.assert_array_equal(f([inf, 1], [inf, 1]), [nan, inf])
+    np.testing.assert_array_equal(f([-inf, -inf], [-inf, -1000]), [nan, 0])
+
+
 def test_a_logsumexp_that_meets_its_own_term_stays_whole():
     own = lossc.compile("""
         op span(a: float[N], c: float[N], y: int[]):

@@ -88,7 +88,7 @@ class _Others:
         mixed = [*filter(self._is_mixed, conditions + factors)]
         if not mixed:
             return self._separated(conditions, factors)
-        if splits and self._has_rounded_addends(value):
+        if splits and self._joins_shares(value):
             a, b = (self.of(self._kept(all_of(conditions), x), splits - 1) for x in value.children)
             return a and b and rebuild(value, [a, b])
         for index, place in itertools.chain(*map(_equalities, mixed)) if splits else ():
@@ -102,10 +102,19 @@ class _Others:
     def _is_mixed(self, node: Node) -> bool:
         return {self.own, self.reader} <= node.free
 
-    def _has_rounded_addends(self, value: Node) -> bool:
-        """`x[j] - x[i]` is exact near a common offset, and would not be if it were summed apart."""
-        adds = self.op == "sum" and getattr(value, "op", "") in ("add", "sub")
-        return adds and any(map(self._is_mixed, value.children))
+    def _joins_shares(self, value: Node) -> bool:
+        """True for the gradients of several folds, which differ in their filters or their leaders.
+
+        Other addends, as in `w[j] * x[j] - w[j] * x[i]`, would cancel if they were summed apart.
+        """
+        if not (self.op == "sum" and getattr(value, "op", "") in ("add", "sub")):
+            return False
+        mixed = [part for part in value.children if self._is_mixed(part)]
+        return any(
+            getattr(step, "op", "") == "select" and (self._is_mixed(step) or any(_equalities(step)))
+            for part in mixed
+            for step in elementwise(part)
+        )
 
     def _separated(self, conditions: list[Node], factors: list[Node]) -> Node | None:
         outside = [factor for factor in factors if self.reader in factor.free]

@@ -70,15 +70,16 @@ def _by_exponents(fold: Reduce, index: Index) -> Node | None:
     way = product(
         [const(sign), *(select(apply("lt", x, 0), const(-1.0), const(1.0)) for x in scales)]
     )
-    peak = finite(reduce("peak", [index], select(kept, apply("mul", way, own), NOTHING)))
-    leading = apply("mul", way, peak)
-    lag = apply("mul", sign, apply("sub", own, leading))
+    peak = reduce("peak", [index], select(kept, apply("mul", way, own), NOTHING))
+    lag = apply("mul", sign, apply("sub", own, apply("mul", way, finite(peak))))
+    # An infinite term must meet the other side's in a sum, where a factor of 0 would hide it.
+    leading = apply("mul", way, peak if fold.op == "sum" else finite(peak))
     for node, place in reversed(steps):
         leading = apply(node.op, *node.args[:place], leading, *node.args[place + 1 :])
         lag = apply(node.op, lag, node.args[1 - place]) if node.op in ("mul", "div") else lag
     if fold.op == "sum":
         lags = reduce("sum", [index], mask(kept, apply("exp", lag)))
-        whole = apply("mul", apply("exp", leading), lags)
+        whole = apply("times", apply("exp", leading), lags)
     else:
         whole = apply("add", leading, reduce("logsumexp", [index], select(kept, lag, NOTHING)))
     has_terms = apply("lt", 0, reduce("sum", [index], select(kept, const(1.0), const(0.0))))

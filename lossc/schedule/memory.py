@@ -154,6 +154,9 @@ class Memory:
         parts = postorder([fold], lambda node: not isinstance(node, Tensor))
         within = (node for node in parts if isinstance(node, Index))
         met = {index.size for index in within if index in fold.free or not self.is_split(index)}
+        # Stored for another input's dimension, a row's softmax would cost a second pass.
+        if not self._has_lanes(fold.free):
+            indices = Rows(index for index in indices if self._place(index) >= 0)
         return any(
             not any(
                 self._is_along(index.size, size) or self._is_along(size, index.size) for size in met
