@@ -17,6 +17,7 @@ from lossc.ir.build import all_of, apply, const, identity, in_range, product, se
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import rebuild, reduce, substitute
 from lossc.ir.nodes import Apply, Index, Node, Reduce, elementwise
+from lossc.ir.peaks import terms_under
 from lossc.ir.program import Program, rewrite
 from lossc.passes.scans import factors_of
 
@@ -46,9 +47,17 @@ def _visit(fold: Node) -> Node:
         if not (own in fold.over and isinstance(reader, Index) and reader.size is own.size):
             continue
         if rest := _Others(op, own, reader).of(_apart(fold.body, own, reader)):
-            line = _joined(op, rest, substitute(fold.body, {own: reader}))
+            line = _joined(op, rest, _unless_left_out(substitute(fold.body, {own: reader})))
             return reduce(fold.op, set(fold.over) - {own}, line)
     return fold
+
+
+def _unless_left_out(term: Node) -> Node:
+    """A logsumexp's share of a term of -inf is 0, and needs no exponential."""
+    match term:
+        case Apply(op="select", args=(Apply(op="eq", args=(_, peak)), *_)):
+            return const(0.0) if term is terms_under(peak, const(-math.inf))[0] else term
+    return term
 
 
 def _equalities(root: Node) -> Iterator[tuple[Index, Node]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from lossc.runtime.arrays import View
 from lossc.runtime.formula import extent, names_in
+from lossc.runtime.plan import LARGEST_TEAM
 from lossc.runtime.signature import Dim, Signature
 from lossc.runtime.strides import SHORT_ROW, Placed, find_pieces
 from lossc.runtime.variant import Layout
@@ -54,7 +55,6 @@ SHORTEST_RUN, _LONG_WALK, _LONG_LANES = 8, 256, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
-_TEAM = 1024  # the most threads that share a row on a GPU
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
 _WORTH_SPANNING = 32  # fewer readers pass over all elements faster than their spans are found
@@ -214,8 +214,9 @@ def _cuts_through_nests(
         rows, team = elements // max(length, 1), lanes.size / _VECTOR if lanes in nest else 1
         is_walk = terms >= _LONG_WALK * team and terms * rows >= _HUGE_CALL
         # Teams need as many threads in all as they have along one long dimension.
-        enough = limits.few_rows * _TEAM if limits is _GPU and lanes in nest else limits.few_lanes
-        is_starved = is_walk and rows * min(team, _TEAM) < enough
+        has_teams = limits is _GPU and lanes in nest
+        enough = limits.few_rows * LARGEST_TEAM if has_teams else limits.few_lanes
+        is_starved = is_walk and rows * min(team, LARGEST_TEAM) < enough
         is_long = length >= limits.long_row and rows < limits.few_rows
         return sum(axis.size > 1 for axis in nest) > 1 and (is_starved or is_long)
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lossc.runtime.formula import extent
-from lossc.runtime.plan import RUNS_A_MERGE, TALLY_BYTES, KernelShape, Plan
+from lossc.runtime.plan import LARGEST_TEAM, RUNS_A_MERGE, TALLY_BYTES, KernelShape, Plan
 
 MOST_SWEEPS = 32
 _WARP = 32
-_LARGEST_TEAM = 1024
 _TEAM_ACROSS_ROWS = 256
 _TEAM_ALONG_A_ROW = 1024
 _SMALLEST_BLOCK = 128
@@ -91,7 +90,7 @@ class Launches:
             largest = max(largest, cells * (temporary.role == "partial"))
         if self.is_tiny:
             teams = max((step.blocks * step.teams for step in self.steps), default=1)
-            self.steps = [Step("whole", 1, _WARP, min(teams, _LARGEST_TEAM // _WARP))]
+            self.steps = [Step("whole", 1, _WARP, min(teams, LARGEST_TEAM // _WARP))]
         elif largest:
             self.steps.insert(0, Step("prepare", min(-(-largest // 256), 1024), 256, 1))
 
@@ -109,7 +108,7 @@ class Launches:
             if self._has_rows_to_spare(shape, sizes):
                 vectors /= _STEPS_A_SETUP
             return _power_of_two(vectors, min(most, _TEAM_ACROSS_ROWS))
-        vectors, threads = row / shape.vector, self.processors * _LARGEST_TEAM
+        vectors, threads = row / shape.vector, self.processors * LARGEST_TEAM
         if shape.has_scan or math.prod(sizes) * vectors < threads * _STEPS_ALONG_A_ROW:
             # The loops around the lanes give a thread steps too, where the device has threads to spare.
             filling = min(threads / max(math.prod(sizes), 1), work / shape.vector / _STEPS_A_THREAD)
@@ -131,9 +130,9 @@ class Launches:
     def _tasks(self, shape: KernelShape, sizes: list[int], team: int, shared_bytes: int) -> int:
         """A few whole waves of the teams that the device holds at once."""
         if self.is_tiny:
-            return _LARGEST_TEAM // _WARP
+            return LARGEST_TEAM // _WARP
         if shape.folds_columns:
-            return min(self.processors * _LARGEST_TEAM // team * _WAVES, _MOST_TASKS)
+            return min(self.processors * LARGEST_TEAM // team * _WAVES, _MOST_TASKS)
         if shape.is_across_rows:
             tasks = self.processors * _TASKS_A_PROCESSOR
             if self._has_rows_to_spare(shape, sizes):
@@ -197,7 +196,7 @@ class Launches:
         temporary, rows, name = self.plan.temporaries[number], self.cells[number], f"cut{number}"
         length = math.prod(extent(d, self.values) for d in temporary.cut_row)
         if length < _TALLIED_ROW or not temporary.key_bytes:
-            team, teams = _block(_power_of_two(length / _STEPS_ALONG_A_ROW, _LARGEST_TEAM))
+            team, teams = _block(_power_of_two(length / _STEPS_ALONG_A_ROW, LARGEST_TEAM))
             self.steps.append(Step(name, -(-rows // teams), team, teams))
             return
         self.cell_bytes[number] += TALLY_BYTES
@@ -218,7 +217,7 @@ class Launches:
 
     def _merge(self, shape: KernelShape, merged: list[int]) -> Step:
         slots = self.slots[max(merged, key=lambda i: self.cells[i] * self.slots[i])]
-        team, teams = _block(_power_of_two(slots / 8, _LARGEST_TEAM))
+        team, teams = _block(_power_of_two(slots / 8, LARGEST_TEAM))
         blocks = -(-max(self.cells[i] for i in merged) // teams)
         return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
 

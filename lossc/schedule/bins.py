@@ -49,7 +49,7 @@ def binned_axes(program: Program, memory: Memory, are_sparse: bool) -> dict[Tabl
         terms = [index for index in whole.over if index not in rows]
         is_shared = any(map(memory.is_split, [*terms, *fresh_indices([whole.dims[axis]])]))
         # Each lane would have all the cells, however few rows there are.
-        is_wasteful = are_sparse and any(memory.is_lanes(i.size) for i in rows)
+        is_wasteful = are_sparse and memory.has_lanes(rows)
         is_wasteful |= any(map(memory.is_within_the_lanes, rows))
         if rows and terms and not (is_shared or is_wasteful):
             found[whole] = axis

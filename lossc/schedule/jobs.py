@@ -172,7 +172,7 @@ class Cutter:
 
     def _runs_in_a_row(self, fold: Reduce | Scan, below: set[Node]) -> bool:
         if isinstance(fold, Scan):
-            is_across = any(self.memory.is_lanes(index.size) for index in rows_of(fold))
+            is_across = self.memory.has_lanes(rows_of(fold))
             return is_across or not self.memory.is_split(fold.index)
         if not fold.free or any(map(self.memory.is_split, fold.over)):
             return False
@@ -212,7 +212,7 @@ class Cutter:
         return job
 
     def _is_tabled(self, node: Node, rows: Rows | None, domain: Rows) -> bool:
-        is_in_lanes = any(self.memory.is_lanes(index.size) for index in node.free)
+        is_in_lanes = self.memory.has_lanes(node.free)
         if rows is None and self.memory.can_nest and is_in_lanes and node.free < domain:
             return isinstance(node, Apply) and any(isinstance(n, Reduce) for n in surface(node))
         return _is_worth_a_table(node, rows)
@@ -243,7 +243,7 @@ class Cutter:
 
         def merit(fold: Reduce | Scan) -> tuple[int, bool]:
             rows = rows_of(fold)
-            return len(rows), not any(self.memory.is_lanes(index.size) for index in rows)
+            return len(rows), not self.memory.has_lanes(rows)
 
         if candidates:
             return self.rows[max(candidates, key=merit)]
@@ -253,8 +253,7 @@ class Cutter:
         folded = {i.size for fold in folds if isinstance(fold, Reduce) for i in fold.over}
         within = {i for i in domain if self.memory.could_be_a_row(i)}
         few |= within if any(i.size in folded for i in within) else set()
-        has_lanes = any(self.memory.is_lanes(index.size) for index in domain)
-        return domain - few if few and has_lanes else None
+        return domain - few if few and self.memory.has_lanes(domain) else None
 
     def _store(self, fold: Node) -> Table:
         keys = self.memory.nest(fold.free)

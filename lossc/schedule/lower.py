@@ -113,7 +113,7 @@ class Lowering:
     def _has_lanes_across_rows(self) -> bool:
         inner = [i for sink in self.sinks for i in sink.nest]
         inner += [i for fold in self._folds(self.sinks) for i in self._nest(fold)]
-        if not self.outer or any(self.memory.is_lanes(index.size) for index in inner):
+        if not self.outer or self.memory.has_lanes(inner):
             return False
         if not inner:
             return True

@@ -57,7 +57,7 @@ class Memory:
         is_picking = isinstance(size, Symbol) and size.name in self.picking
         return is_picking or (self.lanes is not None and self._is_along(size, self.lanes))
 
-    def _has_lanes(self, indices: Iterable[Index]) -> bool:
+    def has_lanes(self, indices: Iterable[Index]) -> bool:
         return any(self.is_lanes(index.size) for index in indices)
 
     def is_read_across(self, row: Index, inner: Rows, nodes: Iterable[Node]) -> bool:
@@ -132,7 +132,7 @@ class Memory:
         """The free indices for each of which the fold would otherwise gather the same lanes again."""
         if not (self.can_nest and isinstance(fold, Reduce)):
             return frozenset()
-        if not self._has_lanes(fold.free) or self._has_lanes(fold.over):
+        if not self.has_lanes(fold.free) or self.has_lanes(fold.over):
             return frozenset()
         is_gathered = self.lanes is not self.order[-1]
         folded = {index.size for index in fold.over}
@@ -155,7 +155,7 @@ class Memory:
         within = (node for node in parts if isinstance(node, Index))
         met = {index.size for index in within if index in fold.free or not self.is_split(index)}
         # Stored for another input's dimension, a row's softmax would cost a second pass.
-        if not self._has_lanes(fold.free):
+        if not self.has_lanes(fold.free):
             indices = Rows(index for index in indices if self._place(index) >= 0)
         return any(
             not any(

@@ -31,7 +31,7 @@ def _row_result(term: Node, inner: list[Node], memory: Memory) -> Node | None:
         return None
     if all(fold.free == term.free for fold in inner):
         return term
-    is_across = any(memory.is_lanes(index.size) for index in inner[0].free)
+    is_across = memory.has_lanes(inner[0].free)
     return inner[0] if is_across and len(inner) == 1 else None
 
 

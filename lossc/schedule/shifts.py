@@ -61,7 +61,7 @@ def without_circles(program: Program, memory: Memory) -> Program:
 def _in_two(read: Load, memory: Memory) -> Node:
     for dim, place in enumerate(read.subscripts):
         for index, shift in circular_shifts(place).items():
-            is_steady = not any(memory.is_lanes(other.size) for other in shift.free)
+            is_steady = not memory.has_lanes(shift.free)
             if memory.is_lanes(index.size) and is_steady and not is_group(index.size):
                 seam = apply("mod", shift, index.size)
                 after = apply("sub", index, seam)
