@@ -60,6 +60,22 @@ SPEC = lossc.compile("""
     loss biased(x: float[N, C], bias: float[C]):
         return sin(x[n, c] + bias[c])
 
+    loss biased_softmax(x: float[N, C], bias: float[C]):
+        return logsumexp(x[n, c] + bias[c] for c)
+
+    loss balanced(x: float[N, C]):
+        return mean(exp(x[n, c]) / sum(exp(x[n, k]) for k) for n) ** 2
+
+    loss centred(x: float[B, C, K]):
+        return logsumexp(x[b, c, k] - mean(x[b, c, j] for j) for c)
+
+    loss drift(x: float[B, K, D]):
+        position[b, k in K, d] = sum(x[b, j, d] for j if j <= k)
+        return sqrt(sum(position[b, k, d] ** 2 for d))
+
+    loss steps(x: float[B, K, D], w: float[B, K]):
+        return w[b, k] * x[b, k, d] ** 2
+
     loss ranked(x: float[B, K], y: float[B, K]):
         return x[b, i] * sum(y[b, j] > y[b, i] for j)
 
@@ -79,6 +95,11 @@ LARGE = [
     ("gated", {"B": 8, "C": 3, "H": 512, "W": 512, "D": 64}),
     ("winner", {"B": 16, "C": 80, "H": 256, "W": 256}),
     ("cornered", {"B": 16, "C": 80, "H": 256, "W": 256}),
+    ("biased_softmax", {"N": 32, "C": 2**18}),
+    ("balanced", {"N": 8192, "C": 151_936}),
+    ("centred", {"B": 8, "C": 150, "K": 2**18}),
+    ("drift", {"B": 4, "K": 2**15, "D": 80}),
+    ("steps", {"B": 2**21, "K": 16, "D": 2}),
     ("ranked", {"B": 512, "K": 8732}),
     ("top", {"B": 512, "K": 8732}),
 ]

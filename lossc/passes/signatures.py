@@ -18,6 +18,7 @@ from lossc.ir.nodes import (
     Reduce,
     Scan,
     Symbol,
+    elementwise,
     is_group,
     postorder,
 )
@@ -124,8 +125,9 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
     scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
     scanned = [scan.index.size for scan in scans]
-    folds = postorder([*nodes, *without_histograms(_roots(checked))])
-    nests = [n.over for n in folds if isinstance(n, Reduce) and n.free]
+    reached = postorder([*nodes, *without_histograms(_roots(checked))])
+    folds = [node for node in reached if isinstance(node, Reduce) and node.free]
+    nests = [fold.over for fold in folds]
     folded = [index.size for nest in nests for index in nest]
     narrowed = [part for part in postorder(folded + scanned) if isinstance(part, Symbol)]
     plain, *with_sized = _with_more_products(entry, knowns, checked)
@@ -167,6 +169,7 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         tuple(find_histograms(nodes)),
         tuple({(s.mover.text, s.offset.text, s.step): s for s in find_slides(nodes)}.values()),
         tuple(find_spans(nodes)),
+        marginals=tuple(sorted({pair for fold in folds for pair in _marginals(fold)})),
     )
 
 
@@ -198,6 +201,15 @@ def _names(indices: Iterable[Index]) -> tuple[str, ...]:
 
 def _crossings(scan: Scan) -> list[tuple[str, str]]:
     return list(itertools.product(_names([scan.index]), _names(scan.free - {scan.index})))
+
+
+def _marginals(fold: Reduce) -> Iterator[tuple[str, str]]:
+    """The mean of many rows' softmaxes is one along the rows, and across the classes."""
+    for inner in elementwise(fold.body):
+        if isinstance(inner, Reduce | Scan):
+            along = inner.over if isinstance(inner, Reduce) else [inner.index]
+            across = set(_names(fold.free)).intersection(_names(along))
+            yield from itertools.product(_names(inner.free.intersection(fold.over)), across)
 
 
 def _shifted_dims(nodes: list[Node]) -> list[Node]:

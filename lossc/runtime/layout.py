@@ -55,6 +55,7 @@ SHORTEST_RUN, _LONG_WALK, _LONG_LANES = 8, 256, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
 _PICKED_ROW = 32
+_WIDE_ROW = 2**14  # a GPU has room for too few tasks' copies of so many column sums
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
 _WORTH_SPANNING = 32  # fewer readers pass over all elements faster than their spans are found
@@ -158,20 +159,22 @@ def choose_layout(
     def starves_lanes(axis: _Axis) -> bool:
         return axis.size >= _LONG_WALK and _LARGE_CALL <= elements < limits.few_lanes * axis.size
 
-    if not lanes.is_folded:  # tasks can share a scan only if it runs along the lanes
+    def down_the_lanes(folds: Collection[tuple[str, str]]) -> list[_Axis]:
         across = lead.dims[lanes.number].text
-        scanned = (a for a in axes if (lead.dims[a.number].text, across) in signature.scans)
-        lanes = next(filter(starves_lanes, scanned), lanes)
+        return [a for a in axes if (lead.dims[a.number].text, across) in folds and a is not lanes]
+
+    # Tasks can share a scan only if it runs along the lanes.
+    lanes = next(filter(starves_lanes, down_the_lanes(signature.scans)), lanes)
     near = [a for a in axes if a.step < lanes.step < math.inf] if limits is _CPU else []
     inner = inner or _short_row(axes, near, lanes)
 
     for_gradients = [a for a in axes if lead.dims[a.number].text not in signature.folded_dims]
-    # A GPU's team has no room for the column sums of wide rows, so each fold gets a kernel.
-    has_column_sums = any(a.is_folded and a.size >= limits.few_rows for a in for_gradients)
-    is_crossed = limits is _GPU and has_column_sums and lanes.size >= _LONG_LANES
+    crossed: set[_Axis] = set()
+    if limits is _GPU:
+        crossed = _crossed(lanes, for_gradients, down_the_lanes(signature.marginals))
 
     def is_too_long(axis: _Axis) -> bool:
-        if is_crossed and (axis is lanes or axis in for_gradients):
+        if axis in crossed:
             return True
         if near and axis not in near and not axis.is_sequential:
             return axis.size >= limits.near_row  # each near column would read all memory again
@@ -202,6 +205,16 @@ def choose_layout(
         tuple(a.number for a in axes if a.size < SHORTEST_RUN and elements > _HUGE_CALL * a.size),
         has_long_lanes=can_fix and limits is _GPU and lanes.size >= _LONG_LANES,
     )
+
+
+def _crossed(lanes: _Axis, for_gradients: list[_Axis], marginals: list[_Axis]) -> set[_Axis]:
+    """A GPU's team has no room for the column sums of wide rows, so each fold gets a kernel."""
+    summed = [axis for axis in for_gradients if axis.is_folded]
+    if lanes.size >= _LONG_LANES and any(axis.size >= _GPU.few_rows for axis in summed):
+        return {lanes, *for_gradients}
+    if lanes.size >= _WIDE_ROW and lanes.is_folded and (summed or marginals):
+        return {lanes, *(axis for axis in marginals if axis.size >= _LONG_WALK)}
+    return set()
 
 
 def _cuts_through_nests(

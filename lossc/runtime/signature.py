@@ -193,6 +193,7 @@ class Signature:
     spans: tuple[Span, ...] = ()
     unpacked: Signature | None = None  # the same block, with sections in place of packed inputs
     sections: tuple[Section, ...] = ()  # those among its own parameters
+    marginals: tuple[tuple[str, str], ...] = ()  # (along, across): folds of their rows' own folds
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

@@ -135,8 +135,9 @@ class Launches:
             return min(self.processors * LARGEST_TEAM // team * _WAVES, _MOST_TASKS)
         if shape.is_across_rows:
             tasks = self.processors * _TASKS_A_PROCESSOR
-            if self._has_rows_to_spare(shape, sizes):
-                return min(tasks * _TEAM_ACROSS_ROWS // team, math.prod(sizes[:-1]), _MOST_TASKS)
+            if self._has_rows_to_spare(shape, sizes) or team < _WARP:
+                rows = max(math.prod(sizes[:-1]), 1)
+                return min(tasks * _TEAM_ACROSS_ROWS // team, rows, _MOST_TASKS)
             return tasks
         if not shape.staged_bytes or team <= _WARP:
             return _MOST_TASKS
