@@ -61,11 +61,23 @@ def exponential_ranking(x: Tensor, is_good: Tensor) -> Tensor:
     return (((-x).exp() * is_good).sum(1) * (x.exp() * ~is_good).sum(1) / pairs).mean()
 
 
+def scale_invariant_depth(x: Tensor, y: Tensor) -> Tensor:
+    return (x.log() - y.log()).flatten(1).var(1, correction=0).mean()
+
+
+def ensemble_crps(x: Tensor, y: Tensor) -> Tensor:
+    members = x.shape[1]
+    weights = (2 * torch.arange(members) + 1 - members) / members**2
+    return ((x - y[:, None]).abs().mean(1) - (weights * x.sort(1).values).sum(1)).mean()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     row = partial(eager.row, lossc.load(Path(__file__).with_suffix(".loss")))
     mixture = randn(4096, 128), randn(128, 128), rand(128, 128) + 0.5
     scores = randn(4096, 1000)
+    # A sort gives tied members other gradients than `abs` does, so there are none.
+    members = (rand(4096, 512).argsort(1) + rand(4096, 512) / 2) / 128 - 2
     rows = [
         row(hardest_triplet, "512 x 512 x 512", 1, randn(512, 512), torch.arange(512) // 8),
         row(k_means, "8192 x 256 x 64", 2, randn(8192, 64), randn(256, 64)),
@@ -75,5 +87,7 @@ if __name__ == "__main__":
         row(parzen_information, "32 x 32 x 131072", 1, image := rand(2**17), image.sqrt()),
         row(one_versus_rest, "1000 x 1000, in 4096 rows", 1, scores, randint(1000, (4096,))),
         row(exponential_ranking, "1000 x 1000, in 4096 rows", 1, scores, rand(4096, 1000) < 0.1),
+        row(scale_invariant_depth, "307200 x 307200, in 8 rows", 1, *(rand(2, 8, 480, 640) + 1)),
+        row(ensemble_crps, "512 x 512, in 4096 rows", 1, members, randn(4096)),
     ]
     eager.publish("pairs", "Rows x columns x terms", rows)

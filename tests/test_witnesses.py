@@ -54,7 +54,7 @@ def test_no_check_visits_each_pair(name, target):
 
 
 def test_a_fold_over_pairs_does():
-    assert has_nested_loops(lossc.compile(SPEC.format("sum(abs(t[b, j] - t[b, i]) for j)")).f, "K")
+    assert has_nested_loops(lossc.compile(SPEC.format("sum(tanh(t[b, j] - t[b, i]) for j)")).f, "K")
 
 
 def culprit(call, *arguments):

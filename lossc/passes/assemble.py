@@ -43,6 +43,7 @@ from lossc.passes.scope import Size
 from lossc.passes.sections import without_stray_reads
 from lossc.passes.separable import with_separate_sides
 from lossc.passes.shard import localise
+from lossc.passes.spreads import with_linear_spreads
 from lossc.passes.stabilise import Rewrite, stabilise, with_a_positive_zero
 from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
 from lossc.runtime import variant as names
@@ -108,6 +109,11 @@ class Assembly:
             ),
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "separated": with_separate_sides,
+            "spread": lambda program: (
+                program
+                if variant.may_be_staged
+                else with_linear_spreads(program, variant.dims_in_order)
+            ),
             "complemented": lambda program: with_exact_complements(
                 program, self.rewrites.append, self.request.has_hessian
             ),

@@ -35,7 +35,7 @@ def find_orders(program: Program, dims: Container[str], sorts: bool = True) -> P
             return fold
         long = [index for index in fold.over if show(index.size) in dims]
         for index in long if sorts else ():
-            if found := _by_sorting(fold, index):
+            if found := by_sorting(fold, index):
                 return reduce(fold.op, (i for i in fold.over if i is not index), found)
         return fold if long else unsorted(fold)
 
@@ -71,7 +71,7 @@ class _Order:
     is_stable: bool = False
 
 
-def _by_sorting(fold: Reduce, index: Index) -> Node | None:
+def by_sorting(fold: Reduce, index: Index) -> Node | None:
     """The fold over this index alone, unless its terms depend on the reader in other ways too."""
     nothing = identity(fold.op, fold.kind)
     conditions, value = unmask(fold.body, nothing)

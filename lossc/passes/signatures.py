@@ -29,6 +29,7 @@ from lossc.passes.check import CheckedBlock, check_block, is_static
 from lossc.passes.choices import Choices, without_histograms
 from lossc.passes.cuts import ranked_dims
 from lossc.passes.expressions import Frame
+from lossc.passes.folds import mean_parts
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.passes.gathers import (
     find_gathers,
@@ -44,6 +45,7 @@ from lossc.passes.parameters import Knowns
 from lossc.passes.scans import as_scan
 from lossc.passes.scope import Definition, Value
 from lossc.passes.slides import find_slides
+from lossc.passes.spreads import distant_dims
 from lossc.runtime.signature import Output, Parameter, Requirement, Signature
 
 _BAKED_EXPONENTS = (0.5, 1, 2, 3, 4)
@@ -137,6 +139,8 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         met.add_followers(each.sized_products)
         met.add_picks(_roots(each))
     has_products = any(map(has_product, _roots(plain)))
+    totals = mean_parts(checked.instance) if block.is_loss else ()
+    sortable = [*compared_dims(nodes), *distant_dims(() if has_products else [*nodes, *totals])]
     return Signature(
         block.name.name,
         block.is_loss,
@@ -161,7 +165,7 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
             find_gathers(single if met.entries or not has_products else postorder(_roots(plain)))
         ),
         tuple(sorted({*find_picked_rows(nodes), *find_picked_rows(single)})),
-        tuple(map(to_dim, dict.fromkeys(compared_dims(nodes)))),
+        tuple(map(to_dim, dict.fromkeys(sortable))),
         tuple(sorted({_names(nest) for nest in nests + [(scan.index,) for scan in scans]})),
         tuple(met.entries.values()),
         tuple(map(to_dim, dict.fromkeys(ranked_dims(nodes)))),

@@ -183,7 +183,7 @@ class Signature:
     scans: tuple[tuple[str, str], ...] = ()  # (along, across): a scan's dimension, and its rows'
     gathers: tuple[Gather, ...] = ()
     picked_rows: tuple[str, ...] = ()  # the dimensions along rows that data picks
-    sortable: tuple[Dim, ...] = ()  # those along which a filter compares each two keys
+    sortable: tuple[Dim, ...] = ()  # those along which each two keys are compared or subtracted
     nests: tuple[tuple[str, ...], ...] = ()  # the dimensions of each fold that runs in a row
     entries: tuple[Entries, ...] = ()
     ranked: tuple[Dim, ...] = ()  # those along which a top k is taken
