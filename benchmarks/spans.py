@@ -51,6 +51,10 @@ def concordance(x: Tensor, y: Tensor) -> Tensor:
     return -((x[:, :, None] - x[:, None]).tanh() * signs).sum() / len(x)
 
 
+def rare_positives(x: Tensor, is_good: Tensor) -> Tensor:
+    return softplus(x[~is_good] - x[is_good, None]).mean()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     row = partial(eager.row, lossc.load(Path(__file__).with_suffix(".loss")))
@@ -63,5 +67,6 @@ if __name__ == "__main__":
         row(leave_one_out, ragged, 1, randn(count), randn(count), group),
         row(segment_means, f"{ragged} rows of 64", 1, randn(count, 64), randn(4096, 64), cuts),
         row(concordance, "32 rows of 1000", 1, randn(32, 1000), randn(32, 1000)),
+        row(rare_positives, "1% of 16,384", 1, randn(2**14), torch.rand(2**14) < 0.01),
     ]
     eager.publish("spans", "Sizes", rows)

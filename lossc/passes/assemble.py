@@ -26,6 +26,7 @@ from lossc.passes.filters import with_filtered_chances
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal, with_still_diagonals
 from lossc.passes.labels import pin_to_labels
+from lossc.passes.mirrors import with_shared_mirrors
 from lossc.passes.modules import Entry
 from lossc.passes.orders import find_orders
 from lossc.passes.others import with_linear_others
@@ -140,6 +141,7 @@ class Assembly:
         if variant.target == "cuda":
             passes["poisoned"] = poison
         passes["expanded"] = lambda program: with_linear_others(expand(program))
+        passes["mirrored"] = with_shared_mirrors
         if split:
             passes["sharded"] = lambda program: localise(program, split)
         self.program = self._forward()

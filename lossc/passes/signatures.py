@@ -34,6 +34,7 @@ from lossc.passes.formulas import to_dim, to_formula
 from lossc.passes.gathers import (
     find_gathers,
     find_histograms,
+    find_masked_sides,
     find_picked_rows,
     find_spans,
     scattered_dims,
@@ -172,7 +173,7 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         tuple(sorted(set(map(show, scattered_dims(nodes))))),
         tuple(find_histograms(nodes)),
         tuple({(s.mover.text, s.offset.text, s.step): s for s in find_slides(nodes)}.values()),
-        tuple(find_spans(nodes)),
+        (*find_spans(nodes), *find_masked_sides(() if has_products else _roots(checked))),
         marginals=tuple(sorted({pair for fold in folds for pair in _marginals(fold)})),
     )
 

@@ -12,6 +12,7 @@ from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant
 from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
+from lossc.schedule.compaction import with_compact_sides
 from lossc.schedule.compared import (
     compares_unlike_sums,
     order_of_terms,
@@ -43,6 +44,8 @@ def schedule(program: Program, variant: Variant) -> Schedule:
         program = without_strided_tables(program, memory, variant.target == "c")
     program = with_sparse_scatters(program, variant.layout)
     program = with_bare_bounds(without_circles(program, memory), memory)
+    if variant.layout.sorted_dims and not variant.may_be_staged:
+        program = with_compact_sides(program, memory, variant.layout.sorted_dims)
     program = without_revisits(program, memory)
     if variant.target == "c":
         program = program if variant.layout.has_sparse_cells else with_tabled_lookups(program)

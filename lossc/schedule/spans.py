@@ -10,6 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from lossc.ir.build import FALSE, apply, const, extent, identity, select
 from lossc.ir.indexing import fresh_indices, load, scan, substitute, table, tabulate
@@ -21,6 +22,7 @@ from lossc.ir.sorts import as_number, sort
 from lossc.schedule.jobs import Job
 from lossc.schedule.memory import Memory, Rows
 
+_T = TypeVar("_T")
 Span = tuple[Node, Node]
 Term = tuple[Node, Node]  # with the value that changes nothing
 Limits = frozenset[Limit]
@@ -66,20 +68,11 @@ class SpanFinder:
         steps = set(postorder((term for term, _ in terms), is_inside))
         if any(isinstance(s, Scan) and s.index is index and is_inside(s) for s in steps):
             return Limits()
-
-        @functools.cache
-        def until(node: Node, nothing: Node, depth: int) -> Limits | None:
-            """The limits beyond which the node is `nothing`; None if it is so everywhere."""
-            if isinstance(node, Const):
-                return None if node.value == getattr(nothing, "value", None) else Limits()
-            if index not in node.free or not is_inside(node) or depth > _DEEPEST:
-                return Limits()
-            if node.kind == "bool" and getattr(node, "op", "") not in ("and", "or"):
-                return Limits(self._of_test(node, index, around, steps, is_inside))
-            ways = _ways_to_nothing(node, nothing)
-            return _all(_any(until(*part, depth + 1) for part in way) for way in ways)
-
-        found = _any(until(*term, 0) for term in terms) or Limits()
+        found = requirements(
+            terms,
+            lambda node: index in node.free and is_inside(node),
+            lambda test: self._of_test(test, index, around, steps, is_inside),
+        )
         # A table only pays where it closes in from both sides.
         is_closed = len({limit.is_end for limit in found}) == 2
         by_data = [limit for limit in found if is_data(limit.place)]
@@ -123,6 +116,26 @@ class SpanFinder:
         return is_a_triangle and self.memory.is_lanes(index.size)
 
 
+def requirements(
+    terms: Iterable[Term], is_open: Callable[[Node], bool], of_test: Callable[[Node], Iterable[_T]]
+) -> frozenset[_T]:
+    """What must hold for any of the terms to count, from what must for each test to pass."""
+
+    @functools.cache
+    def until(node: Node, nothing: Node, depth: int) -> frozenset[_T] | None:
+        """Without these the node is `nothing`; None if it is so everywhere."""
+        if isinstance(node, Const):
+            return None if node.value == getattr(nothing, "value", None) else frozenset()
+        if not is_open(node) or depth > _DEEPEST:
+            return frozenset()
+        if node.kind == "bool" and getattr(node, "op", "") not in ("and", "or"):
+            return frozenset(of_test(node))
+        ways = _ways_to_nothing(node, nothing)
+        return _all(_any(until(*part, depth + 1) for part in way) for way in ways)
+
+    return _any(until(*term, 0) for term in terms) or frozenset()
+
+
 def _ordered(found: Limits) -> list[Limit]:
     return sorted(found, key=lambda limit: limit.place.digest)
 
@@ -137,14 +150,14 @@ def span_of(found: Limits, index: Index) -> Span:
     )
 
 
-def _all(parts: Iterable[Limits | None]) -> Limits | None:
+def _all(parts: Iterable[frozenset[_T] | None]) -> frozenset[_T] | None:
     listed = list(parts)
-    return None if None in listed else Limits().union(*filter(None, listed))
+    return None if None in listed else frozenset().union(*filter(None, listed))
 
 
-def _any(parts: Iterable[Limits | None]) -> Limits | None:
+def _any(parts: Iterable[frozenset[_T] | None]) -> frozenset[_T] | None:
     listed = [part for part in parts if part is not None]
-    return Limits.intersection(*listed) if listed else None
+    return frozenset.intersection(*listed) if listed else None
 
 
 def _ways_to_nothing(node: Node, nothing: Node) -> list[list[Term]]:

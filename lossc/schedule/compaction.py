@@ -1,0 +1,134 @@
+"""Moves the elements that a mask keeps to the front, so that a loop over pairs can stop after them.
+
+Between a few positives and all negatives, that spares most pairs. The loop's end is a table, which
+`spans.py` then finds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from lossc.ir.build import TRUE, all_of, apply, conjuncts, convert, identity, mask, select
+from lossc.ir.comparisons import compared_sums, is_sum
+from lossc.ir.indexing import load, rebuild, reduce, substitute, table, tabulate
+from lossc.ir.limits import limits, match_of
+from lossc.ir.nodes import (
+    Apply,
+    Index,
+    Node,
+    Reduce,
+    Scan,
+    Tensor,
+    elementwise,
+    in_order,
+    postorder,
+)
+from lossc.ir.pairs import Indices, is_a_mask, partners, with_flags_as_masks
+from lossc.ir.printer import show
+from lossc.ir.program import Program
+from lossc.ir.sorts import sort
+from lossc.schedule.compared import compares_unlike_sums
+from lossc.schedule.memory import Memory
+from lossc.schedule.spans import requirements
+
+Conditions = frozenset[Node]
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    """A fold's innermost loop, whose terms are idle unless these conditions hold."""
+
+    own: Index
+    readers: Indices
+    masks: Conditions  # at `own`
+    wanted: Conditions  # at the readers
+
+
+def with_compact_sides(program: Program, memory: Memory, long_dims: Container[str]) -> Program:
+    masked = program.replaced_outermost(with_flags_as_masks(program.roots))
+    needs = _needs(masked.roots)
+    every = {fold: pairs for fold in needs if (pairs := _as_pairs(fold, needs[fold], memory))}
+    compared = set(compared_sums(masked))
+    found = {f: x for f, x in every.items() if show(x.own.size) in long_dims and f not in compared}
+    if not any(pairs.masks for pairs in found.values()) or compares_unlike_sums(program):
+        return program
+    # A fold within another's terms shares its row's costly values with it, and is skipped with that row.
+    if any(n in every and every[f].own in n.free for f in every for n in elementwise(*f.children)):
+        return program
+    new: dict[Node, Node] = {}
+    for node in postorder(masked.roots):
+        pairs = found.get(node)
+        if pairs and isinstance(node, Reduce) and (pairs.masks or pairs.wanted):
+            new[node] = _compacted(node, pairs, new)
+        else:
+            new[node] = rebuild(node, [new[child] for child in node.children])
+    return masked.replaced_outermost(new)
+
+
+def _needs(roots: list[Node]) -> dict[Node, Conditions]:
+    """For each node, conditions at its own indices that hold wherever its value matters."""
+    needs = dict.fromkeys(roots, Conditions())
+    for node in reversed(list(postorder(roots))):
+        passed = [Conditions() if isinstance(node, Scan) else needs[node]] * len(node.children)
+        if isinstance(node, Apply) and node.op == "select":
+            passed[1] = passed[1].union(conjuncts(node.args[0]))
+        for child, conditions in zip(node.children, passed, strict=True):
+            own = Conditions(c for c in conditions if c.free and c.free <= child.free)
+            needs[child] = needs.get(child, own) & own
+    return needs
+
+
+def _as_pairs(fold: Node, needed: Conditions, memory: Memory) -> _Pairs | None:
+    if type(fold) is not Reduce:
+        return None
+    own = memory.nest(Indices(fold.over))[-1]
+    steps = list(elementwise(fold.body))
+    readers = partners(steps, own)
+    tests = (step for step in steps if own in step.free and step.free & readers)
+    has_a_span = any(match_of(test, own) or any(limits(test, own)) for test in tests)
+    if has_a_span or all(memory.is_short(reader.size) for reader in readers):
+        return None
+    vital = requirements(
+        [(fold.body, identity(fold.op, fold.kind))],
+        lambda node: isinstance(node, Apply) or node.kind == "bool",
+        lambda test: [test],
+    )
+    masks = (c for c in vital if c.free.isdisjoint(readers) and is_a_mask(c, own))
+    # Lanes across the readers would take a step if any of them did.
+    is_across = memory.has_lanes(readers) and not memory.is_lanes(own.size)
+    wanted = (c for c in vital | needed if own not in c.free and c.free & readers and not is_across)
+    return _Pairs(own, readers, *(Conditions(filter(_is_steady, some)) for some in (masks, wanted)))
+
+
+def _is_steady(condition: Node) -> bool:
+    """A sum's last bits may depend on the kernel that adds it."""
+    return not any(map(is_sum, postorder([condition], lambda node: not isinstance(node, Tensor))))
+
+
+def _compacted(fold: Reduce, pairs: _Pairs, new: Mapping[Node, Node]) -> Node:
+    own, nothing = pairs.own, identity(fold.op, fold.kind)
+    kept, wanted = (
+        all_of(new[c] for c in sorted(some, key=lambda c: c.digest))
+        for some in (pairs.masks, pairs.wanted)
+    )
+    rows = in_order(kept.free - {own} | wanted.free | pairs.readers)
+    count = mask(wanted, reduce("sum", [own], convert(kept, "int")))
+    end = load(table("set", [row.size for row in rows], rows, rows, count), rows)
+
+    def is_mixed(node: Node) -> bool:
+        return own in node.free and not node.free.isdisjoint(pairs.readers)
+
+    moved: dict[Node, Node] = {}
+    for node in postorder([fold.body], is_mixed):
+        if is_mixed(node):
+            moved[node] = rebuild(node, [moved[child] for child in node.children])
+        elif node in pairs.masks:
+            moved[node] = TRUE
+        elif own in node.free and pairs.masks:
+            order = sort(convert(apply("not", kept), "int"), own, is_stable=True)
+            moved[node] = tabulate(substitute(new[node], {own: order.element_at(own)}))
+        else:
+            moved[node] = new[node]
+    line = reduce(fold.op, [own], select(apply("lt", own, end), moved[fold.body], nothing))
+    return reduce(fold.op, set(fold.over) - {own}, line)

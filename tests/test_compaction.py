@@ -1,0 +1,65 @@
+"""Loops over pairs that visit only the elements that their masks keep."""
+
+import numpy as np
+import pytest
+from backends import assert_close, schedule_of
+from random_sides import sides_case
+from test_spans import any_size, has_spans, pytest_generate_tests  # noqa: F401
+
+import lossc
+from lossc.runtime import binding
+from lossc.schedule.loops import Let, walk
+
+SPELLINGS = {
+    "bool": "sum(softplus(s[j] - s[i]) for i, j if y[i] and not y[j])",
+    "int": "softplus(s[j] - s[i]) where y[i] == 1 and y[j] == 0",
+    "float": "y[i] * (1 - y[j]) * softplus(s[j] - s[i])",
+}
+
+
+@pytest.mark.in_turns
+@pytest.mark.usefixtures("any_size")
+def test_random_sides(seed, backend, monkeypatch):
+    text, arguments, forced = sides_case(seed)
+    print(text, forced)
+    monkeypatch.setattr(binding, "choose_layout", lambda *_: forced)
+    backend.agrees(lossc.compile(text).f, **arguments, wrt=("x", "z", "t")[: 2 + seed % 2])
+
+
+@pytest.mark.parametrize("kind", SPELLINGS)
+def test_a_few_positives_among_a_million(kind):
+    f = lossc.compile(f"loss f(s: float[N], y: {kind}[N]):\n    return {SPELLINGS[kind]}").f
+    random = np.random.default_rng(0)
+    s, y = random.standard_normal(2**20, "f"), np.arange(2**20) % 300_000 == 7
+    gaps, gradient = np.float64(s[~y]) - s[y, None], np.empty(len(s))
+    slopes = 1 / (1 + np.exp(-gaps))
+    gradient[y], gradient[~y] = -slopes.sum(1), slopes.sum(0)
+    value, found = f.value_and_grad(s, y.astype("f" if kind == "float" else kind), reduction="sum")
+    assert_close(
+        (value, found[y], found[~y]), (np.logaddexp(0, gaps).sum(), gradient[y], gradient[~y])
+    )
+
+
+@pytest.mark.usefixtures("any_size")
+def test_padding_leaves_no_trace(backend):
+    f = lossc.compile("""
+        loss f(s: float[B, K], m: bool[B, K]):
+            return logsumexp(tanh(s[b, j] - s[b, i]) for i, j if m[b, i] and m[b, j])
+    """).f
+    random = np.random.default_rng(0)
+    s, m = random.normal(size=(4, 130)), random.random((4, 130)) < [[0], [0.02], [0.5], [1]]
+    backend.agrees(f, np.where(m, s, np.nan), m, reduction="none")
+    assert has_spans(f)
+
+
+@pytest.mark.parametrize(
+    "term", ["softplus(2 * (s[b, j] - s[b, i]))", "exp(-(s[b, i] - s[b, j]) ** 2)"]
+)
+def test_both_ends_of_a_pair_share_one_exponential(term, cpu):
+    f = lossc.compile(f"""
+        loss f(s: float[B, K], y: float[B, K]):
+            return {term} where y[b, i] > y[b, j]
+    """).f
+    cpu.agrees(f, *np.random.default_rng(0).normal(size=(2, 3, 130)).round(1))
+    steps = (step for kernel in schedule_of(f).kernels for step in walk(kernel.body))
+    assert sum(isinstance(step, Let) and step.op.startswith("exp") for step in steps) == 1
