@@ -32,6 +32,8 @@ FORMULAS = [
     "1e4 * sqrt(1 - p[n, y[n]]) + 1e4 * (1 - p[n, 0]) ** 0.25",
     "(-log(p[n, y[n]])) ** 0.3",
     "log(1e-9 - 2 * log(p[n, y[n]]))",
+    "log(1 - exp(sum(log(p[n, y[n]]) * (1 + c) for c in C) / 5))",
+    "log(exp(sum(log(p[n, y[n]]) * c for c in C)) / (1 - exp(sum(log(p[n, y[n]]) * c for c in C))))",
     "1 / (log(sum(exp(x[n, c] / 2) for c in C)) - x[n, y[n]] / 2)",
 ]
 
@@ -206,3 +208,41 @@ def test_it_takes_no_more_passes_than_a_cross_entropy(target):
     variant = variants.variant(f.signature, variants.Wish(target))
     (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
     assert max(explain.summarise(kernel).row_passes for kernel in schedule.kernels) == 3
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_odds_of_a_sure_sequence_keep_their_gradient(length):
+    f = lossc.compile("""
+        loss f(x: float[T, V], y: int[T]):
+            chance = exp(mean(log(exp(x[t, y[t]]) / sum(exp(x[t, v]) for v)) for t))
+            return log(chance / (1 - chance))
+    """).f
+    _, gradient = f.value_and_grad(np.float32([[25, 0, 0]] * length), np.zeros(length, int))
+    np.testing.assert_allclose(gradient, [[1, -0.5, -0.5]] / np.full((length, 1), length), 1e-5)
+
+
+def test_the_overlap_of_two_softmaxes_that_disagree():
+    f = lossc.compile("""
+        loss f(x: float[C], t: float[C]):
+            p[c] = exp(x[c]) / sum(exp(x[k]) for k)
+            q[c] = exp(t[c]) / sum(exp(t[k]) for k)
+            return -log(sum(min(p[c], q[c]) for c))
+    """).f
+    value, gradient = f.value_and_grad(np.float32([200, 0]), np.float32([0, 200]))
+    assert value == pytest.approx(200 - np.log(2))
+    np.testing.assert_allclose(gradient, [0.5, -0.5], 1e-5)
+
+
+@pytest.mark.parametrize("gamma", [0.75, 0.6])
+def test_the_focal_tversky_loss_of_a_well_segmented_image(gamma):
+    f = lossc.compile("""
+        loss f(x: float[N], g: float[N], gamma: float = 0.75):
+            p[n] = sigmoid(x[n])
+            hits = sum(p[n] * g[n] for n)
+            misses = sum((1 - p[n]) * g[n] for n)
+            alarms = sum(p[n] * (1 - g[n]) for n)
+            return (1 - (hits + 1) / (hits + 0.7 * misses + 0.3 * alarms + 1)) ** gamma
+    """).f
+    value, gradient = f.value_and_grad(np.float32([20, -20]), np.float32([1, 0]), gamma)
+    assert value == pytest.approx((np.exp(-20) / 2) ** gamma, 1e-5)
+    np.testing.assert_allclose(gradient, gamma * value * np.array([-0.7, 0.3]), 1e-5)

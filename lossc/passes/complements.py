@@ -6,13 +6,12 @@ a pool of sigmoids.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lossc.ir.build import all_of, apply, const, identity, in_range, mask, select, unmask
-from lossc.ir.indexing import load, reduce, scan, substitute
+from lossc.ir.indexing import load, rebuild, reduce, scan, substitute
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Table, in_order
+from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Symbol, Table, in_order
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped, one_less
 from lossc.passes.cells import is_one_cell_a_row
@@ -32,6 +31,7 @@ from lossc.passes.stabilise import Rewrite
 
 COMPLEMENT = "1 less a chance above a half is what the other outcomes have"
 _ZERO = const(0.0)
+_DEEPEST_SURPRISE = 10
 
 
 def with_exact_complements(
@@ -76,6 +76,9 @@ def _steep_argument(node: Apply) -> Node | None:
             return x
         case "pow", (x, Const(value=power)) if power < 1:
             return x
+        # An option may be below 1 too, but a softmax would pay for that in every focal loss.
+        case "pow", (Apply(op="sub", args=(_, Apply(op="div"))) as x, Symbol() | Apply()):
+            return x
     return None
 
 
@@ -103,20 +106,30 @@ def _resloped(node: Node) -> Node | None:
     return (found := _surprise(node)) and apply("sloped", node, found, 1.0)
 
 
-def _surprise(node: Node) -> Node | None:
-    """A multiple of a log-softmax, which vanishes with the other classes just as 1 - softmax does."""
+def _surprise(node: Node, depth: int = _DEEPEST_SURPRISE) -> Node | None:
+    """A multiple of a log-softmax, or a sum of some. It vanishes with the other classes."""
     match node:
         case Apply(op="sub", args=(Reduce(op="logsumexp") as whole, own)):
-            return (found := _sure_log(apply("sub", own, whole))) and apply("neg", found)
+            return (log := _sure_log(apply("sub", own, whole))) and apply("neg", log)
         case Apply(op="sub", args=(_, Reduce(op="logsumexp"))):
             return _sure_log(node)
-        case Apply(op="neg" | "mul" | "add" | "sub"):
-            inner, *others = sorted(node.args, key=lambda arg: isinstance(arg, Const))
-            limit = math.inf if node.op == "mul" else LARGEST_GUARD
-            is_plain = all(isinstance(x, Const) and abs(x.value) <= limit for x in others)
-            if is_plain and (found := _surprise(inner)):
-                return apply(node.op, *(found if arg is inner else arg for arg in node.args))
-    return None
+    operands = _vanishing_operands(node) if depth else ()
+    found = {x: new for x in operands if (new := _surprise(x, depth - 1))}
+    return rebuild(node, [found.get(x, x) for x in node.children]) if found else None
+
+
+def _vanishing_operands(node: Node) -> Sequence[Node]:
+    """Those whose zero is the node's, or nearly so."""
+    match node:
+        case Reduce(op="sum") | Apply(op="neg" | "mul" | "expm1"):
+            return node.children
+        case Apply(op="div" | "per", args=(x, _)):
+            return [x]
+        case Apply(op="select"):
+            return node.args[1:]
+        case Apply(op="add" | "sub" | "gap", args=(Const() as guard, x) | (x, Const() as guard)):
+            return [x] if abs(guard.value) <= LARGEST_GUARD else []
+    return []
 
 
 def _sure_log(log_chance: Node) -> Node | None:

@@ -77,12 +77,21 @@ def rest_of_a_pool(pool: Node) -> Node | None:
     return None
 
 
-def _without(part: Node, whole: Node, depth: int = _MOST_TERMS) -> Node | None:
+def _without(part: Node, whole: Node) -> Node | None:
+    """The other addends, if all of the part's are among the whole's."""
+    if rest := _without_one(part, whole):
+        return rest
+    if isinstance(part, Apply) and part.op == "add" and (rest := _without_one(part.args[1], whole)):
+        return _without(part.args[0], rest)
+    return None
+
+
+def _without_one(part: Node, whole: Node, depth: int = _MOST_TERMS) -> Node | None:
     if depth and isinstance(whole, Apply) and whole.op == "add":
         for term, other in (whole.args, whole.args[::-1]):
             if term is part:
                 return other
-            if rest := _without(part, term, depth - 1):
+            if rest := _without_one(part, term, depth - 1):
                 return apply("add", rest, other)
     return None
 
