@@ -23,6 +23,8 @@ loss f(x: float[B, T, H], w: float[V, H], y: int[B, T], mate: int[B]):
 APART = {
     "a ratio": "exp(s[b] / 3)",
     "shares of a sample": "(p[b, t] - s[b]) ** 2 where y[b, t] >= 0",
+    "rewards to go": "sin(sum(p[b, u] for u if u >= t and y[b, u] >= 0)) where y[b, t] >= 0",
+    "a guard": "min(exp(s[b]), 0.01) where sum(y[b, t] >= 0 for t) > 0",
     "two parts": "sin(half[b, 0] - half[b, 1])",
 }
 MIXED = {
@@ -53,6 +55,22 @@ def test_only_independent_samples_save_a_product(name, backend, products):
         assert len(products) > 4
         rows = sum(products) / arrays[1].size
         assert (rows in (3 * 35, 3 * (arrays[2] >= 0).sum())) == (name in APART)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "sin(s[b]) where mate[b] > 2",
+        "sin(s[b]) * sum(s[a] for a) where mate[b] > 2",
+        "sin(sum(p[b, t] * (2 if mate[b] > 2 else 3) for t if y[b, t] >= 0))",
+        "sin(s[b]) if mate[b] > 2 else cos(s[b])",
+    ],
+)
+def test_a_sample_is_skipped_only_if_nothing_reads_it(result, cpu, products):
+    x, w, y, mate = batch()
+    cpu.agrees(lossc.compile(HEAD.format(result)).f, x, w, y, mate, wrt=("x", "w"))
+    kept = (y >= 0)[mate > 2 if result.startswith("sin(s[b]) where") else ...]
+    assert products[0] == kept.sum() * w.size
 
 
 def test_long_padded_pairs_fit_by_their_tokens_and_keep_the_budget(products, monkeypatch):

@@ -6,18 +6,20 @@ import itertools
 from collections.abc import Iterable
 
 from lossc.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, convert, equals
-from lossc.ir.indexing import reduce, substitute
+from lossc.ir.indexing import load, reduce, substitute
 from lossc.ir.nodes import (
     Apply,
     Index,
     Input,
     Load,
+    Merged,
     Node,
     Product,
     Reduce,
     Scan,
     Table,
     Tensor,
+    in_order,
     postorder,
 )
 from lossc.ir.program import rewrite
@@ -55,12 +57,42 @@ def has_any_term(body: Node, indices: Iterable[Index]) -> Node | None:
 
 def _is_early(condition: Node) -> bool:
     return not any(
-        isinstance(node, Product) or (isinstance(node, Input) and node.name.startswith("$t"))
+        isinstance(node, Product | Merged)
+        or (isinstance(node, Input) and node.name.startswith("$t"))
         for node in postorder([condition])
     )
 
 
+def needed_if(fold: Node, roots: list[Node]) -> list[Node]:
+    """Conditions on its indices and the call's inputs, without which nothing reads this fold."""
+
+    def shares_its_indices(node: Node) -> bool:
+        return fold.free <= node.free and not isinstance(node, Scan)
+
+    closing = (node for node in postorder(roots) if not shares_its_indices(node))
+    tops = dict.fromkeys([*roots, *(child for node in closing for child in node.children)])
+    readers = [
+        top
+        for top in tops
+        if shares_its_indices(top)
+        if fold in postorder([top], shares_its_indices)
+    ]
+    cell = in_order(fold.free)
+    mark = Input(fold.kind, tuple(index.size for index in cell), "$mark")  # no fold respells it
+    return [
+        condition
+        for top in readers[:1]
+        for condition in row_conditions(top, cell)
+        if condition.free == fold.free
+        if mark not in postorder(_unless(x, condition, {fold: load(mark, cell)}) for x in readers)
+    ]
+
+
 def vanishes(term: Node, nothing: Node, condition: Node) -> bool:
+    return _unless(term, condition, {}) is nothing
+
+
+def _unless(term: Node, condition: Node, known: dict[Node, Node]) -> Node:
     """Within a fold along the condition's indices, it speaks of other rows than this one."""
     elsewhere: dict[Node, Node] = {
         node: node
@@ -74,7 +106,7 @@ def vanishes(term: Node, nothing: Node, condition: Node) -> bool:
             return FALSE
         return const(0, node.kind) if equals(node, 0) else node  # -0 is nothing too
 
-    return rewrite([term], given_that_it_fails, {**elsewhere, condition: FALSE})[term] is nothing
+    return rewrite([term], given_that_it_fails, {**elsewhere, **known, condition: FALSE})[term]
 
 
 def _implies_on_a_diagonal(tests: list[Node], condition: Node) -> bool:

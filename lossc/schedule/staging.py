@@ -29,6 +29,7 @@ from lossc.schedule.untangle import (
     untangled,
     with_stored_folds,
     with_stored_rivals,
+    with_stored_steps,
     with_stored_weights,
 )
 
@@ -37,6 +38,7 @@ Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 def stage(program: Program, variant: Variant) -> Staged:
     """Sweeps along whichever side stores less of the products' size, and then takes fewer of them."""
+    program = program.rewrite(with_stored_steps)
     for respelling in (with_stored_weights, with_stored_rivals, untangled, with_stored_folds):
         program = program.rewrite(respelling)
         if stagers := _stagers(program, variant):

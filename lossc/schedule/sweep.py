@@ -230,7 +230,7 @@ class Sweep:
                 if all(vanishes(*term, substitute(condition, places)) for term in terms)
             ]
             if vital:
-                return self._mask(tuple(places), all_of(vital))
+                return self._mask(tuple(places), all_of(sorted(vital, key=lambda c: c.digest)))
         return None
 
     def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:

@@ -11,8 +11,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lossc.ir import indexing
-from lossc.ir.build import all_of, apply, const, identity, in_range, select
-from lossc.ir.indexing import fresh_indices, load
+from lossc.ir.build import all_of, apply, const, identity, in_range, mask, select
+from lossc.ir.conditions import needed_if
+from lossc.ir.indexing import fresh_indices, has_product, load
 from lossc.ir.linear import solve
 from lossc.ir.nodes import (
     Apply,
@@ -100,7 +101,7 @@ class Units:
         self, roots: list[Node], main: int, is_crosswise: bool, kept: set[Node], cuts_wide: bool
     ) -> None:
         self.main, self.is_crosswise, self.kept = main, is_crosswise, kept
-        self.cuts_wide = cuts_wide
+        self.roots, self.cuts_wide = roots, cuts_wide
         self._wide: dict[tuple[Node, int], list[int]] = {}  # each one's axes along a side
         self.units: dict[str, Unit] = {}
         self.dims: dict[str, tuple[Node, ...]] = {}
@@ -248,6 +249,9 @@ class Units:
         op, over, body = ("set", cell, node)
         if isinstance(node, Reduce):
             op, over, body = node.op, cell + node.over, node.body
+        # Its sweep can then skip the samples that `where` leaves out, as the gradient's does.
+        if op == "sum" and has_product(node):
+            body = mask(all_of(needed_if(node, self.roots)), body)
         stored = indexing.table(op, [index.size for index in cell], over, cell, body)
         return load(Input(node.kind, stored.dims, self.name(stored)), cell)
 

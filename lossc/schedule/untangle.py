@@ -6,8 +6,8 @@ import functools
 from collections.abc import Iterator
 
 from lossc.ir.build import all_of, apply, const, mask, unmask
-from lossc.ir.indexing import fresh_indices, has_product, load, reduce, table, tabulate
-from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Table, Tensor, postorder
+from lossc.ir.indexing import fresh_indices, has_product, load, rebuild, reduce, table, tabulate
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Reduce, Scan, Table, Tensor, postorder
 from lossc.ir.program import Program, rewrite
 from lossc.schedule.jobs import surface
 from lossc.schedule.units import is_outer
@@ -24,6 +24,14 @@ def untangled(node: Node) -> Node:
                 sums = (reduce("sum", node.over, mask(all_of(conditions), p)) for p in term.args)
                 return apply(term.op, *map(untangled, sums))
     return node
+
+
+def with_stored_steps(node: Node) -> Node:
+    """Stores a scan's terms where each row has one, since no sweep can scan across its chunks."""
+    if not isinstance(node, Scan):
+        return node
+    args = [tabulate(x) if node.index in x.free and _is_a_rows_own(x) else x for x in node.args]
+    return rebuild(node, args)
 
 
 def with_stored_weights(node: Node) -> Node:
@@ -51,12 +59,13 @@ def with_stored_rivals(node: Node) -> Node:
     """Stores one value for each row where two rows meet, so that a single sweep finds it."""
     if not (isinstance(node, Apply) and all(arg.free < node.free for arg in node.args)):
         return node
+    are_rivals = all(map(_is_a_rows_own, node.args))
+    return apply(node.op, *map(tabulate, node.args)) if are_rivals else node
 
-    def is_a_rows_own(arg: Node) -> bool:
-        reads = postorder([arg], lambda part: not isinstance(part, Tensor))
-        return any(_is_one_for_each_row(arg, read) for read in reads)
 
-    return apply(node.op, *map(tabulate, node.args)) if all(map(is_a_rows_own, node.args)) else node
+def _is_a_rows_own(node: Node) -> bool:
+    reads = postorder([node], lambda part: not isinstance(part, Tensor))
+    return any(_is_one_for_each_row(node, read) for read in reads)
 
 
 def with_stored_folds(node: Node) -> Node:
