@@ -129,7 +129,7 @@ def test_a_section_beyond_its_input_is_an_error():
         "sum(x[n, 2 * t + u] * u for t in range(T // 2 - 1), u in range(3))",
         "sum(x[n, L + t] for t in range(T - L))",
         "sum(x[n, 2 * t] * x[n, 2 * t + 1] for t in range(T // 2)) + sum(x[n, t] for t if t < L)",
-        "sum(x[n, 2 * t] * x[n, 2 * t + 1] for t in range(T // 2)) + sum(x[n, t] * w[t] for t)",
+        "sum(x[n, 2 * t] * x[n, 2 * t + 1] for t in range(T // 2)) + max(x[n, t] for t if w[t] > 0)",
         "max(x[n, 2 * t] * x[n, 2 * t + 1] for t in range(T // 2)) * sum(x[n, t] > x[n, u] for t, u)",
     ],
 )
@@ -174,16 +174,34 @@ def test_a_sort_beside_sections_may_overwrite_its_input(is_packed):
     assert (call._early if is_packed else call).built.variant.layout.sorted_dims
 
 
-BESIDE = {  # another input is read along the whole dimension, so there are no sections
+def test_a_plain_fold_with_a_target_keeps_the_sections(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, G * K], t: float[N, G * K], w: float[G]):
+            norm[n, g in G] = sqrt(sum(x[n, g * K + k] ** 2 for k in K))
+            return sum((x[n, c] - t[n, c]) ** 2 for c) + sum(w[g] * norm[n, g] for g)
+    """).f
+    cpu.agrees(f, *RANDOM.normal(size=(2, 5, 12)), RANDOM.normal(size=3), wrt=("x", "t"))
+    assert all(unpacks(f))
+
+
+def test_of_too_many_sections_the_first_inputs_stay():
+    terms = " + ".join(f"{i} * x[{i} * D + d] * y[{i} * D + d] + x[{i} * D + d]" for i in range(5))
+    f = lossc.compile(
+        f"loss f(x: float[5 * D], y: float[5 * D]):\n    return sum({terms} for d in D)"
+    ).f
+    assert {section.of for section in f.signature.unpacked.sections} == {"x"}
+
+
+BESIDE = {  # another input is tested or multiplied along the whole dimension, so there are no sections
     "columns": """
         loss f(x: float[N, G * K], t: float[N, G * K], w: float[G]):
             top[n, g in G] = logsumexp(x[n, g * K + k] for k in K)
-            return sum(t[n, c] * x[n, c] for c) + sum(w[g] * sin(top[n, g]) for g if K > 0)
+            return sum(t[n, c] * x[n, c] for c if t[n, c] < 9) + sum(w[g] * sin(top[n, g]) for g if K > 0)
     """,
     "rows": """
         loss f(x: float[G * K, N], t: float[G * K, N], w: float[G]):
             centre[g in G, n] = mean(x[g * K + k, n] ** 2 for k in K)
-            return sum(t[c, n] * x[c, n] for c) + sum(w[g] * sin(centre[g, n]) for g)
+            return sum(t[c, n] * x[c, n] for c if t[c, n] < 9) + sum(w[g] * sin(centre[g, n]) for g)
     """,
     "head": """
         loss f(x: float[G * K, N], t: float[G * K, N], w: float[G]):

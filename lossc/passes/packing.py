@@ -24,6 +24,7 @@ def find_packing(entry: Entry, block: CheckedBlock) -> Packing:
     plain = {p.name for p in block.parameters if p.default is None and p.kind != "number"}
     dims = {name: own for name, own in _may_be_packed(block.roots).items() if name in plain}
     reshapes: dict[str, Slices] = {}
+    order = [p.name for p in block.parameters]
     while dims:
         tried = check_block(entry, Knowns(packing=Packing(dims, {}, reshapes)))
         read = {node.name for node in postorder(tried.roots) if isinstance(node, Input)}
@@ -38,8 +39,8 @@ def find_packing(entry: Entry, block: CheckedBlock) -> Packing:
         ]
         if not unfit and len(sections) <= _MOST_SECTIONS:
             return Packing(dims, sections, reshapes)
-        if not unfit:  # labels and masks have no gradient, and so gain least
-            unfit = [max(found, key=lambda n: (block.tensors[n].kind != "float", len(found[n])))]
+        if not unfit:  # labels have no gradient, and later inputs seldom do, so they gain least
+            unfit = [max(found, key=lambda n: (block.tensors[n].kind != "float", order.index(n)))]
         for name in unfit:
             was_tried = reshapes.pop(name, None)
             if not was_tried and (reshape := _find_reshape(block.tensors[name], found[name])):

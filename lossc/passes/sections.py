@@ -62,8 +62,10 @@ class Unpacker:
         return tuple(new), [self.unpacked(substitute(part, places)) for part in parts]
 
     def _reshape_along(self, index: Index, nodes: list[Node]) -> Slice | None:
-        """None if it has any other use, or a partner: several indices would make no scan, sort or span."""
+        """None if it has any other use or is tested: several indices would make no scan, sort or span."""
         found: set[Slice | None] = set()
+        if not any(node.kind == "bool" and index in node.free for node in nodes):
+            nodes = [n for n in nodes if not self._is_a_partner(n)]
         for node in nodes:
             if isinstance(node, Load) and isinstance(node.tensor, Input):
                 slices = self.reshapes.get(node.tensor.name, [None] * len(node.subscripts))
@@ -74,6 +76,10 @@ class Unpacker:
             elif index in node.children or (node is not index and is_whole(node, index.size)):
                 return None
         return found.pop() if len(found) == 1 else None
+
+    def _is_a_partner(self, read: Node) -> bool:
+        whole = read.tensor if isinstance(read, Load) else None
+        return isinstance(whole, Input) and whole.kind == "float" and whole.name not in self.dims
 
     def _from_a_section(self, read: Node) -> Node:
         whole = read.tensor if isinstance(read, Load) else None
