@@ -63,3 +63,16 @@ def test_both_ends_of_a_pair_share_one_exponential(term, cpu):
     cpu.agrees(f, *np.random.default_rng(0).normal(size=(2, 3, 130)).round(1))
     steps = (step for kernel in schedule_of(f).kernels for step in walk(kernel.body))
     assert sum(isinstance(step, Let) and step.op.startswith("exp") for step in steps) == 1
+
+
+@pytest.mark.parametrize(("length", "lanes"), [(100, 0), (112, 1)])
+def test_short_lists_run_across_the_lanes_and_longer_ones_are_compacted(length, lanes, cpu):
+    f = lossc.compile("""
+        loss f(x: float[B, K], m: bool[B, K]):
+            return softplus(x[b, i] - x[b, j]) where m[b, i] and not m[b, j]
+    """).f
+    x = np.random.default_rng(0).normal(size=(120, length))
+    cpu.agrees(f, x, x[::-1] > 1)
+    (call,) = f._calls.values()
+    assert call.built.variant.layout.lanes == ("x", lanes)
+    assert has_spans(f) == bool(lanes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from lossc.ir.build import apply, extent, product
+from lossc.ir.build import extent, product
 from lossc.ir.limits import limited
 from lossc.ir.nodes import Index, Input, Load, Node, Table, in_order, is_histogram, reads_data
 from lossc.ir.pairs import masked_sides
@@ -13,8 +13,6 @@ from lossc.ir.printer import show
 from lossc.ir.windows import growing_with
 from lossc.passes.formulas import to_dim, to_formula
 from lossc.runtime.signature import Gather, Histogram, Span
-
-_READERS_FOR_ONE = 8
 
 
 def _chosen(places: Iterable[Node]) -> tuple[list[Node], frozenset[Index]]:
@@ -83,11 +81,9 @@ def find_spans(nodes: Collection[Node]) -> Iterator[Span]:
 
 
 def find_masked_sides(roots: Collection[Node]) -> Iterator[Span]:
-    """Their spans must be made first, and so pay only for more readers."""
     sizes = ((own.size, *(each.size for each in others)) for own, others in masked_sides(roots))
     for own, *others in dict.fromkeys(sizes):
-        readers = apply("floordiv", product(map(extent, others)), _READERS_FOR_ONE)
-        yield Span(to_dim(own), to_formula(readers), ())
+        yield Span(to_dim(own), to_formula(product(map(extent, others))), (), is_masked=True)
 
 
 def find_histograms(nodes: Iterable[Node]) -> Iterator[Histogram]:

@@ -59,6 +59,7 @@ _WIDE_ROW = 2**14  # a GPU has room for too few tasks' copies of so many column 
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
 _WORTH_SPANNING = 32  # fewer readers pass over all elements faster than their spans are found
+_WORTH_COMPACTING = _CPU.row  # in lanes across shorter rows, it takes longer than the pairs
 _WORTH_CUTTING_ON_CPU, _WORTH_CUTTING_ON_GPU = 48, 128
 _PAIRS_WORTH_LAUNCHES = 2**25  # a GPU compares fewer in the time that a sort takes to launch
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -93,12 +94,18 @@ def _lengths(dims: Iterable[Dim], values: Mapping[str, Any]) -> list[tuple[str, 
 
 def sorted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> tuple[str, ...]:
     fewest_pairs = 0 if lead.device is None else _PAIRS_WORTH_LAUNCHES
-    spans = (span for span in signature.spans if names_in(span.readers) <= values.keys())
-    spanned = [span.dim for span in spans if extent(span.readers, values) >= _WORTH_SPANNING]
+    shortest = dict.fromkeys((dim.text for dim in signature.sortable), _WORTH_SORTING.start)
+    for span in (span for span in signature.spans if names_in(span.readers) <= values.keys()):
+        length, readers = _WORTH_SORTING.start, _WORTH_SPANNING
+        if span.is_masked:
+            length = readers = _WORTH_COMPACTING
+        if extent(span.readers, values) >= readers:
+            shortest[span.dim.text] = min(length, shortest.get(span.dim.text, length))
     return tuple(
         name
-        for name, length in dict(_lengths([*signature.sortable, *spanned], values)).items()
-        if length in _WORTH_SORTING and length * max(math.prod(lead.shape), length) >= fewest_pairs
+        for name, length in _lengths(signature.sorted_if_long, values)
+        if shortest.get(name, math.inf) <= length < _WORTH_SORTING.stop
+        if length * max(math.prod(lead.shape), length) >= fewest_pairs
     )
 
 
@@ -135,6 +142,9 @@ def choose_layout(
     slower = [axis for axis in slower if axis.step < math.inf]
     if slower and not fastest.is_group:
         is_map = not any(axis.is_folded for axis in axes)
+        # A loss for each two of a row's elements has much work to show for transposing them.
+        has_pairs = signature.is_loss and signature.value.dims.count(lead.dims[fastest.number]) > 1
+        plain_row = limits.row if has_pairs else limits.plain_row
         # Another input's own dimension may be long, so it gets no panel.
         is_all_here = all(d in lead.dims for p in signature.tensors for d in p.dims or ())
         spanned = (row for span in signature.spans if span.dim.text in sorts for row in span.rows)
@@ -145,7 +155,7 @@ def choose_layout(
             lead.dims[fastest.number] in signature.ranked and fastest.size >= _WORTH_CUTTING_ON_CPU
         ):
             lanes = fastest  # as in the table of its keys
-        elif is_map and fastest.size < limits.plain_row and slower[0].run >= limits.row:
+        elif is_map and fastest.size < plain_row and slower[0].run >= limits.row:
             lanes, inner = slower[0], [fastest]
         elif limits is _CPU and fastest.size < limits.row:
             enough = limits.row if is_all_here else limits.near_row

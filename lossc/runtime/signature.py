@@ -145,6 +145,7 @@ class Span:
     dim: Dim
     readers: Formula
     rows: tuple[str, ...]  # the dimensions along its elements, where those are vectors
+    is_masked: bool = False  # the run is what a mask keeps, once that is moved together
 
 
 @dataclass(frozen=True)
