@@ -152,3 +152,23 @@ def test_a_package_has_the_kernels(tmp_path, monkeypatch, tiles):
     wanted = abs(gaps).sum(2).mean(), 2 * np.sign(gaps).sum(1) / 600**2
     assert_close(importlib.import_module("spreads").spread.value_and_grad(CODES), wanted)
     assert tiles
+
+
+@pytest.mark.parametrize(("batch", "library"), [(1, np.asarray), (2, torch.from_numpy)])
+def test_behind_a_minimum_only_the_nearest_pairs_are_pulled(batch, library, monkeypatch):
+    """With ragged groups, tied and unknown codes, rows that are left out, and a dense stretch."""
+    f = lossc.compile("""
+        loss f(x: float[B, N, D], codes: float[B, M, D], known: bool[M], kept: bool[N]):
+            d[b, i, j] = sum((x[b, i, k] - codes[b, j, k]) ** 2 for k)
+            return min(d[b, i, j] for j if known[j]) where kept[i]
+    """).f
+    x, codes = RANDOM.normal(size=(batch, 1130, 65)), RANDOM.normal(size=(batch, 900, 65)) / 9
+    known, kept = np.arange(900) % 50 > 0, np.arange(1130) // 100 != 3
+    codes[:, 400:], x[:, 1030:1060], codes[:, ~known] = 9, 8, np.nan
+    far_rows, pull = [], Pairings._pull
+    monkeypatch.setattr(Pairings, "_pull", lambda *a: far_rows.append(a[4].shape[1]) or pull(*a))
+    arrays = [library(array) for array in (x, codes, known, kept)]
+    found = f.value_and_grad(*arrays, wrt=("x", "codes"))
+    assert min(far_rows) <= 32 < 900 <= max(far_rows)
+    monkeypatch.setattr("lossc.runtime.partners._LEAST_WORK", np.inf)
+    assert_close(found, f.value_and_grad(*arrays, wrt=("x", "codes")))

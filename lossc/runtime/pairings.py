@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lossc.runtime.arrays import Library, dense_view
+from lossc.runtime.partners import Share, shares
 from lossc.runtime.stages import (
     FAR,
     NEAR,
@@ -46,8 +47,12 @@ class Pairings:
 
     def pull(self, kernel: int, upstream: Any, near: Any, far: Any, total: Any) -> Any:
         """Adds to `total`."""
+        for share in shares(self.library, Share(*_as_batches(upstream, near, far, total))):
+            self._pull(kernel, *share)
+        return total
+
+    def _pull(self, kernel: int, upstream: Any, near: Any, far: Any, sums: Any) -> None:
         form, launches = self._form(kernel), []
-        upstream, near, far, sums = _as_batches(upstream, near, far, total)
         for halves in _halves(near.shape[-1] // form.near_slots, form.halves):
             own, out = Arrays(), Arrays()
             for half, terms in enumerate(halves):
@@ -63,7 +68,6 @@ class Pairings:
                 for half, terms in enumerate(halves):
                     inputs |= _slots(FAR, rows, form.far_slots, half, terms)
                 self._run(kernel, inputs, out)
-        return total
 
     def _form(self, kernel: int) -> PairForm:
         """A package may list none."""
