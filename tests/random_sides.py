@@ -41,8 +41,10 @@ def sides_case(seed):
     is_square = pick([True, True, False])
     size, own = ("K", "x[b, i]") if is_square else ("G", "z[b, i]")
 
+    orders = [" and t[b, j] < t[b, i]", " and y[j] > y[i]"] if is_square else [""]
+
     def filled(text):
-        test = pick(MASKS).replace("@", "j") + pick(["", "", " and x[b, j] < OWN + 1"])
+        test = pick(MASKS).replace("@", "j") + pick(["", " and x[b, j] < OWN + 1", *orders])
         test += pick(["", "", " and j != i"])
         term = f"{pick(FLAGS).replace('@', 'j')} * ({pick(TERMS)})"
         kept, flag = (pick(MASKS), pick(FLAGS)) if is_square else ("n[b, i]", "1")

@@ -13,6 +13,7 @@ from lossc.schedule.loops import Let, walk
 SPELLINGS = {
     "bool": "sum(softplus(s[j] - s[i]) for i, j if y[i] and not y[j])",
     "int": "softplus(s[j] - s[i]) where y[i] == 1 and y[j] == 0",
+    "number": "softplus(s[j] - s[i]) where y[i] > y[j]",
     "float": "y[i] * (1 - y[j]) * softplus(s[j] - s[i])",
 }
 
@@ -34,7 +35,9 @@ def test_a_few_positives_among_a_million(kind):
     gaps, gradient = np.float64(s[~y]) - s[y, None], np.empty(len(s))
     slopes = 1 / (1 + np.exp(-gaps))
     gradient[y], gradient[~y] = -slopes.sum(1), slopes.sum(0)
-    value, found = f.value_and_grad(s, y.astype("f" if kind == "float" else kind), reduction="sum")
+    value, found = f.value_and_grad(
+        s, y.astype(kind if kind in ("bool", "int") else "f"), reduction="sum"
+    )
     assert_close(
         (value, found[y], found[~y]), (np.logaddexp(0, gaps).sum(), gradient[y], gradient[~y])
     )
@@ -76,3 +79,26 @@ def test_short_lists_run_across_the_lanes_and_longer_ones_are_compacted(length, 
     (call,) = f._calls.values()
     assert call.built.variant.layout.lanes == ("x", lanes)
     assert has_spans(f) == bool(lanes)
+
+
+@pytest.mark.usefixtures("any_size")
+def test_keys_that_tie_or_have_no_order(backend):
+    f = lossc.compile("""
+        loss f(s: float[B, K], y: float[B, K], m: bool[B, K]):
+            return tanh(s[b, j] - s[b, i]) where m[b, i] and y[b, i] < y[b, j]
+    """).f
+    random = np.random.default_rng(0)
+    y = random.choice([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-310, 2], (3, 90))
+    backend.agrees(f, random.normal(size=y.shape), y, random.random(y.shape) < 0.7)
+    assert has_spans(f)
+
+
+def test_the_precision_at_a_few_positives_of_a_long_list():
+    f = lossc.compile("""
+        loss f(s: float[N], y: bool[N]):
+            h[i, j] = clamp(s[j] - s[i], 0, 1)
+            return sum(h[i, j] for j if not y[j]) / (1 + sum(h[i, j] for j)) where y[i]
+    """).f
+    s, y = np.random.default_rng(0).normal(size=2**20), np.arange(2**20) % 300_000 == 7
+    h = np.clip(s - s[y, None], 0, 1)
+    assert_close(f.value_and_grad(s, y)[0], np.mean(h[:, ~y].sum(1) / (1 + h.sum(1))))

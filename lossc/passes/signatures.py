@@ -141,7 +141,10 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         met.add_picks(_roots(each))
     has_products = any(map(has_product, _roots(plain)))
     totals = mean_parts(checked.instance) if block.is_loss else ()
-    sortable = [*compared_dims(nodes), *distant_dims(() if has_products else [*nodes, *totals])]
+    sortable = [
+        *compared_dims(nodes),
+        *(() if has_products else (*compared_dims(totals), *distant_dims([*nodes, *totals]))),
+    ]
     return Signature(
         block.name.name,
         block.is_loss,

@@ -9,9 +9,20 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-from lossc.ir.build import TRUE, all_of, apply, conjuncts, convert, identity, mask, select
+from lossc.ir.build import (
+    TRUE,
+    all_of,
+    apply,
+    conjuncts,
+    const,
+    convert,
+    equals,
+    identity,
+    mask,
+    select,
+)
 from lossc.ir.comparisons import compared_sums, is_sum
-from lossc.ir.indexing import load, rebuild, reduce, substitute, table, tabulate
+from lossc.ir.indexing import load, reader_of, rebuild, reduce, substitute, table, tabulate
 from lossc.ir.limits import limits, match_of
 from lossc.ir.nodes import (
     Apply,
@@ -26,8 +37,9 @@ from lossc.ir.nodes import (
 )
 from lossc.ir.pairs import Indices, is_a_mask, partners, with_flags_as_masks
 from lossc.ir.printer import show
-from lossc.ir.program import Program
-from lossc.ir.sorts import sort
+from lossc.ir.program import Program, rewrite
+from lossc.ir.sorts import as_number, sort
+from lossc.ir.special import INT_MAX
 from lossc.schedule.compared import compares_unlike_sums
 from lossc.schedule.memory import Memory
 from lossc.schedule.spans import requirements
@@ -43,23 +55,42 @@ class _Pairs:
     readers: Indices
     masks: Conditions  # at `own`
     wanted: Conditions  # at the readers
+    order: tuple[Node, Index] | None  # a number that must be less than it is at that reader
+
+    @property
+    def moves(self) -> bool:
+        return bool(self.masks or self.order)
+
+    @property
+    def may_be_few(self) -> bool:
+        """By custom a label marks the rarer side, so its complement is the rest."""
+        return bool(self.order) or not all(map(_is_a_complement, self.masks))
 
 
-def with_compact_sides(program: Program, memory: Memory, long_dims: Container[str]) -> Program:
+def with_compact_sides(
+    program: Program, memory: Memory, long_dims: Container[str]
+) -> Program | None:
+    """None unless a mask or an order leaves out lines of pairs."""
     masked = program.replaced_outermost(with_flags_as_masks(program.roots))
     needs = _needs(masked.roots)
     every = {fold: pairs for fold in needs if (pairs := _as_pairs(fold, needs[fold], memory))}
     compared = set(compared_sums(masked))
     found = {f: x for f, x in every.items() if show(x.own.size) in long_dims and f not in compared}
-    if not any(pairs.masks for pairs in found.values()) or compares_unlike_sums(program):
+    if not any(pairs.moves or pairs.wanted for pairs in found.values()):
+        return None
+    if not any(pairs.moves for pairs in found.values()) or compares_unlike_sums(program):
         return program
     # A fold within another's terms shares its row's costly values with it, and is skipped with that row.
-    if any(n in every and every[f].own in n.free for f in every for n in elementwise(*f.children)):
-        return program
+    for outer, pairs in every.items():
+        inner = [n for n in elementwise(*outer.children) if n in every and pairs.own in n.free]
+        if inner and not (
+            outer in found and all(n in found and found[n].may_be_few for n in inner)
+        ):
+            return program
     new: dict[Node, Node] = {}
     for node in postorder(masked.roots):
         pairs = found.get(node)
-        if pairs and isinstance(node, Reduce) and (pairs.masks or pairs.wanted):
+        if pairs and isinstance(node, Reduce) and (pairs.moves or pairs.wanted):
             new[node] = _compacted(node, pairs, new)
         else:
             new[node] = rebuild(node, [new[child] for child in node.children])
@@ -98,7 +129,32 @@ def _as_pairs(fold: Node, needed: Conditions, memory: Memory) -> _Pairs | None:
     # Lanes across the readers would take a step if any of them did.
     is_across = memory.has_lanes(readers) and not memory.is_lanes(own.size)
     wanted = (c for c in vital | needed if own not in c.free and c.free & readers and not is_across)
-    return _Pairs(own, readers, *(Conditions(filter(_is_steady, some)) for some in (masks, wanted)))
+    steady = (Conditions(filter(_is_steady, some)) for some in (masks, wanted))
+    orders = (_as_order(test, own) for test in _sorted(vital) if _is_steady(test) and not is_across)
+    return _Pairs(own, readers, next(steady), next(steady), next(filter(None, orders), None))
+
+
+def _sorted(conditions: Conditions) -> list[Node]:
+    return sorted(conditions, key=lambda condition: condition.digest)
+
+
+def _as_order(test: Node, own: Index) -> tuple[Node, Index] | None:
+    """For `y[own] < y[reader]`, or the reverse. A NaN fails the test, so it may go anywhere."""
+    if isinstance(test, Apply) and test.op == "lt":
+        for key, other in (test.args, test.args[::-1]):
+            if reader := reader_of(key, other, own):
+                number = as_number(key)
+                return number if key is test.args[0] else apply("sub", -1, number), reader
+    return None
+
+
+def _is_a_complement(condition: Node) -> bool:
+    match condition:
+        case Apply(op="ne", args=(flag, _)):
+            return any(getattr(step, "op", "") in ("sub", "neg") for step in elementwise(flag))
+        case Apply(op="eq", args=sides):
+            return any(equals(side, 0) for side in sides)
+    return getattr(condition, "op", "") == "not"
 
 
 def _is_steady(condition: Node) -> bool:
@@ -108,12 +164,15 @@ def _is_steady(condition: Node) -> bool:
 
 def _compacted(fold: Reduce, pairs: _Pairs, new: Mapping[Node, Node]) -> Node:
     own, nothing = pairs.own, identity(fold.op, fold.kind)
-    kept, wanted = (
-        all_of(new[c] for c in sorted(some, key=lambda c: c.digest))
-        for some in (pairs.masks, pairs.wanted)
-    )
-    rows = in_order(kept.free - {own} | wanted.free | pairs.readers)
-    count = mask(wanted, reduce("sum", [own], convert(kept, "int")))
+    kept, wanted = (all_of(map(new.__getitem__, _sorted(x))) for x in (pairs.masks, pairs.wanted))
+    order = sort(convert(apply("not", kept), "int"), own, is_stable=True)
+    count = reduce("sum", [own], convert(kept, "int"))
+    if pairs.order:
+        number, reader = pairs.order
+        order = sort(select(kept, rewrite([number], lambda x: x, new)[number], const(INT_MAX)), own)
+        count = order.place_of(reader)
+    count = mask(wanted, count)
+    rows = in_order(count.free | pairs.readers)
     end = load(table("set", [row.size for row in rows], rows, rows, count), rows)
 
     def is_mixed(node: Node) -> bool:
@@ -125,8 +184,7 @@ def _compacted(fold: Reduce, pairs: _Pairs, new: Mapping[Node, Node]) -> Node:
             moved[node] = rebuild(node, [moved[child] for child in node.children])
         elif node in pairs.masks:
             moved[node] = TRUE
-        elif own in node.free and pairs.masks:
-            order = sort(convert(apply("not", kept), "int"), own, is_stable=True)
+        elif own in node.free and pairs.moves:
             moved[node] = tabulate(substitute(new[node], {own: order.element_at(own)}))
         else:
             moved[node] = new[node]
