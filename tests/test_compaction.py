@@ -102,3 +102,19 @@ def test_the_precision_at_a_few_positives_of_a_long_list():
     s, y = np.random.default_rng(0).normal(size=2**20), np.arange(2**20) % 300_000 == 7
     h = np.clip(s - s[y, None], 0, 1)
     assert_close(f.value_and_grad(s, y)[0], np.mean(h[:, ~y].sum(1) / (1 + h.sum(1))))
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("budget", [None, 60_000])
+@pytest.mark.in_turns
+def test_the_sides_of_a_products_rows(budget, backend):
+    f = lossc.compile("""
+        loss f(user: float[B, D], item: float[M, D], liked: bool[B, M]):
+            s[b, i] = sum(user[b, d] * item[i, d] for d)
+            return softplus(s[b, j] - s[b, i]) where liked[b, i] and not liked[b, j]
+    """).f
+    random = np.random.default_rng(0)
+    arrays = random.normal(size=(21, 9)), random.normal(size=(70, 9)), random.random((21, 70)) < 0.1
+    backend.agrees(f, *arrays, wrt=("user", "item"), memory_budget=budget)
+    (call,) = f._calls.values()
+    assert any(t.is_sorted for kernel in call.built.kernels for t in kernel.plan.temporaries)

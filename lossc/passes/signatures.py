@@ -176,7 +176,7 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         tuple(sorted(set(map(show, scattered_dims(nodes))))),
         tuple(find_histograms(nodes)),
         tuple({(s.mover.text, s.offset.text, s.step): s for s in find_slides(nodes)}.values()),
-        (*find_spans(nodes), *find_masked_sides(() if has_products else _roots(checked))),
+        (*find_spans(nodes), *find_masked_sides(_roots(checked))),
         marginals=tuple(sorted({pair for fold in folds for pair in _marginals(fold)})),
     )
 

@@ -45,7 +45,7 @@ def schedule(program: Program, variant: Variant) -> Schedule:
         program = without_strided_tables(program, memory, variant.target == "c")
     program = with_sparse_scatters(program, variant.layout)
     program = with_bare_bounds(without_circles(program, memory), memory)
-    if variant.layout.sorted_dims and not variant.may_be_staged:
+    if variant.layout.sorted_dims and not variant.shard:
         program, variant = _with_sides(program, variant, memory)
         memory = _memory(program, variant)[0]
     program = without_revisits(program, memory)
