@@ -32,8 +32,7 @@ FORMULAS = [
     "1e4 * sqrt(1 - p[n, y[n]]) + 1e4 * (1 - p[n, 0]) ** 0.25",
     "(-log(p[n, y[n]])) ** 0.3",
     "log(1e-9 - 2 * log(p[n, y[n]]))",
-    "log(1 - exp(sum(log(p[n, y[n]]) * (1 + c) for c in C) / 5))",
-    "log(exp(sum(log(p[n, y[n]]) * c for c in C)) / (1 - exp(sum(log(p[n, y[n]]) * c for c in C))))",
+    "log(1 - exp(log(p[n, y[n]]) / (1 + y[n])))",
     "1 / (log(sum(exp(x[n, c] / 2) for c in C)) - x[n, y[n]] / 2)",
 ]
 

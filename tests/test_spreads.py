@@ -121,3 +121,34 @@ def test_the_pairs_of_a_million_scores_and_their_hessian():
     _, hessian = f.grad_and_hessian(s, good)
     assert f(s, good) == pytest.approx(p.var() + q.var() + (1 - p.mean() + q.mean()) ** 2, 1e-6)
     assert_close(hessian, np.where(good, 2 / len(p), 2 / len(q)))
+
+
+def test_a_dominant_weight_leaves_the_others_their_digits(monkeypatch):
+    text = """
+        loss f(x: float[B, K], w: float[B, K]):
+            return sqrt(sum(w[b, i] * w[b, j] * (x[b, i] - x[b, j]) ** 2 for i, j))
+    """
+    random = np.random.default_rng(0)
+    x = np.float32(random.normal(size=(200, 4)) + 100)
+    w = np.float32(random.uniform(0.5, 1, x.shape) * [1, 1e-16, 1e-16, 1e-16])
+    found = lossc.compile(text).f.value_and_grad(x, w, reduction="none")
+    assert_close(found, by_pairs(text, monkeypatch).value_and_grad(x, w, reduction="none"))
+
+
+def test_an_infinite_element_is_infinitely_far():
+    f = lossc.compile(
+        "loss f(x: float[N], y: float[M]):\n    return exp(-sum((x[i] - y[j]) ** 2 for j))"
+    ).f
+    value, gradient = f.value_and_grad(np.float32([1, -2]), np.float32([0, np.inf, -np.inf]))
+    assert value == 0
+    assert not gradient.any()
+
+
+@pytest.mark.parametrize("fold", ["0.9 ** (k - t) * {} for k if k >= t", "{} for k if k != t"])
+def test_a_scan_or_a_fold_over_the_others_stays_one(fold):
+    f = lossc.compile(f"""
+        loss f(x: float[T], y: float[M]):
+            s[t in T, m] = sum({fold.format("(x[k] - y[m]) ** 2")})
+            return sqrt(s[t, m])
+    """).f
+    assert not has_nested_loops(f, "T")

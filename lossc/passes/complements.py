@@ -11,7 +11,19 @@ from collections.abc import Callable, Sequence
 from lossc.ir.build import all_of, apply, const, identity, in_range, mask, select, unmask
 from lossc.ir.indexing import load, rebuild, reduce, scan, substitute
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Const, Index, Load, Node, Reduce, Scan, Symbol, Table, in_order
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Index,
+    Load,
+    Node,
+    Reduce,
+    Scan,
+    Symbol,
+    Table,
+    in_order,
+    postorder,
+)
 from lossc.ir.program import Program
 from lossc.passes.bounds import clipped, one_less
 from lossc.passes.cells import is_one_cell_a_row
@@ -121,7 +133,10 @@ def _surprise(node: Node, depth: int = _DEEPEST_SURPRISE) -> Node | None:
 def _vanishing_operands(node: Node) -> Sequence[Node]:
     """Those whose zero is the node's, or nearly so."""
     match node:
-        case Reduce(op="sum") | Apply(op="neg" | "mul" | "expm1"):
+        case Reduce(op="sum"):  # over one softmax's classes, it is never small
+            wholes = (n for n in postorder([node]) if getattr(n, "op", "") == "logsumexp")
+            return node.children if any(n.free.intersection(node.over) for n in wholes) else []
+        case Apply(op="neg" | "mul" | "expm1"):
             return node.children
         case Apply(op="div" | "per", args=(x, _)):
             return [x]

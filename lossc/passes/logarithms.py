@@ -107,8 +107,8 @@ class Logarithms:
                 return subtract(*logs)
             case Apply(op="per", args=(_, count)) if logs := self._all(*node.args):
                 return select(apply("ne", count, 0), subtract(*logs), NOTHING)
-            case Apply(op="min" | "max") if all(pair := [*map(self.log, node.args)]):
-                return apply(node.op, *filter(None, pair))
+            case Apply(op="min" | "max", args=(Apply(op="exp") as a, Apply(op="exp") as b)):
+                return apply(node.op, *a.args, *b.args)
             case Apply(op="pow", args=(base, power)) if log := self.log(base):
                 return apply("mul", power, log)
             case Apply(op="sqrt", args=(x,)) if log := self.log(x):

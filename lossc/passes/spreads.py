@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, convert, equals, mask, product, select, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import rebuild, reduce, substitute
-from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder
+from lossc.ir.indexing import rebuild, reduce, substitute, tabulate
+from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, in_order, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.ir.terms import Term
@@ -60,7 +60,8 @@ class _Spread:
             mirror = replace(self, own=self.reader, reader=self.own)
             lines = [(side, side._distances(side._to_one_side(True))) for side in (self, mirror)]
         else:
-            lines = [(self, self._distances(self._to_one_side(True) - self._to_one_side(False)))]
+            both = self._distances(self._to_one_side(True) - self._to_one_side(False))
+            lines = [(self, Term(tabulate(both.node)))]  # or a loop over pairs would gather it
         first, *second = (side._outer_sum(line) for side, line in lines)
         whole = apply("add", first, *second) if second else first
         return apply("mul", 0.5 if getattr(self.pairing, "op", "") in ("lt", "le") else 1, whole)
@@ -100,7 +101,13 @@ class _Spread:
         return reduce("sum", self.over - {self.own}, term)
 
     def _centre(self, x: Node) -> Node:
-        """Near the mean, and exactly the value if there is only one."""
+        """A weighted mean must round to an element that outweighs all others, or they would drown."""
+        rough = self._mean(x)
+        is_weighted = not isinstance(self._weight, Const)
+        return apply("add", rough, self._mean(apply("sub", x, rough))) if is_weighted else rough
+
+    def _mean(self, x: Node) -> Node:
+        """Exactly the value if there is only one."""
         size = apply("abs", self._weight)
         counts = apply("and", self._kept, apply("ne", size, 0))
         sums = (reduce("sum", [self.own], mask(counts, y)) for y in (apply("mul", size, x), size))
@@ -130,12 +137,16 @@ class _Spread:
         u, v = Term(outer[self.gap]), Term(inner[self.gap])
         # Several addends may cancel down to what their centres were rounded by.
         has_several = len([x for x in self._inner([*inner]) if not self._is_mixed(x)]) > 1
-        rest = Term(self._centre(v.node) if has_several else _ZERO)
+        rest = Term(self._mean(v.node) if has_several else _ZERO)
         return u + rest, v - rest
 
     def _squares(self) -> Term:
         u, v = self._parts()
-        return u * (self._sum(1) * u + 2 * self._sum(v)) + self._sum(v * v)
+        count, first, second = self._sum(1), self._sum(v), self._sum(v * v)
+        usual, signed = u * (count * u + 2 * first) + second, (count * u + first).node
+        # Beside an infinite element, the middle term would only make NaN of the value.
+        endless = apply("sloped", (count * u * u + second).node, signed, signed)
+        return Term(select(_is_finite(first.node), usual.node, endless))
 
     def _keys(self) -> tuple[Node, Node, Term, Term]:
         """Its own and the reader's, and both again from their centre."""
@@ -186,6 +197,10 @@ def _as_spread(fold: Reduce, own: Index, reader: Index) -> _Spread | None:
     if not _is_linear(gap, pair):
         return None
     plain_tests, weights = ([x for x in xs if not pair <= x.free] for xs in (tests, factors))
+    # With a further index of that dimension, the fold may be a scan or one over the others.
+    beside = {i for part in plain_tests + weights if own in part.free for i in part.free - gap.free}
+    if any(index.size is own.size for index in beside):
+        return None
     pairing = next((test for test in tests if pair <= test.free), None)
     if len(tests) > len(plain_tests) + 1:
         return None
