@@ -1,7 +1,7 @@
 """Moves the elements that a mask keeps to the front, so that a loop over pairs can stop after them.
 
-Between a few positives and all negatives, that spares most pairs. The loop's end is a table, which
-`spans.py` then finds.
+Between a few positives and all negatives, that spares most pairs. Under `y[j] < y[i]`, they are sorted
+by `y` instead. The loop's end is a table, which `spans.py` then finds.
 """
 
 from __future__ import annotations
@@ -54,8 +54,8 @@ class _Pairs:
     own: Index
     readers: Indices
     masks: Conditions  # at `own`
-    wanted: Conditions  # at the readers
-    order: tuple[Node, Index] | None  # a number that must be less than it is at that reader
+    wanted: Conditions = frozenset()  # at the readers
+    order: tuple[Node, Index] | None = None  # a number that must be less than at that reader
 
     @property
     def moves(self) -> bool:
@@ -80,13 +80,8 @@ def with_compact_sides(
         return None
     if not any(pairs.moves for pairs in found.values()) or compares_unlike_sums(program):
         return program
-    # A fold within another's terms shares its row's costly values with it, and is skipped with that row.
-    for outer, pairs in every.items():
-        inner = [n for n in elementwise(*outer.children) if n in every and pairs.own in n.free]
-        if inner and not (
-            outer in found and all(n in found and found[n].may_be_few for n in inner)
-        ):
-            return program
+    if not _suits_nested_folds(every, found):
+        return program
     new: dict[Node, Node] = {}
     for node in postorder(masked.roots):
         pairs = found.get(node)
@@ -95,6 +90,16 @@ def with_compact_sides(
         else:
             new[node] = rebuild(node, [new[child] for child in node.children])
     return masked.replaced_outermost(new)
+
+
+def _suits_nested_folds(every: Mapping[Node, _Pairs], long: Container[Node]) -> bool:
+    """A fold within another's terms would no longer share its row's costly values with it."""
+    return all(
+        outer in long and inner in long and every[inner].may_be_few
+        for outer, pairs in every.items()
+        for inner in elementwise(*outer.children)
+        if inner in every and pairs.own in inner.free
+    )
 
 
 def _needs(roots: list[Node]) -> dict[Node, Conditions]:
@@ -125,13 +130,13 @@ def _as_pairs(fold: Node, needed: Conditions, memory: Memory) -> _Pairs | None:
         lambda node: isinstance(node, Apply) or node.kind == "bool",
         lambda test: [test],
     )
-    masks = (c for c in vital if c.free.isdisjoint(readers) and is_a_mask(c, own))
-    # Lanes across the readers would take a step if any of them did.
-    is_across = memory.has_lanes(readers) and not memory.is_lanes(own.size)
-    wanted = (c for c in vital | needed if own not in c.free and c.free & readers and not is_across)
-    steady = (Conditions(filter(_is_steady, some)) for some in (masks, wanted))
-    orders = (_as_order(test, own) for test in _sorted(vital) if _is_steady(test) and not is_across)
-    return _Pairs(own, readers, next(steady), next(steady), next(filter(None, orders), None))
+    vital, needed = (Conditions(filter(_is_steady, some)) for some in (vital, needed))
+    masks = Conditions(c for c in vital if c.free.isdisjoint(readers) and is_a_mask(c, own))
+    if memory.has_lanes(readers) and not memory.is_lanes(own.size):
+        return _Pairs(own, readers, masks)  # lanes across the readers all take a step if one does
+    wanted = Conditions(c for c in vital | needed if own not in c.free and c.free & readers)
+    orders = (_as_order(test, own) for test in _sorted(vital))
+    return _Pairs(own, readers, masks, wanted, next(filter(None, orders), None))
 
 
 def _sorted(conditions: Conditions) -> list[Node]:
