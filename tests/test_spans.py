@@ -41,7 +41,7 @@ def pytest_generate_tests(metafunc):
 def any_size(monkeypatch):
     monkeypatch.setattr(layout, "_WORTH_SORTING", range(1000))
     monkeypatch.setattr(layout, "_WORTH_SPANNING", 0)
-    monkeypatch.setattr(layout, "_WORTH_COMPACTING", 0)
+    monkeypatch.setattr(layout, "_WORTH_COMPACTING", (0, 0))
     monkeypatch.setattr(layout, "_PAIRS_WORTH_LAUNCHES", 0)
 
 

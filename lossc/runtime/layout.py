@@ -59,7 +59,8 @@ _WIDE_ROW = 2**14  # a GPU has room for too few tasks' copies of so many column 
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
 _WORTH_SPANNING = 32  # fewer readers pass over all elements faster than their spans are found
-_WORTH_COMPACTING = _CPU.row  # in lanes across shorter rows, it takes longer than the pairs
+# On the CPU, whose lanes run across shorter rows, and on a GPU, whose sort takes many launches.
+_WORTH_COMPACTING = _CPU.row, 1024
 _WORTH_CUTTING_ON_CPU, _WORTH_CUTTING_ON_GPU = 48, 128
 _PAIRS_WORTH_LAUNCHES = 2**25  # a GPU compares fewer in the time that a sort takes to launch
 _BLOCK = 2**10  # the most elements for which several short dimensions make one row
@@ -98,7 +99,7 @@ def sorted_dims(signature: Signature, values: Mapping[str, Any], lead: View) -> 
     for span in (span for span in signature.spans if names_in(span.readers) <= values.keys()):
         length, readers = _WORTH_SORTING.start, _WORTH_SPANNING
         if span.is_masked:
-            length = readers = _WORTH_COMPACTING
+            length = readers = _WORTH_COMPACTING[lead.device is not None]
         if extent(span.readers, values) >= readers:
             shortest[span.dim.text] = min(length, shortest.get(span.dim.text, length))
     return tuple(
