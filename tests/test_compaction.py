@@ -118,3 +118,13 @@ def test_the_sides_of_a_products_rows(budget, backend):
     backend.agrees(f, *arrays, wrt=("user", "item"), memory_budget=budget)
     (call,) = f._calls.values()
     assert any(t.is_sorted for kernel in call.built.kernels for t in kernel.plan.temporaries)
+
+
+def test_a_long_masked_side_with_few_readers_stays_split(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N], m: bool[N], centre: float[K]):
+            return mean(relu(1 - abs(x[i] - centre[j])) for i if m[i]) ** 2
+    """).f
+    x = np.random.default_rng(0).standard_normal(2**16, "f")
+    cpu.agrees(f, x, x > -1, np.linspace(-2, 2, 128, dtype="f"))
+    assert schedule_of(f).long

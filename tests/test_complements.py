@@ -245,3 +245,14 @@ def test_the_focal_tversky_loss_of_a_well_segmented_image(gamma):
     value, gradient = f.value_and_grad(np.float32([20, -20]), np.float32([1, 0]), gamma)
     assert value == pytest.approx((np.exp(-20) / 2) ** gamma, 1e-5)
     np.testing.assert_allclose(gradient, gamma * value * np.array([-0.7, 0.3]), 1e-5)
+
+
+@pytest.mark.parametrize("picked", ["t[c] * log(p[c]) for c", "log(p[c]) for c if t[c] > 0"])
+def test_a_one_hot_sum_of_a_sure_class_keeps_its_gradient(picked):
+    f = lossc.compile(f"""
+        loss f(x: float[C], t: float[C]):
+            p[c] = exp(x[c]) / sum(exp(x[k]) for k)
+            return -log(1 - exp(sum({picked})))
+    """).f
+    _, gradient = f.value_and_grad(np.float32([-20, 0]), np.float32([0, 1]))
+    np.testing.assert_allclose(gradient, [-1, 1], 1e-5)

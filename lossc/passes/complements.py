@@ -133,9 +133,10 @@ def _surprise(node: Node, depth: int = _DEEPEST_SURPRISE) -> Node | None:
 def _vanishing_operands(node: Node) -> Sequence[Node]:
     """Those whose zero is the node's, or nearly so."""
     match node:
-        case Reduce(op="sum"):  # over one softmax's classes, it is never small
+        case Reduce(op="sum"):  # over all of one softmax's classes, unweighted, it is never small
             wholes = (n for n in postorder([node]) if getattr(n, "op", "") == "logsumexp")
-            return node.children if any(n.free.intersection(node.over) for n in wholes) else []
+            may_pick = getattr(node.body, "op", "") in ("mul", "select")
+            return [node.body] if may_pick or any(n.free & {*node.over} for n in wholes) else []
         case Apply(op="neg" | "mul" | "expm1"):
             return node.children
         case Apply(op="div" | "per", args=(x, _)):

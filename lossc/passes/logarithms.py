@@ -107,8 +107,12 @@ class Logarithms:
                 return subtract(*logs)
             case Apply(op="per", args=(_, count)) if logs := self._all(*node.args):
                 return select(apply("ne", count, 0), subtract(*logs), NOTHING)
-            case Apply(op="min" | "max", args=(Apply(op="exp") as a, Apply(op="exp") as b)):
-                return apply(node.op, *a.args, *b.args)
+            case Apply(op="min" | "max") if (
+                len(logs := [*filter(None, map(self.log, node.args))]) == 2
+            ):
+                # A soft intersection of two sigmoids would take nearly twice as long.
+                are_sigmoids = all(getattr(arg, "op", "") == "sigmoid" for arg in node.args)
+                return None if are_sigmoids else apply(node.op, *logs)
             case Apply(op="pow", args=(base, power)) if log := self.log(base):
                 return apply("mul", power, log)
             case Apply(op="sqrt", args=(x,)) if log := self.log(x):

@@ -69,19 +69,21 @@ class _Pairs:
 
 def with_compact_sides(
     program: Program, memory: Memory, long_dims: Container[str]
-) -> Program | None:
-    """None unless a mask or an order leaves out lines of pairs."""
+) -> tuple[Program, set[Node]]:
+    """And the dimensions not to split: their pairs give tasks enough, and only whole rows are skipped."""
     masked = program.replaced_outermost(with_flags_as_masks(program.roots))
     needs = _needs(masked.roots)
     every = {fold: pairs for fold in needs if (pairs := _as_pairs(fold, needs[fold], memory))}
     compared = set(compared_sums(masked))
     found = {f: x for f, x in every.items() if show(x.own.size) in long_dims and f not in compared}
-    if not any(pairs.moves or pairs.wanted for pairs in found.values()):
-        return None
-    if not any(pairs.moves for pairs in found.values()) or compares_unlike_sums(program):
-        return program
-    if not _suits_nested_folds(every, found):
-        return program
+    square = {
+        pairs.own.size
+        for pairs in found.values()
+        if (pairs.moves or pairs.wanted) and any(i.size is pairs.own.size for i in pairs.readers)
+    }
+    pays = any(pairs.moves for pairs in found.values()) and _suits_nested_folds(every, found)
+    if not pays or compares_unlike_sums(program):
+        return program, square
     new: dict[Node, Node] = {}
     for node in postorder(masked.roots):
         pairs = found.get(node)
@@ -89,7 +91,7 @@ def with_compact_sides(
             new[node] = _compacted(node, pairs, new)
         else:
             new[node] = rebuild(node, [new[child] for child in node.children])
-    return masked.replaced_outermost(new)
+    return masked.replaced_outermost(new), square
 
 
 def _suits_nested_folds(every: Mapping[Node, _Pairs], long: Container[Node]) -> bool:
@@ -132,8 +134,9 @@ def _as_pairs(fold: Node, needed: Conditions, memory: Memory) -> _Pairs | None:
     )
     vital, needed = (Conditions(filter(_is_steady, some)) for some in (vital, needed))
     masks = Conditions(c for c in vital if c.free.isdisjoint(readers) and is_a_mask(c, own))
-    if memory.has_lanes(readers) and not memory.is_lanes(own.size):
-        return _Pairs(own, readers, masks)  # lanes across the readers all take a step if one does
+    if not memory.is_lanes(own.size) and memory.has_lanes(fold.body.free):
+        # Lanes all take a step if one does, and across a batch each would be gathered alone.
+        return _Pairs(own, readers, masks if memory.has_lanes(readers) else Conditions())
     wanted = Conditions(c for c in vital | needed if own not in c.free and c.free & readers)
     orders = (_as_order(test, own) for test in _sorted(vital))
     return _Pairs(own, readers, masks, wanted, next(filter(None, orders), None))

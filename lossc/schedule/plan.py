@@ -9,7 +9,6 @@ from dataclasses import replace
 from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
-from lossc.ir.printer import show
 from lossc.ir.program import Program, Result
 from lossc.runtime.variant import Variant
 from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
@@ -46,26 +45,16 @@ def schedule(program: Program, variant: Variant) -> Schedule:
     program = with_sparse_scatters(program, variant.layout)
     program = with_bare_bounds(without_circles(program, memory), memory)
     if variant.layout.sorted_dims and not variant.shard:
-        program, variant = _with_sides(program, variant, memory)
+        program, whole = with_compact_sides(program, memory, variant.layout.sorted_dims)
+        kept = {axis for axis, dim in enumerate(memory.order) if dim in whole}
+        split = tuple(axis for axis in variant.layout.split if axis not in kept)
+        variant = replace(variant, layout=replace(variant.layout, split=split))
         memory = _memory(program, variant)[0]
     program = without_revisits(program, memory)
     if variant.target == "c":
         program = program if variant.layout.has_sparse_cells else with_tabled_lookups(program)
         program = with_cuts_in_rows(program, memory)
     return until_steady(program, lambda spelling, _: _with_bins(spelling, variant))
-
-
-def _with_sides(program: Program, variant: Variant, memory: Memory) -> tuple[Program, Variant]:
-    """Masked pairs give tasks enough unsplit, and only then can each fold skip its own."""
-    layout = variant.layout
-    long = {i for i, dim in enumerate(memory.order) if show(dim) in layout.sorted_dims}
-    split = tuple(axis for axis in layout.split if axis not in long)
-    compact = with_compact_sides(program, memory, layout.sorted_dims)
-    return (
-        (compact, replace(variant, layout=replace(layout, split=split)))
-        if compact
-        else (program, variant)
-    )
 
 
 def _with_bins(program: Program, variant: Variant) -> tuple[Schedule, dict[Node, Load]]:
