@@ -57,7 +57,8 @@ class Program:
         return self._with(rewrite(self.roots, lambda node: node, new))
 
     def rewrite(self, rule: Callable[[Node], Node], frozen: Iterable[Node] = ()) -> Program:
-        return self._with(rewrite(self.roots, rule, {node: node for node in frozen}))
+        found = self._with(rewrite(self.roots, rule, {node: node for node in frozen}))
+        return self if found.roots == self.roots else found  # freezing drops the names within
 
     def _with(self, new: Mapping[Node, Node]) -> Program:
         return Program(

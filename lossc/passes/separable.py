@@ -31,8 +31,7 @@ def with_separate_sides(program: Program) -> Program:
         if getattr(fold, "op", "") == "logsumexp" and all(map(reads_data, node.args))
     ]
     compared = compared_sums(program) + sides_with_one_source(program)
-    found = program.rewrite(visit, normalisers + compared)
-    return program if found.roots == program.roots else found  # freezing drops the names within
+    return program.rewrite(visit, normalisers + compared)
 
 
 def _by_factors(fold: Reduce, index: Index) -> Node | None:

@@ -36,8 +36,7 @@ def with_linear_spreads(program: Program, sorted_dims: Container[str]) -> Progra
         taken = (s for s in _spreads(fold) if s.is_squared or show(s.own.size) in sorted_dims)
         return next((spread.summed() for spread in taken), fold)
 
-    found = program.rewrite(visit, compared_sums(program))
-    return program if found.roots == program.roots else found  # freezing drops the names within
+    return program.rewrite(visit, compared_sums(program))
 
 
 @dataclass(frozen=True)

@@ -76,19 +76,15 @@ def with_compact_sides(
     every = {fold: pairs for fold in needs if (pairs := _as_pairs(fold, needs[fold], memory))}
     compared = set(compared_sums(masked))
     found = {f: x for f, x in every.items() if show(x.own.size) in long_dims and f not in compared}
-    square = {
-        pairs.own.size
-        for pairs in found.values()
-        if (pairs.moves or pairs.wanted) and any(i.size is pairs.own.size for i in pairs.readers)
-    }
+    partial = {fold: pairs for fold, pairs in found.items() if pairs.moves or pairs.wanted}
+    square = {x.own.size for x in partial.values() if x.own.size in (i.size for i in x.readers)}
     pays = any(pairs.moves for pairs in found.values()) and _suits_nested_folds(every, found)
     if not pays or compares_unlike_sums(program):
         return program, square
     new: dict[Node, Node] = {}
     for node in postorder(masked.roots):
-        pairs = found.get(node)
-        if pairs and isinstance(node, Reduce) and (pairs.moves or pairs.wanted):
-            new[node] = _compacted(node, pairs, new)
+        if isinstance(node, Reduce) and node in partial:
+            new[node] = _compacted(node, partial[node], new)
         else:
             new[node] = rebuild(node, [new[child] for child in node.children])
     return masked.replaced_outermost(new), square
