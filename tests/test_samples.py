@@ -61,6 +61,8 @@ def test_only_independent_samples_save_a_product(name, backend, products):
     "result",
     [
         "sin(s[b]) where mate[b] > 2",
+        "sin(half[b, 0] - half[b, 1]) where mate[b] > 2",
+        "sin(half[b, 0] - half[0, 1]) where mate[b] > 2",
         "sin(s[b]) * sum(s[a] for a) where mate[b] > 2",
         "sin(sum(p[b, t] * (2 if mate[b] > 2 else 3) for t if y[b, t] >= 0))",
         "sin(s[b]) if mate[b] > 2 else cos(s[b])",
@@ -69,7 +71,8 @@ def test_only_independent_samples_save_a_product(name, backend, products):
 def test_a_sample_is_skipped_only_if_nothing_reads_it(result, cpu, products):
     x, w, y, mate = batch()
     cpu.agrees(lossc.compile(HEAD.format(result)).f, x, w, y, mate, wrt=("x", "w"))
-    kept = (y >= 0)[mate > 2 if result.startswith("sin(s[b]) where") else ...]
+    skips = result.startswith(("sin(s[b]) where", "sin(half[b, 0] - half[b, 1])"))
+    kept = (y >= 0)[mate > 2 if skips else ...]
     assert products[0] == kept.sum() * w.size
 
 

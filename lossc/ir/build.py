@@ -111,6 +111,10 @@ def all_of(conditions: Iterable[Node]) -> Node:
     return _chain("and", TRUE, conditions)
 
 
+def any_of(conditions: Iterable[Node]) -> Node:
+    return _chain("or", FALSE, conditions)
+
+
 def total(terms: Iterable[Node]) -> Node:
     return _chain("add", const(0), terms)
 

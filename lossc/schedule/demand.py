@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from lossc.ir.build import FALSE, TRUE, apply, conjuncts
+from lossc.ir.build import TRUE, apply, conjuncts, select
+from lossc.ir.conditions import if_false, weight_tests
 from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Scan, Symbol, postorder
 from lossc.ir.program import rewrite
 from lossc.schedule.cost import cost_of_step
@@ -83,23 +84,29 @@ def row_shortcut(
     nodes = list(postorder(roots, is_inside))
     outside = {node: node for node in nodes if not is_inside(node)}
 
-    def given(condition: Node, truth: Node) -> list[Node]:
-        # The folds stay the very nodes that the kernel was cut by.
-        folds = {node: node for node in nodes if isinstance(node, Reduce | Scan)}
-        new = rewrite(
-            roots,
-            lambda node: node,
-            outside | (folds if truth is TRUE else {}) | {condition: truth},
-        )
-        return [new[root] for root in roots]
+    # The folds stay the very nodes that the kernel was cut by.
+    folds: dict[Node, Node] = {node: node for node in nodes if isinstance(node, Reduce | Scan)}
+
+    def given(values: list[Node], known: Mapping[Node, Node]) -> list[Node]:
+        new = rewrite(values, lambda node: node, {**outside, **known})
+        return [new[value] for value in values]
+
+    def spares_folds(condition: Node, values: list[Node] = roots) -> bool:
+        without = given(values, if_false(condition))
+        # Simplifying a fold may have made a table of it, which no kernel fills.
+        leaves = postorder([condition, *without], is_inside)
+        is_stored = all(is_inside(node) or node in outside for node in leaves)
+        return is_stored and not has_folds([condition, *without])
 
     masks = [node for node in reversed(nodes) if isinstance(node, Apply) and node.op == "select"]
     conditions = dict.fromkeys(c for mask in masks for c in conjuncts(mask.args[0]))
-    candidates = [c for c in conditions if c.free and c.free <= rows]
-    for condition in candidates[:_ROW_CONDITIONS_TRIED]:
-        without = given(condition, FALSE)
-        # Simplifying a fold may have made a table of it, which no kernel fills.
-        leaves = {node for node in postorder(without, is_inside) if not is_inside(node)}
-        if not has_folds([condition, *without]) and leaves <= outside.keys():
-            return condition, given(condition, TRUE), without
-    return None
+    candidates = [c for c in conditions if c.free and c.free <= rows][:_ROW_CONDITIONS_TRIED]
+    wanted: Node = TRUE
+    taken = skipped = roots
+    for condition in dict.fromkeys(candidates + weight_tests(roots, rows, spares_folds)):
+        if spares_folds(condition, taken):
+            without = given(taken, if_false(condition))
+            skipped = [select(wanted, *pair) for pair in zip(without, skipped, strict=True)]
+            taken = given(taken, folds | {condition: TRUE})
+            wanted = apply("and", wanted, condition)
+    return None if wanted is TRUE else (wanted, taken, skipped)

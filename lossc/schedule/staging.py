@@ -161,11 +161,11 @@ class _Stager:
     def _build(self) -> Staged:
         cut = self.cut
         context = Context(self.program, self.variant, cut, self.dtypes)
+        sweeps = {s: Sweep(context, s.units, s.dims) for s in self.steps if s.dims is not None}
+        built = [sweeps[s].build() if s in sweeps else self._plain(s) for s in self.steps]
         built = [
-            self._plain(step)
-            if step.dims is None
-            else Sweep(context, step.units, step.dims).build()
-            for step in self.steps
+            (sweeps[s].with_skips(step, sweeps.values()) if s in sweeps else step, program, layout)
+            for s, (step, program, layout) in zip(self.steps, built, strict=True)
         ]
         leaders: list[Unit] = []  # of the sweeps that the next one may follow
         for number, (last, now) in enumerate(itertools.pairwise(self.steps), 1):

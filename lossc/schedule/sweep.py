@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from lossc.ir.build import (
@@ -12,7 +13,7 @@ from lossc.ir.build import (
     identity,
     product,
 )
-from lossc.ir.conditions import has_any_term, row_conditions, vanishes
+from lossc.ir.conditions import has_any_term, row_conditions, vanishes, weight_tests
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
 from lossc.ir.nodes import (
     Apply,
@@ -33,6 +34,8 @@ from lossc.runtime.variant import Layout, Variant, gradient_name
 from lossc.schedule.chunk import ROW, Chunk, with_cells
 from lossc.schedule.units import Places, UnchunkableError, Unit, Units
 
+Term = tuple[Node, Node]  # what a chunk's row adds to a unit, and what would add nothing
+_Finder = Callable[[Node, tuple[Index, ...], Callable[[Node], bool]], Iterable[Node]]
 _NAN = const(float("nan"))
 
 
@@ -79,6 +82,7 @@ class Sweep:
         self.chunk = Chunk(dims, self._read_tile)
         self.tiles: dict[Product, Tile] = {}
         self.masks: dict[str, Result] = {}  # of the chunk's rows
+        self.terms: dict[Unit, Term] = {}
         # Across the main side, that side's statistics would otherwise differ in every lane.
         is_across = context.variant.target == "cuda" and self.side != self.cut.main
         self.is_turned = is_across and all(map(_is_elementwise_gradient, units))
@@ -89,13 +93,12 @@ class Sweep:
     def build(self) -> tuple[Stage, Program, Layout]:
         results: dict[str, Result] = {}
         pulls: list[Pull] = []
-        terms: list[tuple[Node, Node]] = []
         sliced, folded, rescaled = [], [], []
         for unit in self.units:
             name, whole, own = unit.name, unit.table, unit.places or ()
             part = self.chunk.part_of(whole, own)
             op = "sum" if whole.op == "set" else whole.op
-            terms.append((part.body, identity(op, whole.kind)))
+            self.terms[unit] = part.body, identity(op, whole.kind)
             is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
             if unit.pulls or is_sliced:
                 kept = [i for i, key in enumerate(whole.keys) if key not in own]
@@ -122,22 +125,16 @@ class Sweep:
         results |= self.masks
         size = to_formula(product(map(extent, self.dims)))
         tiles = tuple(self.tiles.values())
-        is_batched = any(tile.batch for tile in tiles) or any(pull.batch for pull in pulls)
-        needed = None if is_batched else self._needed(terms)
-        of_pulls = [term for term, unit in zip(terms, self.units, strict=True) if unit.pulls]
-        is_host = self.context.variant.target == "c"
-        may_spare_pulls = is_host and of_pulls and not (is_batched or needed)
         step = Stage(
             size,
             len(self.dims),
-            needed,
+            None,
             tiles,
             tuple(pulls),
             (*sliced, *self.masks),
             tuple(folded),
             is_turned=self.is_turned,
             rescaled=tuple(rescaled),
-            pulled=self._needed(of_pulls) if may_spare_pulls else None,
         )
         lead = next(
             (
@@ -184,7 +181,8 @@ class Sweep:
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = _unpoisoned(unit.table.body)
-            live = None if pull.term else self._live(body, indices, is_swept=not is_own)
+            is_main = (pull.role == "right") == (self.cut.main == 0)
+            live = None if pull.term else self._live(body, indices, not is_own, is_main)
             results = self.context.program.results
             viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
             if (
@@ -203,12 +201,16 @@ class Sweep:
             pulls.append(Pull(result, name, operand, is_own, live, *form))
         return name
 
-    def _live(self, gradient: Node, rows: tuple[Index, ...], is_swept: bool) -> str | None:
+    def _live(
+        self, gradient: Node, rows: tuple[Index, ...], is_swept: bool, is_main: bool
+    ) -> str | None:
         """The mask of the rows in which it is not 0. A chunk can find its own from its tiles."""
+        is_vital = functools.partial(vanishes, gradient, const(0.0))
         early, late = (
-            [c for c in row_conditions(gradient, rows, way) if vanishes(gradient, const(0.0), c)]
-            for way in (True, False)
+            list(filter(is_vital, row_conditions(gradient, rows, way))) for way in (True, False)
         )
+        if is_main:  # a class's weight is not worth a copy of the whole head
+            early += weight_tests([gradient], rows, is_vital)
         early += filter(None, [has_any_term(gradient, rows)])
         if not (late and is_swept):
             return self._mask(rows, all_of(early)) if early else None
@@ -218,26 +220,45 @@ class Sweep:
         self.cut.dims[name], self.masks[name] = self.dims, Result((ROW,), part.body)
         return name
 
-    def _needed(self, terms: list[tuple[Node, Node]]) -> str | None:
-        """The mask of the rows without which every unit stays as it is."""
-        for unit in self.units:
+    def with_skips(self, step: Stage, sweeps: Iterable[Sweep]) -> Stage:
+        """Sweeps share tiles only if they skip the same rows, so a weight must spare them all."""
+        if any(tile.batch for tile in step.tiles) or any(pull.batch for pull in step.pulls):
+            return step
+        alike = (s for s in sweeps if (s.dims, s.side) == (self.dims, self.side))
+        shared = {unit: term for sweep in alike for unit, term in sweep.terms.items()}
+        if needed := self._needed(self.terms, shared):
+            return replace(step, needed=needed)
+        of_pulls = {unit: term for unit, term in self.terms.items() if unit.pulls}
+        is_host = self.context.variant.target == "c"
+        return replace(step, pulled=self._needed(of_pulls, of_pulls)) if is_host else step
+
+    def _needed(self, terms: dict[Unit, Term], weighed: dict[Unit, Term]) -> str | None:
+        """The mask of the rows without which these units stay as they are."""
+        vital = self._vital(terms, lambda body, rows, f: filter(f, row_conditions(body, rows)))
+        vital |= self._vital(weighed, lambda body, rows, f: weight_tests([body], rows, f))
+        in_order = sorted(vital, key=lambda condition: condition.digest)
+        return self._mask(fresh_indices(self.dims), all_of(in_order)) if vital else None
+
+    def _vital(self, terms: dict[Unit, Term], find: _Finder) -> set[Node]:
+        for unit in terms:
             places = self.chunk.places(unit.places or ())
             if tuple(places) != unit.places or tuple(i.size for i in places) != self.dims:
                 continue
-            vital = [
-                condition
-                for condition in row_conditions(unit.table.body, tuple(places))
-                if all(vanishes(*term, substitute(condition, places)) for term in terms)
-            ]
-            if vital:
-                return self._mask(tuple(places), all_of(sorted(vital, key=lambda c: c.digest)))
-        return None
+            is_vital = functools.partial(_spares_all, terms.values(), places)
+            if found := list(find(unit.table.body, tuple(places), is_vital)):
+                cell = dict(zip(places, fresh_indices(self.dims), strict=True))
+                return {substitute(condition, cell) for condition in found}
+        return set()
 
     def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:
         masks, mask = self.context.masks, Result(indices, condition)
         name = next((name for name in masks if masks[name] == mask), f"$mask{len(masks)}")
         masks[name], self.cut.dims[name] = mask, mask.dims
         return name
+
+
+def _spares_all(terms: Iterable[Term], places: dict[Index, Node], condition: Node) -> bool:
+    return all(vanishes(*term, substitute(condition, places)) for term in terms)
 
 
 def _is_elementwise_gradient(unit: Unit) -> bool:

@@ -1,0 +1,108 @@
+"""A row whose weight or upstream gradient is 0 costs what a masked one does, and leaves no trace."""
+
+import numpy as np
+import pytest
+import torch
+from backends import assert_close, schedule_of
+
+import lossc
+from lossc import losses
+from lossc.runtime.algebra import Algebra
+from lossc.schedule import loops as ir
+
+B, T, H, V = 4, 6, 5, 300
+HEAD = """
+from linear_log_prob import linear_log_prob
+loss f(x: float[B, T, H], w: float[V, H], y: int[B, T], m: {}[B, T], a: float[B]):
+    p = linear_log_prob(x, w, y)
+    s[b] = sum(p[b, t] * m[b, t] for t)
+    return {}
+"""
+WEIGHED = {
+    "a mean": ("float", "-p[b, t] * m[b, t] per m[b, t]"),
+    "each addend": ("int", "-(m[b, t] * p[b, t] + m[b, t] * p.entropy[b, t] * a[b])"),
+    "shares": ("float", "p[b, t] * (m[b, t] / (1 + sum(m[b, u] for u)))"),
+    "whole sequences": ("int", "sin(s[b]) * a[b]"),
+}
+ROWS = """
+loss f(x: float[N, C], y: int[N], m: float[N], done: int[N]):
+    lse[n] = logsumexp(x[n, c] for c)
+    ce[n] = lse[n] - x[n, y[n]]
+    return {}
+"""
+
+
+def head_arguments(kind):
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(B, T, H)), random.normal(size=(V, H))
+    m = random.integers(3, size=(B, T)).astype(kind)
+    return x, w, random.integers(V, size=(B, T)), m, np.array([1.0, 0, -2, 3])
+
+
+def row_arguments():
+    random = np.random.default_rng(0)
+    m, done = np.array([0, 0.5, 0, 2, np.nan, 1, 0, 1]), np.array([0, 0, 1, 1, 0, 0, 0, 1])
+    return random.normal(size=(8, V)), random.integers(V, size=8), m, done
+
+
+def skips_rows(f):
+    return any(isinstance(s, ir.Branch) for k in schedule_of(f).kernels for s in ir.walk(k.body))
+
+
+@pytest.mark.parametrize("name", WEIGHED)
+@pytest.mark.in_turns
+def test_a_head_multiplies_only_rows_of_some_weight(name, backend, products):
+    f = lossc.compile(HEAD.format(*WEIGHED[name])).f
+    x, w, y, m, a = head_arguments(WEIGHED[name][0])
+    x[m == 0] = np.nan
+    _, gradients = backend.agrees(f, x, w, y, m, a, wrt=("x", "w"), memory_budget=60000)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    rows = m.size if backend.array_type else np.count_nonzero(m)
+    assert sum(products) in (0, 3 * rows * w.size)  # a real device's are not counted
+
+
+def test_a_weight_that_is_differentiated_needs_every_row(cpu, products):
+    x, w, y, m, a = head_arguments("float")
+    cpu.agrees(lossc.compile(HEAD.format(*WEIGHED["a mean"])).f, x, w, y, m, a, wrt=("x", "m"))
+    assert products[0] == m.size * w.size
+
+
+def test_backward_multiplies_only_rows_with_an_upstream_gradient(monkeypatch):
+    x, w, y, m, _ = map(torch.from_numpy, head_arguments("float"))
+    bonus = m.flip(0)
+
+    def gradients(log_prob, entropy):
+        return torch.autograd.grad((log_prob * m + entropy * bonus).sum(), (x, w))
+
+    logs = (x.requires_grad_() @ w.requires_grad_().T).log_softmax(-1)
+    wanted = gradients(logs.gather(-1, y[..., None])[..., 0], -(logs.exp() * logs).sum(-1))
+    log_prob, outputs = losses.linear_log_prob(x, w, y, outputs=("entropy",))
+    rows, multiply = [], Algebra.multiply_in_blocks
+    monkeypatch.setattr(
+        Algebra, "multiply_in_blocks", lambda s, a, *r: rows.append(len(a)) or multiply(s, a, *r)
+    )
+    assert_close(gradients(log_prob, outputs["entropy"]), wanted)
+    assert rows == [(m + bonus).count_nonzero()]
+
+
+@pytest.mark.parametrize(
+    ("result", "skips"),
+    [
+        ("ce[n] * m[n] per 1 + done[n]", True),
+        ("ce[n] * (1 - done[n]) where m[n] != 1", True),
+        ("ce[n] * done[n] + lse[n] ** 2 * m[n] + 3", True),
+        ("ce[n] * m[n] + lse[n]", False),
+    ],
+)
+@pytest.mark.in_turns
+def test_a_kernel_passes_over_rows_of_no_weight(result, skips, backend):
+    f = lossc.compile(ROWS.format(result)).f
+    backend.agrees(f, *row_arguments(), reduction="none")
+    assert skips_rows(f) == skips
+
+
+def test_a_zero_weight_excuses_no_label(backend):
+    x, y, m, done = row_arguments()
+    y[0] = V
+    with pytest.raises(lossc.InputError, match=r"y\[0\] is 300"):
+        backend(lossc.compile(ROWS.format("ce[n] * m[n]")).f.value_and_grad, x, y, m, done)
