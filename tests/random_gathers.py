@@ -51,5 +51,6 @@ def gather_case(seed):
         pick([(), (), (0,), (1,)]),
         **{mode: tuple(x for x in modes if modes[x] == mode) for mode in ("patched", "slotted")},
         picking_dims=pick([(), ("K",)]),
+        binned=pick([(), (), ("x",)]),
     )
     return "\n    ".join([HEADER, *lines]), arguments, layout

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from backends import assert_close
+from backends import assert_close, schedule_of
 from random_gathers import gather_case
 
 import lossc
@@ -51,6 +51,24 @@ def test_picked_elements_need_no_table_of_the_input(backend):
     assert largest_temporary(SPEC.top_k) <= x.shape[1]
 
 
+@pytest.mark.parametrize(
+    ("result", "has_bins"),
+    [
+        ("sum(p[n, k] * exp(x[n, index[n, k]]) for k)", True),
+        ("logsumexp(x[n, index[0, k]] for k)", True),
+        ("sum(softplus(x[n, index[n, j]] - x[n, index[n, k]]) for j, k)", False),
+    ],
+)
+def test_close_picks_take_bins_unless_that_needs_a_table(result, has_bins, cpu):
+    f = lossc.compile(
+        f"loss f(x: float[N, V], index: int[N, K], p: float[N, K]):\n return {result}"
+    ).f
+    x, index, p = picks(0)
+    cpu.agrees(f, x, index, p)
+    assert any(kernel.written("bins") for kernel in schedule_of(f).kernels) == has_bins
+    assert largest_temporary(f) <= x.shape[1]
+
+
 def test_picked_rows_need_no_table_of_the_input(backend):
     random = np.random.default_rng(0)
     centres, x = random.normal(size=(2000, 40)), random.normal(size=(90, 40))
@@ -78,6 +96,7 @@ def test_it_takes_a_table_where_patches_would_need_the_input_too_late():
             return sum(tanh(x[n, index[n, k]] / spread) for k)
     """).f
     x, index, p = picks(0)
+    index, p = index[:, :7], p[:, :7]  # too few for bins
     wanted = Reference.of(f).value_and_grad(x, index, p)
     assert_close(f.value_and_grad(x, index, p, out=x), wanted)
     assert next(iter(f._calls.values())).built.variant.layout.patched

@@ -142,7 +142,7 @@ class Binding:
             if each.name in layout.entries
             if split in names_in(each.picks) or split not in names_in(each.cells)
         )
-        return replace(layout, sizes=(), slotted=(), patched=(), entries=entries)
+        return replace(layout, sizes=(), slotted=(), patched=(), binned=(), entries=entries)
 
     def _reduction_options(self) -> dict[str, Any]:
         reduction = self.request.reduction

@@ -16,6 +16,7 @@ _LARGE_INPUT = 2**16
 _MANY_PICKS = 128
 SHORTEST_SLOT = 16  # a shorter row does not repay looking it up
 _COMPARISONS_A_CELL = 3  # a patch compares each two picks, and these take as long as a table's cell
+_BINS_A_PATCH = 256  # a patch misses the cache, and takes as long as so many bins within it
 # So many of a whole table cost as much as one that is gathered alone.
 _CELLS_AN_ENTRY, _CELLS_A_STRIDED_ENTRY = 32, 256
 
@@ -58,7 +59,7 @@ def with_sparse_reads(
     )
     entries = few_entries(signature, values, are_dense)
     may_patch = entries or not signature.has_products
-    slotted, patched = [], []
+    slotted, patched, binned = [], [], []
     for name in dict.fromkeys(wrt):
         reads = [(g.picks, g.cells, g.row, g.batch) for g in signature.gathers if g.name == name]
         if not reads or not all(names_in(["mul", *read]) <= values.keys() for read in reads):
@@ -72,7 +73,14 @@ def with_sparse_reads(
             slotted.append(name)
         elif may_patch and sum(picks) ** 2 <= _COMPARISONS_A_CELL * min(cells):
             patched.append(name)
-    return replace(layout, slotted=tuple(slotted), patched=tuple(patched), entries=entries)
+        else:
+            continue
+        is_along_rows = max(row) == 1 or all(r[1] == _nearest_dim(placed[name]) for r in reads)
+        is_slower = name in slotted or _BINS_A_PATCH * sum(picks) > min(cells)
+        if is_along_rows and is_slower and placed[name].view.device is None:
+            binned.append(name)
+    layout = replace(layout, slotted=tuple(slotted), patched=tuple(patched), entries=entries)
+    return replace(layout, binned=tuple(binned))
 
 
 def has_sparse_cells(signature: Signature, values: Mapping[str, Any]) -> bool:

@@ -135,7 +135,7 @@ class Prebuilt:
             -len(built.layout.picking_dims),
             len(ours[1] ^ theirs[1]),
             len(ours[2] ^ theirs[2]),
-            -len(built.layout.patched + built.layout.slotted),
+            -len(built.layout.patched + built.layout.slotted + built.layout.binned),
             len(built.request.results),
             len(set(built.dtypes) - set(wanted.dtypes)),
             -len(built.baked),
@@ -178,6 +178,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and built.layout.has_long_lanes <= wanted.layout.has_long_lanes
         and set(built.layout.patched) <= set(wanted.layout.patched)
         and set(built.layout.slotted) <= set(wanted.layout.slotted)
+        and set(built.layout.binned) <= set(wanted.layout.binned)
         and set(built.layout.entries) <= set(wanted.layout.entries)
         and set(built.layout.sorted_dims) <= set(wanted.layout.sorted_dims)
         and set(built.layout.counted_dims) <= set(wanted.layout.counted_dims)

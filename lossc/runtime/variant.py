@@ -101,6 +101,7 @@ class Layout:
     # Inputs of which data picks a few rows, or a few elements.
     slotted: tuple[str, ...] = ()
     patched: tuple[str, ...] = ()
+    binned: tuple[str, ...] = ()  # those of them for which a row's bins are faster, if it has any
     sorted_dims: tuple[str, ...] = ()  # those long enough for a sort or a span to pay
     entries: tuple[str, ...] = ()  # those of the signature's that are computed one by one
     counted_dims: tuple[str, ...] = ()  # those so short that comparing them beats finding a top k

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
-from lossc.runtime.variant import Variant
+from lossc.runtime.variant import Variant, subject
 from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
 from lossc.schedule.compaction import with_compact_sides
 from lossc.schedule.compared import (
@@ -37,6 +37,26 @@ from lossc.schedule.strides import without_strided_tables
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
+    layout = variant.layout
+    if layout.binned and not variant.may_be_staged:
+        slotted, patched = (
+            tuple(name for name in some if name not in layout.binned)
+            for some in (layout.slotted, layout.patched)
+        )
+        plain = replace(layout, slotted=slotted, patched=patched)
+        found = _schedule(program, replace(variant, layout=plain))
+        if not _has_a_table_like(found, layout.binned):
+            return found
+    return _schedule(program, variant)
+
+
+def _has_a_table_like(found: Schedule, inputs: tuple[str, ...]) -> bool:
+    shapes = [Counter(each.dims) for each in found.results if subject(each.name) in inputs]
+    tables = (table for kernel in found.kernels for table in kernel.written("partial"))
+    return any(shape <= Counter(table.dims) for table in tables for shape in shapes)
+
+
+def _schedule(program: Program, variant: Variant) -> Schedule:
     if variant.layout.reaches:
         program = with_shorter_windows(program, variant.layout.reaches)
     memory = _memory(program, variant)[0]

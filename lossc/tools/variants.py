@@ -146,6 +146,8 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         patched = tuple(x for x, n in rows.items() if isinstance(n, int) and n < SHORTEST_SLOT)
         slotted = tuple(x for x in rows if x not in patched)
         every.append(replace(sparse, slotted=slotted, patched=patched))
+        if wish.target == "c" and (binned := tuple(x for x, n in rows.items() if n == 1)):
+            every.append(replace(every[-1], binned=binned))
     if ranked := tuple(dim.text for dim in signature.ranked):
         every += [replace(layout, counted_dims=ranked) for layout in every if not layout.split]
     if sortable := tuple(dim.text for dim in signature.sortable):
