@@ -21,6 +21,7 @@ FORMULAS = [
     "log(p[n, y[n]] / (1 - p[n, y[n]]))",
     "-sum(log(1 - p[n, c]) for c in C)",
     "-log(max(1 - p[n, y[n]], 1e-12))",
+    "log(exp(x[n, 0] - 90) + sum(exp(x[n, c]) for c in C) - exp(x[n, y[n]]))",
     "-log(1 - p[n, y[n]] + 1e-5)",
     "-log(1 - min(max(p[n, y[n]], 1e-7), 1 - 1e-7))",
     "-log(1 - sum(p[n, c] for c in C if c <= y[n]))",
@@ -256,3 +257,46 @@ def test_a_one_hot_sum_of_a_sure_class_keeps_its_gradient(picked):
     """).f
     _, gradient = f.value_and_grad(np.float32([-20, 0]), np.float32([0, 1]))
     np.testing.assert_allclose(gradient, [-1, 1], 1e-5)
+
+
+def test_the_focal_tversky_loss_of_a_softmax():
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: int[N]):
+            p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+            hits[c] = sum(p[n, c] * (y[n] == c) for n)
+            misses[c] = sum((1 - p[n, c]) * (y[n] == c) for n)
+            alarms[c] = sum(p[n, c] * (y[n] != c) for n)
+            return (1 - (hits[c] + 1) / (hits[c] + 0.3 * alarms[c] + 0.7 * misses[c] + 1)) ** 0.75
+    """).f
+    value, gradient = f.value_and_grad(20 * np.eye(2, dtype="f"), [0, 1])
+    assert value == pytest.approx((np.exp(-20) / 2) ** 0.75, 1e-5)
+    np.testing.assert_allclose(gradient[0, 1], 0.375 * value, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "weights", ["y[n] * {} + (1 - y[n]) * {}", "{} * (y[n] == 1) + {} * (y[n] == 0)"]
+)
+def test_a_focal_loss_under_a_root_is_the_librarys(weights):
+    f = lossc.compile(f"""
+        loss f(x: float[N], y: float[N]):
+            p[n] = sigmoid(x[n])
+            right[n] = {weights.format("p[n]", "(1 - p[n])")}
+            return -log(right[n]) * (1 - right[n]) ** 0.5
+    """).f
+    x, y = np.float32([20, -20, 1, -30]), np.float32([1, 0, 0, 1])
+    wanted = lossc.losses.sigmoid_focal_loss.value_and_grad(x, y, alpha=-1, gamma=0.5)
+    for pair in zip(f.value_and_grad(x, y), wanted, strict=True):
+        np.testing.assert_allclose(*pair, 1e-5, 1e-13)
+
+
+def test_a_contrast_that_subtracts_its_diagonal():
+    text = """
+        loss f(z: float[N, D]):
+            e[i, j] = exp(sum(z[i, d] * z[j, d] for d) / 0.03)
+            return -log(e[i, (i + 1) % N] / (sum(e[i, j] for j{}){}))
+    """
+    z = np.linalg.qr(np.random.default_rng(0).normal(size=(8, 8)))[0]
+    wanted = lossc.compile(text.format(" if j != i", "")).f.value_and_grad(z)
+    found = lossc.compile(text.format("", " - e[i, i]")).f.value_and_grad(z.astype("f"))
+    for pair in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(*pair, 1e-4, 1e-4)

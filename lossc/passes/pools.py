@@ -87,8 +87,9 @@ def _without(part: Node, whole: Node) -> Node | None:
 
 
 def _without_one(part: Node, whole: Node, depth: int = _MOST_TERMS) -> Node | None:
-    if depth and isinstance(whole, Apply) and whole.op == "add":
-        for term, other in (whole.args, whole.args[::-1]):
+    if depth and isinstance(whole, Apply) and whole.op in ("add", "sub"):
+        a, b = whole.args  # 1 - softmax is -expm1, whose sign moves out of its sum
+        for term, other in ((a, b), (b, a)) if whole.op == "add" else [(a, apply("neg", b))]:
             if term is part:
                 return other
             if rest := _without_one(part, term, depth - 1):

@@ -11,6 +11,7 @@ from lossc.ir.nodes import Apply, Const, Node, Reduce, postorder
 from lossc.ir.program import Program, rewrite
 from lossc.passes.baselines import Baselines
 from lossc.passes.bounds import clipped_log
+from lossc.passes.differences import rest_of_a_mixture, without_own_term
 from lossc.passes.floors import power_less_one
 from lossc.passes.guards import guarded_log
 from lossc.passes.identities import (
@@ -103,6 +104,10 @@ class _Stabiliser:
                 return "each branch has its own complement", select(kept, *others)
             case "sub", (Const(value=1), Apply(op="sub", args=(Const(value=1), x))):
                 return "1 - (1 - x) is x", x
+            case "sub", (Const(value=1), Apply(op="add") as x) if found := rest_of_a_mixture(x):
+                return "1 less a mixture of p and 1 - p is the opposite mixture", found
+            case "sub", (whole, own) if found := without_own_term(whole, own):
+                return "a sum less one of its exponentials is the others' sum", found
             case "add", (Const(value=1), Apply(op="expm1", args=(x,))):
                 return "1 + expm1(x) is exp(x)", self.visit(apply("exp", x))
             case "sub", (bound, p) if (margin := _over_one(bound)) and _may_saturate(p):
