@@ -9,6 +9,7 @@ import lossc
 from lossc import losses
 from lossc.runtime.algebra import Algebra
 from lossc.schedule import loops as ir
+from lossc.tools import explain
 
 B, T, H, V = 4, 6, 5, 300
 HEAD = """
@@ -106,3 +107,23 @@ def test_a_zero_weight_excuses_no_label(backend):
     y[0] = V
     with pytest.raises(lossc.InputError, match=r"y\[0\] is 300"):
         backend(lossc.compile(ROWS.format("ce[n] * m[n]")).f.value_and_grad, x, y, m, done)
+
+
+@pytest.mark.parametrize("rejected", ["x[b, 1, t, {}]", "z[b, t, {}]"])
+def test_each_side_of_a_preference_skips_its_own_padding(rejected, cpu):
+    def score(logit, side):
+        label = f"y[b, {side}, t]"
+        token = f"{logit.format(label)} - logsumexp({logit.format('v')} for v)"
+        return f"sum({token} for t if {label} >= 0)"
+
+    f = lossc.compile(f"""
+        loss f(x: float[B, 2, T, V], z: float[B, T, V], y: int[B, 2, T]):
+            return softplus({score(rejected, 1)} - {score("x[b, 0, t, {}]", 0)})
+    """).f
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(B, 2, T, V)), random.integers(-V, V, (B, 2, T))
+    cpu.agrees(f, x, x[:, 1].copy(), y, wrt="z" if "z" in rejected else "x")
+    summaries = [(explain.summarise(kernel), kernel) for kernel in schedule_of(f).kernels]
+    for summary, kernel in (pair for pair in summaries if pair[0].row_passes > 1):
+        assert summary.costly.total() == 1
+        assert any(isinstance(s, ir.Branch) for s in ir.walk(kernel.body))

@@ -1,21 +1,34 @@
 """Computes a costly fold once for each row where a spec reads it at several shifts.
 
 A batch whose halves are compared, as in `score[b] - score[b + B // 2]`, would otherwise compute each
-score for the value and again for each term of the gradient.
+score for the value and again for each term of the gradient. So would `score[b, 0] - score[b, 1]`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lossc.ir.build import apply
+from lossc.ir.build import apply, equals
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import fresh_indices, has_product, substitute, table
+from lossc.ir.indexing import fresh_indices, has_product, load, substitute, table
 from lossc.ir.linear import solve
-from lossc.ir.nodes import Apply, Input, Load, Node, Reduce, Symbol, Tensor, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Index,
+    Input,
+    Load,
+    Node,
+    Reduce,
+    Symbol,
+    Tensor,
+    in_order,
+    postorder,
+)
 from lossc.ir.primitives import PRIMITIVES
-from lossc.ir.program import Program
+from lossc.ir.program import Program, rewrite
 
 
 def with_shared_rows(program: Program) -> Program:
@@ -30,7 +43,46 @@ def with_shared_rows(program: Program) -> Program:
         shifts = {_shift(*read.subscripts) for read in reads.values()}
         if len(shifts) > 1 and compared.isdisjoint(reads):
             shared |= reads
-    return program.replaced_outermost(shared)
+    return program.replaced_outermost(shared | _at_all_places(program, compared))
+
+
+def _at_all_places(program: Program, compared: set[Node]) -> dict[Node, Node]:
+    """Sums of folds that differ in a literal subscript alone, and have each of its values."""
+    by_table: dict[Tensor, dict[Node, Load]] = defaultdict(dict)
+    for fold in postorder(program.roots):
+        if isinstance(fold, Reduce) and fold.op == "sum" and fold not in compared:
+            for read in _at_a_literal(fold):
+                by_table[read.tensor][fold] = read
+    complete = (reads for whole, reads in by_table.items() if equals(whole.dims[-1], len(reads)))
+    return {fold: read for reads in complete for fold, read in reads.items()}
+
+
+def _at_a_literal(fold: Reduce) -> Iterator[Load]:
+    parts = list(postorder([fold.body], lambda node: not isinstance(node, Tensor)))
+    if not any(isinstance(part, Reduce) and part.free > fold.free for part in parts):
+        return  # it runs within a row, where a table would cost a pass over memory
+    reads = [part for part in parts if isinstance(part, Load) and isinstance(part.tensor, Input)]
+    literals = dict.fromkeys(
+        (place, dim)
+        for read in reads
+        for place, dim in zip(read.subscripts, read.tensor.dims, strict=True)
+        if isinstance(place, Const) and isinstance(dim, Const) and dim.value > 1
+    )
+    tensors: dict[Node, Node] = {part: part for part in parts if isinstance(part, Tensor)}
+    for literal in literals if not has_product(fold) else ():
+        (index,) = fresh_indices(literal[1:], {i for part in parts for i in part.free})
+        general = rewrite([fold], functools.partial(_with_index, literal, index), tensors)[fold]
+        if substitute(general, {index: literal[0]}) is fold:
+            cell = (*in_order(fold.free), index)
+            whole = table("set", [i.size for i in cell], cell, cell, general)
+            yield Load(fold.kind, whole, (*cell[:-1], literal[0]))
+
+
+def _with_index(literal: tuple[Node, Node], index: Index, node: Node) -> Node:
+    if not (isinstance(node, Load) and isinstance(node.tensor, Input)):
+        return node
+    pairs = zip(node.subscripts, node.tensor.dims, strict=True)
+    return load(node.tensor, [index if pair == literal else pair[0] for pair in pairs])
 
 
 def _shift(place: Node) -> Node:

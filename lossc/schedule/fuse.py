@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
+from lossc.ir.build import const
+from lossc.ir.conditions import row_conditions, vanishes, weight_tests
 from lossc.ir.nodes import Input, Node, Table, postorder
 from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.memory import Rows
@@ -22,7 +25,7 @@ class Group:
         """The rows that the group would have with this job in it; None if it does not fit."""
         if (rows := self._common_rows(job)) is None:
             return None
-        if not _walks_alike([*self.jobs, job], rows):
+        if not _walks_alike([*self.jobs, job], rows) or self._skips_other_rows(job):
             return None
         # Copies limit how finely those rows can be cut, so some others must stay free of them.
         copying = [member for member in (*self.jobs, job) if member.copied_along(rows)]
@@ -42,8 +45,23 @@ class Group:
             return self.rows
         return job.rows if job.rows and not is_rigid and job.rows < self.rows else None
 
-    def common(self, job: Job) -> set[object]:
+    def _skips_other_rows(self, job: Job) -> bool:
+        """Together, two inputs with masks of their own could skip no row, and would share nothing."""
+        shared = (node for node in self.common(job) if node.kind == "float")
+        if job.rows != self.rows or any(node.free > self.rows for node in shared):
+            return False
+        own, others = _masks(job), [_masks(each) for each in self.jobs if each.rows]
+        return bool(own) and any(masks and masks.isdisjoint(own) for masks in others)
+
+    def common(self, job: Job) -> set[Node]:
         return {node for member in self.jobs for node in member.nodes & job.nodes}
+
+
+def _masks(job: Job) -> set[Node]:
+    """The conditions without which a row of it is 0."""
+    body, rows = job.table.body, job.rows or ()
+    is_vital = functools.partial(vanishes, body, const(0, body.kind))
+    return {*filter(is_vital, row_conditions(body, rows)), *weight_tests([body], rows, is_vital)}
 
 
 def _walks_alike(jobs: list[Job], rows: Rows) -> bool:
