@@ -63,6 +63,16 @@ def test_label_types(dtype, backend):
     backend.agrees(losses.nll_loss, X, Y.astype(dtype))
 
 
+@pytest.mark.parametrize("real", "fd")
+def test_any_byte_but_0_is_true(real):
+    f = lossc.compile(
+        "op f(x: float[N], y: int[N], z: float[N]):\n return x[n] + 2 * y[n] + z[n]"
+    ).f
+    flags = np.arange(203, dtype="u1") % 5 * 60
+    found = f(np.zeros(203, real), flags.view(bool), flags.view(bool))
+    np.testing.assert_array_equal(found, 3 * (flags > 0))
+
+
 @pytest.mark.parametrize(
     ("dtype", "real"),
     [("i1", "f"), ("u1", "d"), ("i2", "d"), ("u4", "f"), ("i8", "f"), ("i8", "d")],
