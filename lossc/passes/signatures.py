@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -49,7 +50,7 @@ from lossc.passes.slides import find_slides
 from lossc.passes.spreads import distant_dims
 from lossc.runtime.signature import Output, Parameter, Requirement, Signature
 
-_BAKED_EXPONENTS = (0.5, 1, 2, 3, 4)
+_BAKED_EXPONENTS = (0.5, 1, 2, 3, 4, math.inf)
 
 
 def check_module(module: Module) -> tuple[Signature, ...]:

@@ -45,13 +45,13 @@ class Sweep:
         self._matrices: dict[tuple[str, tuple[int, ...]], Any] = (
             partner._matrices if partner else {}
         )
+        is_on_host = algebra.library.view(like).device is None
+        self._can_skip = algebra.can_skip_rows and is_on_host
         self.opposite = {
             pull: self._opposite_rows(pull, ...)
             for pull in step.pulls
             if pull.is_own and (pull.live is None or budget.masked_bytes(step))
         }
-        is_on_host = algebra.library.view(like).device is None
-        self._can_skip = algebra.can_skip_rows and is_on_host
         self._pulled = self.count  # how many of `rows` have gradients
 
     @functools.cached_property
@@ -284,5 +284,5 @@ class Sweep:
         if pull.live is None:
             return rows
         live = self.totals[pull.live] if pull.live in self.step.sliced else self.get(pull.live)
-        live = live.reshape(*self._matrix_shape(pull.operand, pull)[:-1], 1)
-        return self.algebra.xp.where(live[where], rows, 0)
+        live = live.reshape(*self._matrix_shape(pull.operand, pull)[:-1], 1)[where]
+        return rows if self._can_skip and live.all() else self.algebra.xp.where(live, rows, 0)
