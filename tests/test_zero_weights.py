@@ -10,6 +10,7 @@ from lossc import losses
 from lossc.runtime.algebra import Algebra
 from lossc.schedule import loops as ir
 from lossc.tools import explain
+from lossc.tools.reference import Reference
 
 B, T, H, V = 4, 6, 5, 300
 HEAD = """
@@ -127,3 +128,39 @@ def test_each_side_of_a_preference_skips_its_own_padding(rejected, cpu):
     for summary, kernel in (pair for pair in summaries if pair[0].row_passes > 1):
         assert summary.costly.total() == 1
         assert any(isinstance(s, ir.Branch) for s in ir.walk(kernel.body))
+
+
+NARROW = """
+loss f(x: float[B, C, *S], y: int[B, *S], m: float[B, *S]):
+    p[b, c, s] = x[b, c, s] - logsumexp(x[b, k, s] for k)
+    return {}
+"""
+ARRANGEMENTS = {
+    "far columns": lambda x: x,
+    "short rows": lambda x: np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1),
+    "gaps": lambda x: np.repeat(x, 2, -1)[..., ::2],
+    "short runs": lambda x: np.pad(x, [(0, 0)] * 3 + [(0, 1)])[..., :-1],
+}
+
+
+@pytest.mark.parametrize(
+    ("result", "dtype"),
+    [
+        ("-p[b, y[b, s], s] where y[b, s] >= 0", "float32"),
+        ("p[b, c, s] ** 2 * m[b, s]", "float16"),
+        ("x[b, c, s] ** 2 where m[b, s] > 0", "float64"),
+    ],
+)
+def test_blocks_of_narrow_rows_that_are_left_out_get_zeros(result, dtype):
+    f = lossc.compile(NARROW.format(result)).f
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(2, 9, 50, 41)).astype(dtype), np.full((2, 50, 41), -1)
+    y[0, 0, 0] = y[0, 30, 7] = y[1, 20:26] = y[1, -1, -1] = 3
+    m = (y >= 0).astype(dtype)
+    for arrange in ARRANGEMENTS.values():
+        f._calls.clear()
+        out = arrange(np.full_like(x, np.nan))
+        found = f.value_and_grad(arrange(x), y, m, reduction="none", out=out)
+        assert_close(found, Reference.of(f).value_and_grad(x, y, m, reduction="none"))
+        loops = (s for k in schedule_of(f).kernels for s in ir.walk(k.body))
+        assert any(getattr(loop, "probe", None) for loop in loops)

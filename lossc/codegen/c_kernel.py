@@ -10,7 +10,8 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
-from lossc.codegen.c_folds import FoldPrinter, is_float_sum
+from lossc.codegen.c_folds import is_float_sum
+from lossc.codegen.c_probes import ProbePrinter
 from lossc.codegen.c_sums import has_cheap_sums
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, get_tile, put_tile
 from lossc.codegen.printer import (
@@ -37,7 +38,7 @@ def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
     return scan.var.is_varying and not counter.is_lanes
 
 
-class CPrinter(FoldPrinter):
+class CPrinter(ProbePrinter):
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
@@ -94,6 +95,7 @@ class CPrinter(FoldPrinter):
             for buffer, dim in pieced:
                 origin = f"{self.block.offset(buffer, dim, first)} - {first} * {self.block.stride(buffer, dim)}"
                 self.line(f"const int64_t {self.origin(buffer, dim, counter)} = {origin};")
+            self.skip_unwanted(loop)
             for fold in folds:
                 self.start_block(fold)
             self.open_halos(loop)

@@ -171,12 +171,21 @@ class Clear:
 
 
 @dataclass(eq=False)
+class Probe:
+    """Unless the condition holds in some step of a block, that block stores only zeros."""
+
+    body: list[Statement]
+    condition: Var
+
+
+@dataclass(eq=False)
 class Loop:
     counter: Counter
     body: list[Statement]
     reverse: bool = False
     when: Var | None = None  # unless it holds, the loop need not run
     span: tuple[Var, Var] | None = None  # it need only run from the first until the second
+    probe: Probe | None = None
 
 
 @dataclass(eq=False)

@@ -36,6 +36,7 @@ from lossc.schedule.cost import SLOW
 from lossc.schedule.demand import Demand, costly_branches, demands, row_shortcut
 from lossc.schedule.fuse import Group
 from lossc.schedule.jobs import following, surface
+from lossc.schedule.probes import wanted_rows
 from lossc.schedule.scopes import (
     Cell,
     Nest,
@@ -140,6 +141,8 @@ class Lowering:
             if not any(self.outer[-1] in key.free for key in sink.keys)
         }
         self._rows(scope, held)
+        if self.is_cpu and self.is_across and not self.chain:
+            self._probe(scope)
         counters = tuple(scope.counters.values())
         for inner in reversed(scope.chain()[2:]):
             assert inner.parent
@@ -149,6 +152,14 @@ class Lowering:
                 self._write(cell, total, inner.parent)
         body = [ir.Branch(wanted, start.body, [])] if wanted else start.body
         return ir.Kernel(self.name, counters, [*top.body, *body])
+
+    def _probe(self, row: Scope) -> None:
+        assert row.loop
+        nests = [*(sink.nest for sink in self.sinks), *map(self._nest, self._folds(self.sinks))]
+        if (wanted := wanted_rows(self.sinks, self.rows, self.rows.union(*nests))) is not TRUE:
+            scope = Scope(row.parent, row.counters)
+            self.earlier = {}
+            row.loop.probe = ir.Probe(scope.body, self.value(wanted, scope))
 
     def _rows(self, row: Scope, held: dict[Cell, ir.Var]) -> None:
         values = [sink.value for sink in self.sinks]

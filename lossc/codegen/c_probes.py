@@ -1,0 +1,44 @@
+"""Prints the test by which a block of rows is passed over, and the zeros that it then stores."""
+
+from __future__ import annotations
+
+from lossc.codegen.block import item_bytes
+from lossc.codegen.c_folds import FoldPrinter
+from lossc.schedule import loops as ir
+
+
+class ProbePrinter(FoldPrinter):
+    def skip_unwanted(self, loop: ir.Loop) -> None:
+        """A block that spans several runs of a group is always computed."""
+        if loop.probe is None:
+            return
+        name, group = loop.counter.name, loop.counter.size
+        spans_runs = self.can_span_runs(loop) and f"lc_has_short_runs(&{self.block.pieces(group)})"
+        self.line(f"int {name}_is_wanted = {spans_runs or 0};")
+        more = f"{name} < {name}_end && !{name}_is_wanted"
+        with self.braces(f"for (int64_t {name} = {name}_first; {more}; {name} += LC_TILE)"):
+            self.line(f"const int64_t live = {name}_end - {name};")
+            self.statements(loop.probe.body)
+            self.line(f"{name}_is_wanted = {self.truth(loop.probe.condition)} != 0;")
+        with self.braces(f"if (LC_RARELY(!{name}_is_wanted))"):
+            self.line(f"const int64_t {name} = {name}_first;")
+            writes = (s.access for s in ir.walk(loop.body) if isinstance(s, ir.Write))
+            for access in writes:
+                if access.buffer.role in ("argument", "table"):
+                    self._store_zeros(access, loop.counter)
+            self.line("continue;")
+
+    def _store_zeros(self, access: ir.Access, lanes: ir.Counter) -> None:
+        buffer, outer = access.buffer, self.kernel.outer
+
+        def offset(dim: int, place: ir.Place) -> str:
+            return self._offset(access, dim, place, "0") if place.counter in outer else "0"
+
+        counts = {
+            dim: f"{lanes.name}_end - {lanes.name}" if place.is_lanes else self.block.extent(size)
+            for dim, (place, size) in enumerate(zip(access.places, buffer.dims, strict=True))
+            if place.is_lanes or place.counter not in outer
+        }
+        axes = ", ".join(f"{{{n}, {self.block.stride(buffer, dim)}}}" for dim, n in counts.items())
+        slab = f"{item_bytes(buffer)}, {len(counts)}, (lc_axis[]){{{axes}}}"
+        self.line(f"lc_store_zeros({self.address(access, offset)}, {slab});")

@@ -1,0 +1,43 @@
+"""Finds the condition by which the CPU can pass over a whole block of rows, and store zeros for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lossc.ir.build import TRUE, all_of, const
+from lossc.ir.conditions import row_conditions, vanishes, weight_tests
+from lossc.ir.nodes import Apply, Const, Index, Input, Load, Node, Symbol, is_group, postorder
+from lossc.schedule.scopes import Sink, with_identity
+
+
+def wanted_rows(sinks: Sequence[Sink], rows: frozenset[Index], shared: frozenset[Index]) -> Node:
+    """It must be cheaper than the work that it spares, and so lack one of the `shared` indices."""
+    if not all(sink.buffer.is_folded or _fills_a_slab(sink, rows) for sink in sinks):
+        return TRUE
+    terms = [
+        with_identity(sink) if sink.buffer.is_folded else (sink.value, const(0, sink.value.kind))
+        for sink in sinks
+    ]
+
+    def is_vital(condition: Node) -> bool:
+        is_cheap = condition.free < shared and all(map(_is_at_hand, postorder([condition])))
+        return is_cheap and all(vanishes(*term, condition) for term in terms)
+
+    first = sinks[0].value
+    masks = filter(is_vital, row_conditions(first, rows))
+    return all_of([*masks, *weight_tests([first], rows, is_vital)])
+
+
+def _fills_a_slab(sink: Sink, rows: frozenset[Index]) -> bool:
+    """True if a block's cells are evenly spaced along each dimension."""
+    pairs = zip(sink.keys, sink.buffer.dims, strict=True)
+    return len(sink.keys) == len(rows) + len(sink.nest) == len(set(sink.keys)) and all(
+        isinstance(key, Index) and key.size is dim and (key in rows or not is_group(dim))
+        for key, dim in pairs
+    )
+
+
+def _is_at_hand(node: Node) -> bool:
+    if isinstance(node, Load):
+        return not any(isinstance(part, Load) for part in postorder(node.subscripts))
+    return isinstance(node, Apply | Const | Index | Input | Symbol)
