@@ -22,6 +22,7 @@ from lossc.passes.entries import with_single_entries
 from lossc.passes.entropies import with_plain_entropies
 from lossc.passes.expand import expand
 from lossc.passes.extremes import with_inner_extremes
+from lossc.passes.fans import with_fans_last
 from lossc.passes.filters import with_filtered_chances
 from lossc.passes.folds import mean_parts
 from lossc.passes.hessian import hessian_diagonal, with_still_diagonals
@@ -94,6 +95,7 @@ class Assembly:
             "picked": lambda program: with_picked_operands(
                 program, lambda p: p.name in variant.products
             ),
+            "fanned": lambda program: with_fans_last(program, variant.fan),
             "parted": with_reads_apart if parts_reads else lambda program: program,
             "celled": with_single_cells,
             "cut": lambda program: (

@@ -15,7 +15,7 @@ from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Built
 from lossc.runtime.matrices import copied_bytes, transposed_gradients, uneven_operands
 from lossc.runtime.plan import Plan
-from lossc.runtime.stages import CHUNK, Stage
+from lossc.runtime.stages import CHUNK, Pull, Stage, Tile
 from lossc.runtime.strides import Placed
 from lossc.runtime.teams import SORTED_CELL_BYTES
 from lossc.runtime.variant import BUDGET
@@ -58,14 +58,14 @@ class Budget:
         heirs = {tile: gradient for gradient, tile in pairs if gradient.endswith(f":{tile}")}
         self.in_place = {gradient: tile for tile, gradient in heirs.items()}
         chunked = {name for name, dims in self.stages.dims.items() if dims[:1] == (CHUNK,)}
-        whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
+        self.whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
         self.uneven = uneven_operands(binding, self.stages)
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)
         plans = [kernel.plan for kernel in built.kernels[: len(self.stages.steps)]]
         self._row_tables = [table_bytes(plan, sizes, of_a_row=True) for plan in plans]
         tables = max(table_bytes(plan, sizes) for plan in plans)
-        self.fixed = copied + sum(map(self._bytes, whole)) + self._folding_bytes() + tables
+        self.fixed = copied + sum(map(self._bytes, self.whole)) + self._folding_bytes() + tables
         self.is_asked = asked is not None
         self._is_on_host = is_on_host = built.variant.target == "c"
         default = _DEFAULT_ON_CPU if is_on_host else _DEFAULT_ON_GPU
@@ -100,10 +100,19 @@ class Budget:
         gradients = dict.fromkeys(p.gradient for p in step.pulls if p.gradient not in self.in_place)
         return [*(tile.name for tile in step.tiles), *gradients]
 
+    def fans(self, step: Stage) -> dict[Tile | Pull, int]:
+        """How many of an operand's rows go into each row of the sweep."""
+        uses = step.swept().items()
+        return {use: math.prod(self.shapes[name][step.rank : -use.inner]) for use, name in uses}
+
+    def _fan(self, step: Stage) -> int:
+        return max(self.fans(step).values())
+
     def pitch(self, step: Stage, buffer: str) -> int:
         """The bytes of a chunk's row. In whole pages, its columns would share a few cache sets."""
         size = self._bytes(buffer)
-        is_padded = self._is_on_host and not step.is_turned and size and not size % _ALIASING_BYTES
+        is_plain = self._is_on_host and not step.is_turned and self._fan(step) == 1
+        is_padded = is_plain and size and not size % _ALIASING_BYTES
         return size + _PADDING_BYTES if is_padded else size
 
     def row_bytes(self, step: Stage) -> int:
@@ -113,7 +122,7 @@ class Budget:
         slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
         return (
             sum(self.pitch(step, name) for name in self.buffers(step))
-            + (sum(widths) + slices) * ITEM_BYTES[self.real]
+            + (sum(widths) * self._fan(step) + slices) * ITEM_BYTES[self.real]
             + self._row_tables[self.stages.steps.index(step)]
             + 8
         )
@@ -191,7 +200,8 @@ class Budget:
 
     @property
     def fewest_rows(self) -> float:
-        return min(map(self._fitting_rows, self._sweeps()), default=math.inf)
+        rows = (self._fitting_rows(step) * self._fan(step) for step in self._sweeps())
+        return min(rows, default=math.inf)
 
     @property
     def is_cramped(self) -> bool:
@@ -202,9 +212,8 @@ class Budget:
         if self.stages.chunks_alike:
             step = min(self._sweeps(), key=self._fitting_rows)
         if not self.is_asked:
-            rows = self._fitting_rows(step)
-            rows = rows if rows >= _FEWEST_GOOD_ROWS else self.spare // self.row_bytes(step)
-            return max(rows, _FEWEST_GOOD_ROWS)
+            rows, fewest = self._fitting_rows(step), -(-_FEWEST_GOOD_ROWS // self._fan(step))
+            return max(rows if rows >= fewest else self.spare // self.row_bytes(step), fewest)
         self.refuse(self.needed_bytes)
         return self._fitting_rows(step)
 

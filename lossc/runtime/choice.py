@@ -11,6 +11,7 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget, table_bytes
+from lossc.runtime.fans import fan_to_try, is_better
 from lossc.runtime.gathers import few_entries
 from lossc.runtime.kernel import Built, Provider
 from lossc.runtime.sized import are_slight, are_thin
@@ -130,6 +131,9 @@ def _is_too_large(budget: Budget) -> bool:
 
 def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
     built = provider.built(wanted, call.device)
+    if built.stages and not (call.shard or provider.is_a_package):
+        built = _with_a_fan(call, provider, built)
+        wanted = replace(wanted, fan=built.variant.fan)
     if built.stages and call.request.pullbacks:
         built = _within_budget(call, provider, wanted, built)
     layout = wanted.layout
@@ -141,6 +145,15 @@ def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
     if leaner == layout or not _has_no_room_for_ranks(call, built):
         return built
     return _built(call, provider, replace(wanted, layout=leaner))
+
+
+def _with_a_fan(call: Binding, provider: Provider, plain: Built) -> Built:
+    budget = Budget(call, plain, call.values)
+    if (fan := fan_to_try(budget)) is None:
+        return plain
+    fanned = provider.built(replace(plain.variant, fan=fan), call.device)
+    is_taken = fanned.stages and is_better(Budget(call, fanned, call.values), budget)
+    return fanned if is_taken else plain
 
 
 def _has_no_room_for_ranks(call: Binding, built: Built) -> bool:

@@ -77,6 +77,11 @@ class Stage:
     can_follow: bool = False
     pulled: str | None = None  # the rows whose gradients may not be 0, if it can skip none
 
+    def swept(self) -> dict[Tile | Pull, str]:
+        """For each product, the array that has the rows."""
+        rows: dict[Tile | Pull, str] = {tile: tile.own for tile in self.tiles}
+        return rows | {pull: pull.name if pull.is_own else pull.operand for pull in self.pulls}
+
     def operands(self) -> list[tuple[Tile | Pull, str, bool]]:
         """Each product's use of an array, and whether that is the one whose rows are swept."""
         uses: list[tuple[Tile | Pull, str, bool]] = []

@@ -38,9 +38,8 @@ class Sweep:
         self.pairings, self.launch = pairings, launch
         self.step, self.budget, self.algebra, self.get, self.like = step, budget, algebra, get, like
         self.shapes, self.dtypes = budget.shapes, budget.stages.dtypes
-        swept = [tile.own for tile in step.tiles]
-        swept += [pull.name if pull.is_own else pull.operand for pull in step.pulls]
-        self.shape = self.shapes[swept[0]][: step.rank]
+        self.shape = self.shapes[next(iter(step.swept().values()))][: step.rank]
+        self.fans = budget.fans(step)
         self.count = math.prod(self.shape)
         self._matrices: dict[tuple[str, tuple[int, ...]], Any] = (
             partner._matrices if partner else {}
@@ -164,6 +163,10 @@ class Sweep:
 
     def _locate(self, use: Tile | Pull, where: Any) -> tuple[Any, Any]:
         """A chunk's subscripts in the opposite operand, and in the swept one."""
+        if (fan := self.fans[use]) > 1 and isinstance(where, slice):
+            return ..., slice(where.start * fan, where.stop * fan)
+        if fan > 1:
+            return ..., (where[:, None] * fan + self.algebra.arange(fan, self.like)).reshape(-1)
         if not use.batch:
             return ..., where
         rows = math.prod(self.shape[use.batch :])
@@ -182,6 +185,8 @@ class Sweep:
         if pull.batch:
             count = products.stop - products.start
             gradient = gradient.reshape(count, len(gradient) // count, gradient.shape[-1])
+        elif (fan := self.fans[pull]) > 1:
+            gradient = gradient.reshape(len(gradient) * fan, gradient.shape[-1] // fan)
         place, opposite = rows if pull.is_own else products, self.opposite.get(pull)
         adds = not pull.is_own and start % math.prod(self.shape[pull.batch :]) > 0
         if pull.kernel is not None:
@@ -274,7 +279,7 @@ class Sweep:
         if use.batch or (use, name) not in self.budget.uneven:
             return self._matrix(name, use)[self._locate(use, where)[1]]
         places = (chosen // math.prod(self.shape[i + 1 :]) % n for i, n in enumerate(self.shape))
-        return self.get(name)[tuple(places)].reshape(len(chosen), -1)
+        return self.get(name)[tuple(places)].reshape(len(chosen) * self.fans[use], -1)
 
     def _opposite_rows(self, pull: Pull, where: Any) -> Any:
         return self._alive(pull, self._matrix(pull.operand, pull)[where], where)

@@ -127,6 +127,7 @@ class Variant:
     shard: str = ""  # the dimension that processes split
     products: tuple[str, ...] = ()  # those of the signature's `sized_products` that are cut too
     reads_early: bool = False  # it forgoes the savings that may need an input after its gradient
+    fan: str | int | None = None  # the size of a short dimension of the rows, which no chunk cuts
     unpacks: bool = False  # it reads sections, and its layout is for the `unpacked` signature
 
     @property

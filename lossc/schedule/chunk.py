@@ -10,7 +10,7 @@ from lossc.ir.linear import solve
 from lossc.ir.nodes import Index, Input, Load, Node, Product, Scan, Symbol, Table, Tensor, postorder
 from lossc.ir.program import rewrite
 from lossc.runtime.stages import CHUNK, ROWS
-from lossc.schedule.units import Places
+from lossc.schedule.sides import Places
 
 ROW = Index("int", Symbol("int", CHUNK, "size"), 0)
 

@@ -60,7 +60,7 @@ def _steady(program: Program, variant: Variant, main: int, cuts_wide: bool) -> _
     """Stages among which a sum that is compared with itself has one value."""
 
     def attempt(spelling: Program, kept: set[Node]) -> tuple[_Stager, dict[Node, Load]]:
-        cut = Units(spelling.roots, main, variant.chunks == "crosswise", kept, cuts_wide)
+        cut = Units(spelling.roots, main, variant, kept, cuts_wide)
         stager = _Stager(spelling, variant, cut)
         return stager, stager.unsteady
 
@@ -153,7 +153,7 @@ class _Stager:
 
     def _swept_dims(self, unit: Unit) -> tuple[Node, ...] | None:
         products = [*unit.products, *map(self.cut.outer_of, unit.pulls.values())]
-        found = {p.along(unit.side, p.dims) for p in products}
+        found = {self.cut.sides.along(p, unit.side, p.dims) for p in products}
         if len(found) > 1:
             raise UnchunkableError
         return next(iter(found), None)

@@ -32,7 +32,8 @@ from lossc.passes.formulas import to_formula
 from lossc.runtime.stages import Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
 from lossc.schedule.chunk import ROW, Chunk, with_cells
-from lossc.schedule.units import Places, UnchunkableError, Unit, Units
+from lossc.schedule.sides import Places
+from lossc.schedule.units import UnchunkableError, Unit, Units
 
 Term = tuple[Node, Node]  # what a chunk's row adds to a unit, and what would add nothing
 _Finder = Callable[[Node, tuple[Index, ...], Callable[[Node], bool]], Iterable[Node]]
@@ -85,10 +86,18 @@ class Sweep:
         self.terms: dict[Unit, Term] = {}
         # Across the main side, that side's statistics would otherwise differ in every lane.
         is_across = context.variant.target == "cuda" and self.side != self.cut.main
-        self.is_turned = is_across and all(map(_is_elementwise_gradient, units))
+        self.has_fan = any(self.cut.sides.has_fan(p, self.side) for p in self.cut.outers)
+        is_plain = not self.has_fan and all(map(_is_elementwise_gradient, units))
+        self.is_turned = is_across and is_plain
 
     def _oriented(self, row: Node, others: Iterable[Node]) -> tuple[Node, ...]:
         return (*others, row) if self.is_turned else (row, *others)
+
+    def _across(self, product: Product, items: Places) -> Places:
+        return self.cut.sides.across(product, self.side, items)
+
+    def _outer(self, gradient: Unit) -> Product:
+        return self.cut.outer_of(next(iter(gradient.pulls.values())), gradient.products)
 
     def build(self) -> tuple[Stage, Program, Layout]:
         results: dict[str, Result] = {}
@@ -102,6 +111,8 @@ class Sweep:
             is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
             if unit.pulls or is_sliced:
                 kept = [i for i, key in enumerate(whole.keys) if key not in own]
+                if unit.pulls:  # in the order of its tile
+                    kept = list(map(whole.keys.index, self._across(self._outer(unit), whole.keys)))
                 keys = self._oriented(ROW, (part.keys[i] for i in kept))
                 dims = self._oriented(ROW.size, (whole.dims[i] for i in kept))
                 part = with_cells(part, dims, keys)
@@ -153,10 +164,10 @@ class Sweep:
         return step, Program(results, {}, self.context.program.names), layout
 
     def _read_tile(self, product: Product, subscripts: Places) -> Node:
-        return load(self._tile(product), self._oriented(ROW, product.across(self.side, subscripts)))
+        return load(self._tile(product), self._oriented(ROW, self._across(product, subscripts)))
 
     def _tile(self, product: Product) -> Input:
-        context, other = self.context, product.across(self.side, product.dims)
+        context, other = self.context, self._across(product, product.dims)
         if product not in self.tiles:
             names = [self.cut.name(operand) for operand in (product.left, product.right)]
             is_native = context.variant.target == "cuda" and context.variant.real == "float32"
@@ -171,11 +182,11 @@ class Sweep:
 
     def _gradient(self, unit: Unit, pulls: list[Pull]) -> str:
         """Names a product's gradient after the tile, whose memory it may take over."""
-        outer = self.cut.outer_of(next(iter(unit.pulls.values())), unit.products)
+        outer = self._outer(unit)
         tile = self._tile(outer) if outer in unit.products else None
         name = gradient_name(len(pulls), tile.name) if tile else unit.name
         self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")
-        self.cut.dims[name] = (ROW.size, *outer.across(self.side, outer.dims))
+        self.cut.dims[name] = (ROW.size, *self._across(outer, outer.dims))
         for result, pull in unit.pulls.items():
             is_own = (pull.role == "left") == (self.side == 0)
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
@@ -212,7 +223,7 @@ class Sweep:
         if is_main:  # a class's weight is not worth a copy of the whole head
             early += weight_tests([gradient], rows, is_vital)
         early += filter(None, [has_any_term(gradient, rows)])
-        if not (late and is_swept):
+        if self.has_fan or not (late and is_swept):
             return self._mask(rows, all_of(early)) if early else None
         name = f"$live{len(self.cut.dims)}"
         whole = Table("bool", self.dims, "set", rows, rows, all_of(early + late))

@@ -32,8 +32,9 @@ from lossc.ir.nodes import (
 )
 from lossc.ir.peaks import as_peak_sum
 from lossc.ir.program import rewrite
+from lossc.runtime.variant import Variant
+from lossc.schedule.sides import Places, Sides
 
-Places = tuple[Node, ...]
 _JOINS = {"set": "add", "sum": "add", "max": "max", "peak": "max", "min": "min"}
 
 
@@ -74,12 +75,12 @@ def _reads_each_cell(read: Load) -> bool:
     return tuple(index.size for index in indices) == read.tensor.dims
 
 
-def _outside_its_rows(unit: Unit) -> Table | None:
+def _outside_its_rows(unit: Unit, sides: Sides) -> Table | None:
     """The terms that no chunk visits, since the row that they would read does not exist."""
     if unit.places is None:
         return None
     whole, product = unit.table, unit.products[0]
-    exists = all_of(map(in_range, unit.places, product.along(unit.side, product.dims)))
+    exists = all_of(map(in_range, unit.places, sides.along(product, unit.side, product.dims)))
     nodes = postorder(whole.children, lambda node: not is_outer(node))
     reads = [node for node in nodes if isinstance(node, Load) and is_outer(node.tensor)]
     new = rewrite(whole.children, lambda node: node, dict.fromkeys(reads, const(0.0)))
@@ -98,9 +99,10 @@ class Units:
     """
 
     def __init__(
-        self, roots: list[Node], main: int, is_crosswise: bool, kept: set[Node], cuts_wide: bool
+        self, roots: list[Node], main: int, variant: Variant, kept: set[Node], cuts_wide: bool
     ) -> None:
-        self.main, self.is_crosswise, self.kept = main, is_crosswise, kept
+        self.main, self.kept = main, kept
+        self.is_crosswise, self.sides = variant.chunks == "crosswise", Sides(variant.fan)
         self.roots, self.cuts_wide = roots, cuts_wide
         self._wide: dict[tuple[Node, int], list[int]] = {}  # each one's axes along a side
         self.units: dict[str, Unit] = {}
@@ -149,7 +151,7 @@ class Units:
         self._survey(table.body, self.main)
         is_crosswise = is_read and table.body in self._cuts[self.main]
         unit = self._unit(name, table, 1 - self.main if is_crosswise else self.main)
-        outside = _outside_its_rows(unit)
+        outside = _outside_its_rows(unit, self.sides)
         if outside is None:
             self.units[name] = unit
             return
@@ -199,7 +201,7 @@ class Units:
         if key not in self._gradients:
             gradient = self._unit(f"$upstream{name}", pull.left, side)
             outer = self.outer_of(pull)
-            own = outer.along(side, pull.left.keys)
+            own = self.sides.along(outer, side, pull.left.keys)
             if gradient.places not in (None, own):
                 raise UnchunkableError
             gradient.places = own
@@ -275,7 +277,7 @@ class Units:
             return []
         axes = [table.keys.index(place) for place in places if place in table.keys]
         is_wide = any(
-            p.along(side, p.dims) == tuple(table.dims[axis] for axis in axes)
+            self.sides.along(p, side, p.dims) == tuple(table.dims[axis] for axis in axes)
             for p in self.outers
             if Counter(p.dims) <= Counter(table.dims)
         )
@@ -297,7 +299,7 @@ class Units:
             is_cut = is_opaque and not is_outer(node)
             match node:
                 case Load(tensor=Product(role="outer") as product):
-                    places = product.along(side, node.subscripts)
+                    places = self.sides.along(product, side, node.subscripts)
                     indices = [solve(place) for place in places if place.free]
                     is_cut = None in indices or len(set(indices)) < len(indices)
                     found |= {places}
