@@ -11,6 +11,7 @@ from test_witnesses import has_nested_loops
 import lossc
 from lossc import compiler
 from lossc.runtime import layout
+from lossc.runtime.budget import Budget
 from lossc.runtime.formula import extent
 from lossc.schedule.loops import Fold, walk
 from lossc.tools.reference import Reference
@@ -258,3 +259,38 @@ def test_a_broadcast_gradient_that_breaks_the_budget_is_named():
     with pytest.warns(RuntimeWarning, match=r"'bias' is computed at its declared shape \(200, 300"):
         _, gradient = f.value_and_grad(*arrays, wrt="bias", memory_budget=2**16)
     np.testing.assert_allclose(gradient, 1 / 300)
+
+
+def test_a_gradient_is_finished_in_the_room_of_its_product(backend):
+    f = lossc.compile("""
+        loss f(h: float[N, H], w: float[V, H], y: int[N]):
+            z[n, v] = sum(h[n, d] * w[v, d] for d) / sqrt(sum(w[v, d] ** 2 for d))
+            return logsumexp(z[n, v] for v) - z[n, y[n]]
+    """).f
+    random = np.random.default_rng(0)
+    h, w = random.normal(size=(9, 64)), random.normal(size=(300, 64))
+    backend.agrees(f, h, w, np.arange(9), wrt=("h", "w"), memory_budget=w.nbytes // 2)
+
+
+def test_a_budget_that_a_gathers_table_breaks_is_named():
+    f = lossc.compile("""
+        loss f(h: float[N, H], w: float[V, H], y: int[N]):
+            return softplus(sum(h[n, d] * w[y[n], d] for d))
+    """).f
+    with pytest.warns(RuntimeWarning, match="is 1,000 bytes, but this call needs 3,2"):
+        f.value_and_grad(
+            np.ones((50, 8)), np.ones((50, 8)), np.arange(50), wrt="w", memory_budget=1000
+        )
+
+
+def test_of_two_sweeps_the_one_that_stores_no_reshaped_logits_is_taken(cpu):
+    f = lossc.compile("""
+        loss f(h: float[N, H], w: float[2 * V, H]):
+            z[n, c] = sum(h[n, d] * w[c, d] for d)
+            e[n, g in range(2), v in V] = exp(z[n, g * V + v])
+            return mean(e[n, g, v] / sum(e[n, g, u] for u) for n) ** 2
+    """).f
+    random = np.random.default_rng(0)
+    cpu.agrees(f, random.normal(size=(40, 5)), random.normal(size=(60, 5)), wrt=("h", "w"))
+    (call,) = f._calls.values()
+    assert Budget(call, call.built, call.values).fixed < 40 * 60 * 8 // 2

@@ -125,7 +125,7 @@ def needed_if(fold: Node, roots: list[Node]) -> list[Node]:
         if fold in postorder([top], shares_its_indices)
     ]
     if holders:
-        return [c for c in _read_if(holders, roots) if c.free <= fold.free and not readers]
+        return [c for c in read_if(holders, roots) if c.free <= fold.free and not readers]
     cell = in_order(fold.free)
     mark = Input(fold.kind, tuple(index.size for index in cell), "$mark")  # no fold respells it
     return [
@@ -137,7 +137,7 @@ def needed_if(fold: Node, roots: list[Node]) -> list[Node]:
     ]
 
 
-def _read_if(tables: list[Table], roots: list[Node]) -> list[Node]:
+def read_if(tables: list[Table], roots: list[Node]) -> list[Node]:
     """Conditions on their keys, without which nothing reads that cell of any."""
     found: list[set[Node]] = []
     for reader in postorder(roots):
@@ -148,7 +148,7 @@ def _read_if(tables: list[Table], roots: list[Node]) -> list[Node]:
             keys = {place: key for place, key in pairs if isinstance(place, Index)}
             own = (c for c in needed_if(reader, roots) if c.free <= keys.keys())
             found.append({substitute(condition, keys) for condition in own})
-    return sorted(set.intersection(*found), key=lambda condition: condition.digest)
+    return sorted(set.intersection(*found) if found else (), key=lambda condition: condition.digest)
 
 
 def vanishes(term: Node, nothing: Node, condition: Node) -> bool:

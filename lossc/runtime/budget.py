@@ -40,6 +40,20 @@ def table_bytes(plan: Plan, sizes: Mapping[str, Any], of_a_row: bool = False) ->
     )
 
 
+def _homes_of_results(built: Built) -> dict[str, str]:
+    """For a gradient that the last stage finishes, as under a norm, the product that it may overwrite."""
+    assert built.stages
+    stages, found = built.stages, dict[str, str]()
+    last = built.kernels[len(stages.steps) - 1].plan
+    pulls = {pull.name for step in stages.steps for pull in step.pulls}
+    spare = pulls.difference(source for source, _ in stages.aliases.values())
+    for result, source in last.overwrites if stages.steps[-1].size is None else ():
+        if source in spare and result in built.variant.request.results and result not in found:
+            found[result] = source
+            spare.remove(source)
+    return found
+
+
 class Budget:
     """Counts every array of a call but its inputs and results."""
 
@@ -59,6 +73,8 @@ class Budget:
         self.in_place = {gradient: tile for tile, gradient in heirs.items()}
         chunked = {name for name, dims in self.stages.dims.items() if dims[:1] == (CHUNK,)}
         self.whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
+        self.homes = _homes_of_results(built)
+        self.whole -= {*self.homes.values()}
         self.uneven = uneven_operands(binding, self.stages)
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)

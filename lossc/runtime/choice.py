@@ -188,8 +188,7 @@ def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
             "'memory_budget' cannot be kept: this call computes its matrix product in plain loops "
             "(as for a Hessian), and not in chunks"
         )
-    has_ways = call.signature.sized_products or loops.variant.layout.entries
-    if has_ways and (needed := table_bytes(plan, call.values)) > budget:
+    if (needed := table_bytes(plan, call.values)) > budget:
         return f"'memory_budget' is {budget:,} bytes, but this call needs {needed:,}"
     return None
 

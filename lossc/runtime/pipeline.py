@@ -146,7 +146,9 @@ class _Run:
     def _alone(self, number: int) -> None:
         step, kernel = self.stages.steps[number], self.pipeline.built.kernels[number]
         if step.size is None:
-            self.arrays |= self._launch(kernel, {}, {}, self.budget.shapes)
+            homes = self.budget.homes.items()
+            out = {name: self.get(home) for name, home in homes if name in kernel.plan.results}
+            self.arrays |= self._launch(kernel, {}, out, self.budget.shapes)
         else:
             sweep = self._sweep(number)
             if not self.budget.heirs:  # sweeps that hand tiles on need one order

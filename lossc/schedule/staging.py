@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
 from lossc.ir.indexing import has_product, load, table
 from lossc.ir.nodes import (
+    Const,
     Input,
     Load,
     Node,
     Product,
+    Symbol,
     Table,
     postorder,
 )
@@ -67,6 +70,16 @@ def _steady(program: Program, variant: Variant, main: int, cuts_wide: bool) -> _
     return until_steady(program, attempt)
 
 
+def _holds(dims: tuple[Node, ...], others: tuple[Node, ...]) -> bool:
+    """True if they grow with all that the others do, as a reshaped or shortened copy's would."""
+    names = [
+        Counter(part for dim in each for part in postorder([dim]) if isinstance(part, Symbol))
+        for each in (dims, others)
+    ]
+    numbers = [math.prod(x.value for x in each if isinstance(x, Const)) for each in (dims, others)]
+    return names[0] >= names[1] and numbers[0] >= numbers[1]
+
+
 @dataclass(eq=False)
 class _Step:
     level: int
@@ -99,8 +112,8 @@ class _Stager:
         self.levels: dict[str, int] = {}
         self.steps = self._order()
         self.sweeps = sum(len(step.products) for step in self.steps)
-        stored = (Counter(unit.table.dims) for unit in cut.units.values() if not unit.pulls)
-        self.whole_copies = sum(any(Counter(p.dims) <= dims for p in cut.outers) for dims in stored)
+        stored = (unit.table.dims for unit in cut.units.values() if not unit.pulls)
+        self.whole_copies = sum(any(_holds(dims, p.dims) for p in cut.outers) for dims in stored)
         self.built = self._build()
 
     def _level(self, name: str) -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from lossc.ir import indexing
 from lossc.ir.build import all_of, apply, const, identity, in_range, mask, select
-from lossc.ir.conditions import needed_if
+from lossc.ir.conditions import needed_if, read_if
 from lossc.ir.indexing import fresh_indices, has_product, load
 from lossc.ir.linear import solve
 from lossc.ir.nodes import (
@@ -243,6 +243,9 @@ class Units:
         return Unit(name, table, side, next(iter(places), None), products, needs)
 
     def _stored(self, node: Node) -> Node:
+        if type(node) is Table and node.op == "set" and has_product(node) and not as_view(node):
+            body = mask(all_of(read_if([node], self.roots)), node.body)
+            node = Table(node.kind, node.dims, node.op, node.over, node.keys, body)
         if isinstance(node, Tensor):
             return Input(node.kind, node.dims, self.name(node))
         cell = in_order(node.free)
