@@ -1,6 +1,9 @@
 """Two real processes over gloo, with uneven shares, against the one-process result."""
 
+import contextlib
 import datetime
+import fcntl
+import functools
 import os
 import sys
 from unittest import mock
@@ -12,7 +15,7 @@ import torch.distributed._functional_collectives as collectives
 
 import lossc
 from lossc import losses
-from lossc.runtime import toolchain
+from lossc.runtime import cache, toolchain
 from lossc.torch import Shard
 
 DOT = """
@@ -56,12 +59,21 @@ def check(f, dim, axes, inputs, result_axis=None, cut=3, **options):
         torch.testing.assert_close(own[i].grad, share(whole[i].grad, axes.get(i)))
 
 
+@contextlib.contextmanager
+def built_once(lock, *arguments, built=cache.built):
+    """The later process then finds the other's kernel in the cache."""
+    with open(lock, "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with built(*arguments) as found:
+            yield found
+
+
 def worker(rank, store, device, flags):
     os.environ["LOSSC_CHECK"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), 2, rank)
     lossc.set_num_threads(1)
-    toolchain.C_FLAGS = flags
+    toolchain.C_FLAGS, cache.built = flags, functools.partial(built_once, f"{store}.lock")
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     torch.set_default_device(device)

@@ -23,6 +23,7 @@ _ASYNCHRONOUS = {
     "void lc_await_stage() {": "void lc_await_stage() { machine->await_copies();",
 }
 _COMPILER = ["c++", "-std=c++17", "-w", "-fPIC", "-pipe", "-ffp-contract=off"]
+_QUICK_LINK = ["-fuse-ld=gold", "-nodefaultlibs"] if shutil.which("ld.gold") else []
 _protect = ctypes.CDLL(None).mprotect
 
 
@@ -53,7 +54,8 @@ def compile_for_host(source, architecture):
         for name in re.findall(r"^LC_KERNEL\((\w+)", source, re.M)
     )
     size = f'extern "C" {{ size_t parameter_bytes = sizeof({struct_name}) + sizeof(int); }}'
-    library = _compile(source + entries + size, "-include", Path(_precompiled().name, "device.h"))
+    header = Path(_precompiled().name, "device.h")
+    library = _compile(source + entries + size, "-include", header, *_QUICK_LINK)
     return struct.pack("Q", len(library)) + library
 
 
