@@ -168,9 +168,9 @@ class StripPrinter(BandPrinter):
         if isinstance(move, ir.Write):
             return f"{self.deferred[move][0].name}_defers" if move in self.deferred else ""
         dims = {place.counter: dim for dim, place in enumerate(access.places)}
-        row = self.kernel.outer[-1] if self.kernel.outer else None
+        row = next((own.counter for own in self.loops[-2::-1] if own.counter in dims), None)
         is_plain = access.is_direct and len(dims) == len(access.places)
-        if not (row and row in dims and is_plain) or row.is_lanes:
+        if not (row and is_plain) or row.is_lanes:
             return ""
         strides = self.block.stride(buffer, dims[row]), self.lane_stride(access)
         length = self.block.extent(self.loops[-1].counter.size)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from lossc.ir.build import (
+    TRUE,
     all_of,
     const,
     extent,
@@ -14,7 +15,7 @@ from lossc.ir.build import (
     product,
 )
 from lossc.ir.conditions import has_any_term, row_conditions, vanishes, weight_tests
-from lossc.ir.indexing import fresh_indices, load, reduce, substitute
+from lossc.ir.indexing import fresh_indices, load, reduce
 from lossc.ir.nodes import (
     Apply,
     Index,
@@ -33,10 +34,9 @@ from lossc.runtime.stages import Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
 from lossc.schedule.chunk import ROW, Chunk, with_cells
 from lossc.schedule.sides import Places
+from lossc.schedule.skips import Term, needed_rows
 from lossc.schedule.units import UnchunkableError, Unit, Units
 
-Term = tuple[Node, Node]  # what a chunk's row adds to a unit, and what would add nothing
-_Finder = Callable[[Node, tuple[Index, ...], Callable[[Node], bool]], Iterable[Node]]
 _NAN = const(float("nan"))
 
 
@@ -83,7 +83,7 @@ class Sweep:
         self.chunk = Chunk(dims, self._read_tile)
         self.tiles: dict[Product, Tile] = {}
         self.masks: dict[str, Result] = {}  # of the chunk's rows
-        self.terms: dict[Unit, Term] = {}
+        self.terms: list[Term] = []
         # Across the main side, that side's statistics would otherwise differ in every lane.
         is_across = context.variant.target == "cuda" and self.side != self.cut.main
         self.has_fan = any(self.cut.sides.has_fan(p, self.side) for p in self.cut.outers)
@@ -107,7 +107,9 @@ class Sweep:
             name, whole, own = unit.name, unit.table, unit.places or ()
             part = self.chunk.part_of(whole, own)
             op = "sum" if whole.op == "set" else whole.op
-            self.terms[unit] = part.body, identity(op, whole.kind)
+            self.terms.append(
+                Term(unit, self.chunk.places(own), part.body, identity(op, whole.kind))
+            )
             is_sliced = whole.keys[: len(own)] == own and whole.dims[: len(own)] == self.dims
             if unit.pulls or is_sliced:
                 kept = [i for i, key in enumerate(whole.keys) if key not in own]
@@ -232,44 +234,23 @@ class Sweep:
         return name
 
     def with_skips(self, step: Stage, sweeps: Iterable[Sweep]) -> Stage:
-        """Sweeps share tiles only if they skip the same rows, so a weight must spare them all."""
         if any(tile.batch for tile in step.tiles) or any(pull.batch for pull in step.pulls):
             return step
         alike = (s for s in sweeps if (s.dims, s.side) == (self.dims, self.side))
-        shared = {unit: term for sweep in alike for unit, term in sweep.terms.items()}
-        if needed := self._needed(self.terms, shared):
-            return replace(step, needed=needed)
-        of_pulls = {unit: term for unit, term in self.terms.items() if unit.pulls}
-        is_host = self.context.variant.target == "c"
-        return replace(step, pulled=self._needed(of_pulls, of_pulls)) if is_host else step
-
-    def _needed(self, terms: dict[Unit, Term], weighed: dict[Unit, Term]) -> str | None:
-        """The mask of the rows without which these units stay as they are."""
-        vital = self._vital(terms, lambda body, rows, f: filter(f, row_conditions(body, rows)))
-        vital |= self._vital(weighed, lambda body, rows, f: weight_tests([body], rows, f))
-        in_order = sorted(vital, key=lambda condition: condition.digest)
-        return self._mask(fresh_indices(self.dims), all_of(in_order)) if vital else None
-
-    def _vital(self, terms: dict[Unit, Term], find: _Finder) -> set[Node]:
-        for unit in terms:
-            places = self.chunk.places(unit.places or ())
-            if tuple(places) != unit.places or tuple(i.size for i in places) != self.dims:
-                continue
-            is_vital = functools.partial(_spares_all, terms.values(), places)
-            if found := list(find(unit.table.body, tuple(places), is_vital)):
-                cell = dict(zip(places, fresh_indices(self.dims), strict=True))
-                return {substitute(condition, cell) for condition in found}
-        return set()
+        needed = needed_rows(self.dims, self.terms, [term for s in alike for term in s.terms])
+        if needed is not TRUE:
+            return replace(step, needed=self._mask(fresh_indices(self.dims), needed))
+        of_pulls = [term for term in self.terms if term.unit.pulls]
+        pulled = needed_rows(self.dims, of_pulls, of_pulls)
+        if pulled is TRUE or self.context.variant.target != "c":
+            return step
+        return replace(step, pulled=self._mask(fresh_indices(self.dims), pulled))
 
     def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:
         masks, mask = self.context.masks, Result(indices, condition)
         name = next((name for name in masks if masks[name] == mask), f"$mask{len(masks)}")
         masks[name], self.cut.dims[name] = mask, mask.dims
         return name
-
-
-def _spares_all(terms: Iterable[Term], places: dict[Index, Node], condition: Node) -> bool:
-    return all(vanishes(*term, substitute(condition, places)) for term in terms)
 
 
 def _is_elementwise_gradient(unit: Unit) -> bool:

@@ -1,0 +1,48 @@
+"""Finds the rows that a sweep may leave out of its products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lossc.ir.build import all_of
+from lossc.ir.conditions import row_conditions, vanishes, weight_tests
+from lossc.ir.indexing import fresh_indices, substitute
+from lossc.ir.nodes import Index, Node
+from lossc.schedule.units import Unit
+
+
+@dataclass(frozen=True)
+class Term:
+    """What a chunk's row adds to a unit."""
+
+    unit: Unit
+    places: dict[Index, Node]  # the unit's swept indices, in terms of that row
+    value: Node
+    nothing: Node
+
+    def vital(self, dims: tuple[Node, ...], terms: Sequence[Term], by_weights: bool) -> list[Node]:
+        """Its conditions on whole rows without which all these terms are nothing."""
+        rows, body = tuple(self.places), self.unit.table.body
+        if rows != self.unit.places or tuple(index.size for index in rows) != dims:
+            return []
+
+        def is_vital(condition: Node) -> bool:
+            in_a_chunk = substitute(condition, self.places)
+            return all(vanishes(term.value, term.nothing, in_a_chunk) for term in terms)
+
+        if by_weights:
+            found = weight_tests([body], rows, is_vital)
+        else:
+            found = list(filter(is_vital, row_conditions(body, rows)))
+        cell = dict(zip(rows, fresh_indices(dims), strict=True))
+        return [substitute(condition, cell) for condition in found]
+
+
+def needed_rows(dims: tuple[Node, ...], own: Sequence[Term], shared: Sequence[Term]) -> Node:
+    """Sweeps share tiles only if they skip the same rows, so a weight must spare all those terms."""
+    vital: set[Node] = set()
+    for terms, by_weights in ((own, False), (shared, True)):
+        found = (term.vital(dims, terms, by_weights) for term in terms)
+        vital.update(next(filter(None, found), ()))
+    return all_of(sorted(vital, key=lambda condition: condition.digest))
