@@ -167,7 +167,7 @@ def test_values_and_all_gradients(name, backend, products):
         wanted = wanted if is_per_row else wanted.mean()
     upstream = normal(*wanted.shape)
     gradients = tuple(g.numpy() for g in torch.autograd.grad(wanted, [*floats.values()], upstream))
-    budget = {"cosine": 16000, "gram": 6000, "dpo_loss": 5000}.get(name, 9000)
+    budget = {"gram": 6000, "dpo_loss": 5000}.get(name, 9000)
     found = backend(
         f.value_and_grad,
         *arrays,

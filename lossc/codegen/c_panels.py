@@ -90,6 +90,11 @@ class PanelPrinter(CPrinter):
             self.line(f"const int {self.panels[panel]}_streams = {self._is_streamed(panel)};")
         return super().text() + "\n  lc_finish_streaming();" * bool(self.results)
 
+    def skip_unwanted(self, loop: ir.Loop) -> None:
+        panels, self.panels = self.panels, {}  # they are not filled yet
+        super().skip_unwanted(loop)
+        self.panels = panels
+
     def block_length(self, loop: ir.Loop) -> str:
         return "panel_rows" if loop.counter.is_lanes else super().block_length(loop)
 

@@ -155,8 +155,8 @@ class Lowering:
 
     def _probe(self, row: Scope) -> None:
         assert row.loop
-        nests = [*(sink.nest for sink in self.sinks), *map(self._nest, self._folds(self.sinks))]
-        if (wanted := wanted_rows(self.sinks, self.rows, self.rows.union(*nests))) is not TRUE:
+        computed = set(postorder(self._roots(self.sinks), self._is_inside))
+        if (wanted := wanted_rows(self.sinks, self.rows, computed)) is not TRUE:
             scope = Scope(row.parent, row.counters)
             self.earlier = {}
             row.loop.probe = ir.Probe(scope.body, self.value(wanted, scope))

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from lossc.ir.build import TRUE, all_of, const
 from lossc.ir.conditions import row_conditions, vanishes, weight_tests
-from lossc.ir.nodes import Apply, Const, Index, Input, Load, Node, Symbol, is_group, postorder
+from lossc.ir.nodes import (
+    Apply,
+    Const,
+    Index,
+    Input,
+    Load,
+    Node,
+    Symbol,
+    is_group,
+    postorder,
+    reads_data,
+)
 from lossc.schedule.scopes import Sink, with_identity
 
 
-def wanted_rows(sinks: Sequence[Sink], rows: frozenset[Index], shared: frozenset[Index]) -> Node:
-    """It must be cheaper than the work that it spares, and so lack one of the `shared` indices."""
+def wanted_rows(sinks: Sequence[Sink], rows: frozenset[Index], computed: Collection[Node]) -> Node:
+    """It reads what the kernel does anyway, and lacks one of its indices, so that it costs little."""
+    indices = rows.union(*(sink.nest for sink in sinks), *(node.free for node in computed))
     if not all(sink.buffer.is_folded or _fills_a_slab(sink, rows) for sink in sinks):
         return TRUE
     terms = [
@@ -20,7 +32,8 @@ def wanted_rows(sinks: Sequence[Sink], rows: frozenset[Index], shared: frozenset
     ]
 
     def is_vital(condition: Node) -> bool:
-        is_cheap = condition.free < shared and all(map(_is_at_hand, postorder([condition])))
+        parts = postorder([condition])
+        is_cheap = condition.free < indices and all(_is_at_hand(part, computed) for part in parts)
         return is_cheap and all(vanishes(*term, condition) for term in terms)
 
     first = sinks[0].value
@@ -37,7 +50,7 @@ def _fills_a_slab(sink: Sink, rows: frozenset[Index]) -> bool:
     )
 
 
-def _is_at_hand(node: Node) -> bool:
+def _is_at_hand(node: Node, computed: Collection[Node]) -> bool:
     if isinstance(node, Load):
-        return not any(isinstance(part, Load) for part in postorder(node.subscripts))
+        return node in computed and not reads_data(*node.subscripts)
     return isinstance(node, Apply | Const | Index | Input | Symbol)

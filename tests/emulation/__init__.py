@@ -22,8 +22,8 @@ _ASYNCHRONOUS = {
     "*(uint4 *)stage = *(const uint4 *)from;": "machine->start_copy(stage, from);",
     "void lc_await_stage() {": "void lc_await_stage() { machine->await_copies();",
 }
-_COMPILER = ["c++", "-std=c++17", "-w", "-fPIC", "-pipe", "-ffp-contract=off"]
-_QUICK_LINK = ["-fuse-ld=gold", "-nodefaultlibs"] if shutil.which("ld.gold") else []
+_COMPILER = ["c++", "-std=c++17", "-w", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-exceptions"]
+_QUICK_LINK = ["-fuse-ld=gold", "-nodefaultlibs", "-lm"] if shutil.which("ld.gold") else []
 _protect = ctypes.CDLL(None).mprotect
 
 
