@@ -300,3 +300,11 @@ def test_a_contrast_that_subtracts_its_diagonal():
     found = lossc.compile(text.format("", " - e[i, i]")).f.value_and_grad(z.astype("f"))
     for pair in zip(found, wanted, strict=True):
         np.testing.assert_allclose(*pair, 1e-4, 1e-4)
+
+
+def test_a_mixture_whose_weights_are_both_0_leaves_no_trace():
+    f = lossc.compile("""
+        loss f(x: float[N], y: int[N]):
+            return 1 - (sigmoid(x[n]) * (y[n] == 1) + (1 - sigmoid(x[n])) * (y[n] == 0))
+    """).f
+    np.testing.assert_equal(f.value_and_grad([np.nan], [-1]), (1, [0]))

@@ -68,3 +68,21 @@ def test_other_libraries(convert):
     arrays = x.astype("f"), w.astype("f"), y.astype("i")
     found = f.value_and_grad(*map(convert, arrays), wrt=("x", "w"), memory_budget=2**16)
     assert_close(found, Reference.of(f).value_and_grad(*arrays, wrt=("x", "w")))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "term", "kept"),
+    [
+        ("x: float[N, H], w: float[V, K, H]", "x[n, h] * w[v, k, h]", ""),
+        ("x: float[N, K, H], w: float[V, H]", "x[n, k, h] * w[v, h]", "if real[n, k]"),
+    ],
+)
+def test_subcentres_and_padded_views_that_fit_take_no_fan(inputs, term, kept):
+    f = lossc.compile(f"""
+        loss f({inputs}, real: bool[N, K]):
+            m[n, v] = sum(tanh(sum({term} for h)) for k {kept})
+            return logsumexp(m[n, v] for v)
+    """).f
+    shapes = ((N, K, H), (V, H)) if kept else ((N, H), (V, K, H))
+    f(*map(np.ones, shapes), np.ones((N, K), bool))
+    assert [call.built.variant.fan for call in f._calls.values()] == [None]

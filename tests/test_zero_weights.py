@@ -164,3 +164,33 @@ def test_blocks_of_narrow_rows_that_are_left_out_get_zeros(result, dtype):
         assert_close(found, Reference.of(f).value_and_grad(x, y, m, reduction="none"))
         loops = (s for k in schedule_of(f).kernels for s in ir.walk(k.body))
         assert any(getattr(loop, "probe", None) for loop in loops)
+
+
+def test_weighted_terms_of_one_sum_stay_in_one_kernel(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, C], z: float[N, C], m: float[N], k: float[N]):
+            return m[n] * logsumexp(x[n, c] for c) + k[n] * logsumexp(z[n, c] for c)
+    """).f
+    x, _, _, done = row_arguments()
+    cpu.agrees(f, x, x + 1, done, 1 - done, wrt=("x", "z"))
+    assert sum(explain.summarise(kernel).costly.total() for kernel in schedule_of(f).kernels) == 2
+
+
+def test_a_weight_may_be_a_column_of_a_narrow_row(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N, 5], t: float[N, 5]):
+            return t[n, 0] * sum((x[n, c] - t[n, c]) ** 2 for c)
+    """).f
+    x, t = np.random.default_rng(0).normal(size=(2, 700, 5))
+    t[:400, 0] = 0
+    cpu.agrees(f, x, t)
+
+
+@pytest.mark.parametrize("zeros", [3, 1000])
+def test_a_thin_head_moves_its_rows_only_if_many_are_left_out(zeros, cpu, products):
+    f, random = lossc.compile(HEAD.format(*WEIGHED["a mean"])).f, np.random.default_rng(0)
+    x, w, m = random.normal(size=(1, 1200, H)), random.normal(size=(9, H)), np.ones((1, 1200))
+    x[0, :zeros], m[0, :zeros] = np.nan, 0
+    _, gradients = cpu.agrees(f, x, w, m.astype(int), m, [1.0], wrt=("x", "w"))
+    assert np.isfinite(gradients[1]).all()
+    assert products[0] == (1200 if zeros == 3 else 200) * w.size

@@ -45,12 +45,16 @@ def _is_in_range(index: Index, place: Node, term: Node) -> bool:
 
 
 def rest_of_a_mixture(mixture: Apply) -> Node | None:
-    """1 less `w * p + v * (1 - p)` is `(1 - w) * p + (1 - v) * (1 - p)`, for a sigmoid `p`."""
+    """1 less `w * p + v * (1 - p)` is `w * (1 - p) + v * p + (1 - w - v)`, for a sigmoid `p`."""
     first, second = mixture.args
     for w, p in _weighted(first):
         for v, q in _weighted(second):
             if q is mirrored(p):
-                return apply("add", apply("mul", one_less(w), p), apply("mul", one_less(v), q))
+                opposite = apply("add", apply("mul", w, q), apply("mul", v, p))
+                is_whole = one_less(w) is v or one_less(v) is w
+                return (
+                    opposite if is_whole else apply("add", opposite, apply("sub", one_less(w), v))
+                )
     return None
 
 

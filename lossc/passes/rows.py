@@ -47,7 +47,7 @@ def with_shared_rows(program: Program) -> Program:
 
 
 def _at_all_places(program: Program, compared: set[Node]) -> dict[Node, Node]:
-    """Sums of folds that differ in a literal subscript alone, and have each of its values."""
+    """Sums of logsumexps that differ in a literal subscript alone, and have each of its values."""
     by_table: dict[Tensor, dict[Node, Load]] = defaultdict(dict)
     for fold in postorder(program.roots):
         if isinstance(fold, Reduce) and fold.op == "sum" and fold not in compared:
@@ -59,8 +59,8 @@ def _at_all_places(program: Program, compared: set[Node]) -> dict[Node, Node]:
 
 def _at_a_literal(fold: Reduce) -> Iterator[Load]:
     parts = list(postorder([fold.body], lambda node: not isinstance(node, Tensor)))
-    if not any(isinstance(part, Reduce) and part.free > fold.free for part in parts):
-        return  # it runs within a row, where a table would cost a pass over memory
+    if not any(getattr(part, "op", "") == "logsumexp" and part.free > fold.free for part in parts):
+        return  # it runs within a row or is cheap, and a table would cost more
     reads = [part for part in parts if isinstance(part, Load) and isinstance(part.tensor, Input)]
     literals = dict.fromkeys(
         (place, dim)

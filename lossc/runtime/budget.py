@@ -13,7 +13,12 @@ from lossc.runtime.arrays import ITEM_BYTES
 from lossc.runtime.binding import Binding
 from lossc.runtime.formula import extent
 from lossc.runtime.kernel import Built
-from lossc.runtime.matrices import copied_bytes, transposed_gradients, uneven_operands
+from lossc.runtime.matrices import (
+    copied_bytes,
+    lies_in_order,
+    transposed_gradients,
+    uneven_operands,
+)
 from lossc.runtime.plan import Plan
 from lossc.runtime.stages import CHUNK, Pull, Stage, Tile
 from lossc.runtime.strides import Placed
@@ -74,7 +79,8 @@ class Budget:
         chunked = {name for name, dims in self.stages.dims.items() if dims[:1] == (CHUNK,)}
         self.whole = self.stages.dims.keys() - chunked - self.stages.aliases.keys() - self.results
         self.homes = _homes_of_results(built)
-        self.whole -= {*self.homes.values()}
+        # A gradient in another order is copied out of its home.
+        self.whole -= {home for name, home in self.homes.items() if lies_in_order(binding, name)}
         self.uneven = uneven_operands(binding, self.stages)
         self.transposed = transposed_gradients(binding, self.stages)
         copied, asked = copied_bytes(binding, self.stages), binding.values.get(BUDGET)

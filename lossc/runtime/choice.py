@@ -175,7 +175,8 @@ def _with_sized(
 
 def _has_only_bulky_ways(call: Binding, loops: Built) -> bool:
     """Those are there for speed. That they cannot keep a budget either is no reason to refuse it."""
-    has_others = call.signature.has_products or loops.variant.layout.entries
+    has_product = call.signature.has_products and not loops.kernels[0].plan.needs_no_product
+    has_others = has_product or loops.variant.layout.entries
     return not has_others and all(each.is_bulky for each in call.signature.sized_products)
 
 

@@ -64,6 +64,15 @@ def transposed_gradients(binding: Binding, stages: Stages) -> set[str]:
     }
 
 
+def lies_in_order(binding: Binding, gradient: str) -> bool:
+    """True if the caller gets it with its declared dimensions in row-major order."""
+    array = binding.placed.get(gradient.partition(":")[2])
+    if array is None:
+        return False
+    axes = (axis for dim in array.axes for axis in dim)
+    return _moving(array.view, axes) == _moving(array.view, memory_order(array.view))
+
+
 def _gradients(binding: Binding, stages: Stages) -> Iterator[tuple[Pull, Placed, list[int]]]:
     """The gradients that a product writes, each with its dimensions in the product's order."""
     pulls = {pull.name: pull for step in stages.steps for pull in step.pulls}

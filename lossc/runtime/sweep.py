@@ -20,6 +20,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 # Takes the chunk's own arrays, those to write into, and the results' shapes.
 Launch = Callable[[Arrays, Arrays, Shapes], Arrays]
 _NOTHING = {"sum": 0, "max": -math.inf, "peak": -math.inf, "min": math.inf}
+_THICK, _MANY_ROWS = 128, 1024
+_MOVE = 32  # gathering and scattering a row takes as long as the products with so many columns
 
 
 class Sweep:
@@ -56,14 +58,27 @@ class Sweep:
     @functools.cached_property
     def rows(self) -> Any:
         """The positions of those that it does not skip."""
-        if self.step.needed and self._can_skip:
-            return self.algebra.nonzero(self.get(self.step.needed).reshape(-1))
+        if (mask := self._worth_skipping(self.step.needed)) is not None:
+            return self.algebra.nonzero(mask)
         return self.algebra.arange(self.count, self.like)
+
+    def _worth_skipping(self, name: str | None) -> Any:
+        """That mask, unless moving a thin product's rows would take longer. All sweeps decide alike."""
+        if not (name and self._can_skip):
+            return None
+        mask, tiles = (
+            self.get(name).reshape(-1),
+            (t for s in self.budget.stages.steps for t in s.tiles),
+        )
+        columns = max((math.prod(self.shapes[tile.name][1:]) for tile in tiles), default=_THICK)
+        if columns >= _THICK or self.count < _MANY_ROWS:
+            return mask
+        kept = int(mask.sum())
+        return mask if (self.count - kept) * (columns + _MOVE) >= kept * _MOVE else None
 
     def put_gradients_first(self) -> None:
         """Reorders `rows`, so that the gradients' products can stop where the zeros begin."""
-        if self.step.pulled and self._can_skip:
-            mask = self.get(self.step.pulled).reshape(-1)
+        if (mask := self._worth_skipping(self.step.pulled)) is not None:
             first, last = self.algebra.nonzero(mask), self.algebra.nonzero(~mask)
             self.rows, self._pulled = self.algebra.xp.concatenate([first, last]), len(first)
 
@@ -290,4 +305,5 @@ class Sweep:
             return rows
         live = self.totals[pull.live] if pull.live in self.step.sliced else self.get(pull.live)
         live = live.reshape(*self._matrix_shape(pull.operand, pull)[:-1], 1)[where]
-        return rows if self._can_skip and live.all() else self.algebra.xp.where(live, rows, 0)
+        is_harmless = self._can_skip and self.algebra.xp.isfinite(rows[~live[..., 0]]).all()
+        return rows if is_harmless else self.algebra.xp.where(live, rows, 0)

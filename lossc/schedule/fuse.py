@@ -25,7 +25,7 @@ class Group:
         """The rows that the group would have with this job in it; None if it does not fit."""
         if (rows := self._common_rows(job)) is None:
             return None
-        if not _walks_alike([*self.jobs, job], rows) or self._skips_other_rows(job):
+        if not _walks_alike([*self.jobs, job], rows):
             return None
         # Copies limit how finely those rows can be cut, so some others must stay free of them.
         copying = [member for member in (*self.jobs, job) if member.copied_along(rows)]
@@ -45,16 +45,23 @@ class Group:
             return self.rows
         return job.rows if job.rows and not is_rigid and job.rows < self.rows else None
 
-    def _skips_other_rows(self, job: Job) -> bool:
-        """Together, two inputs with masks of their own could skip no row, and would share nothing."""
-        shared = (node for node in self.common(job) if node.kind == "float")
-        if job.rows != self.rows or any(node.free > self.rows for node in shared):
+    def skips_other_rows(self, job: Job, every: list[Job]) -> bool:
+        """Together, two inputs with masks of their own could skip no row. Some job may need both."""
+        if job.rows != self.rows:
+            return False
+        alike = (other for other in every if other.rows == job.rows and _share_a_row(job, other))
+        if any(_share_a_row(member, other) for other in (job, *alike) for member in self.jobs):
             return False
         own, others = _masks(job), [_masks(each) for each in self.jobs if each.rows]
         return bool(own) and any(masks and masks.isdisjoint(own) for masks in others)
 
     def common(self, job: Job) -> set[Node]:
         return {node for member in self.jobs for node in member.nodes & job.nodes}
+
+
+def _share_a_row(job: Job, other: Job) -> bool:
+    rows = other.rows or Rows()
+    return any(node.kind == "float" and node.free > rows for node in job.nodes & other.nodes)
 
 
 def _masks(job: Job) -> set[Node]:
@@ -127,7 +134,7 @@ def fuse(jobs: list[Job], may_wait: bool) -> list[Group]:
             (len(group.common(job)), group, rows)
             for group in groups
             if earliest[job] <= group.stage <= latest[job]
-            if (rows := group.rows_with(job)) is not None
+            if (rows := group.rows_with(job)) is not None and not group.skips_other_rows(job, jobs)
         ]
         if fitting:
             _, group, rows = max(fitting, key=lambda fit: fit[0])
