@@ -12,7 +12,7 @@ pytest_plugins = ["lossc.tools.pytest_plugin"]
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("LOSSC_CACHE_DIR", str(Path(__file__).parent / "build" / "test-cache"))
 QUICK_FLAGS = ["-O0", "-pipe", "-fno-asynchronous-unwind-tables", "-Dalways_inline=unused"]
-QUICK_FLAGS += ["-fuse-ld=gold", "-nolibc"] if shutil.which("ld.gold") else []  # Python has libc
+QUICK_FLAGS += ["-fuse-ld=gold"] if shutil.which("ld.gold") else []
 
 
 def pytest_addoption(parser):
