@@ -111,6 +111,11 @@ def all_of(conditions: Iterable[Node]) -> Node:
     return _chain("and", TRUE, conditions)
 
 
+def all_in_order(conditions: Iterable[Node]) -> Node:
+    """The same node for a set, however that is walked."""
+    return all_of(sorted(conditions, key=lambda condition: condition.digest))
+
+
 def any_of(conditions: Iterable[Node]) -> Node:
     return _chain("or", FALSE, conditions)
 

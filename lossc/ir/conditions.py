@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from lossc.ir.build import FALSE, TRUE, all_of, any_of, apply, conjuncts, const, convert, equals
 from lossc.ir.indexing import load, reduce, substitute
@@ -59,6 +59,13 @@ def weight_tests(
         if is_vital(any_of(others := [test for test in tests if test is not spare])):
             tests = others
     return [any_of(tests)]
+
+
+def masks_and_weights(
+    body: Node, indices: Collection[Index], is_vital: Callable[[Node], bool]
+) -> list[Node]:
+    masks = filter(is_vital, row_conditions(body, indices))
+    return [*masks, *weight_tests([body], indices, is_vital)]
 
 
 def _is_a_cotangent(node: Node) -> bool:

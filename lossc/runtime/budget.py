@@ -122,6 +122,11 @@ class Budget:
         gradients = dict.fromkeys(p.gradient for p in step.pulls if p.gradient not in self.in_place)
         return [*(tile.name for tile in step.tiles), *gradients]
 
+    @functools.cached_property
+    def most_columns(self) -> int:
+        tiles = (tile for step in self.stages.steps for tile in step.tiles)
+        return max((math.prod(self.shapes[tile.name][1:]) for tile in tiles), default=0)
+
     def fans(self, step: Stage) -> dict[Tile | Pull, int]:
         """How many of an operand's rows go into each row of the sweep."""
         uses = step.swept().items()

@@ -67,10 +67,7 @@ def transposed_gradients(binding: Binding, stages: Stages) -> set[str]:
 def lies_in_order(binding: Binding, gradient: str) -> bool:
     """True if the caller gets it with its declared dimensions in row-major order."""
     array = binding.placed.get(gradient.partition(":")[2])
-    if array is None:
-        return False
-    axes = (axis for dim in array.axes for axis in dim)
-    return _moving(array.view, axes) == _moving(array.view, memory_order(array.view))
+    return array is not None and _is_ordered(array.view, itertools.chain(*array.axes))
 
 
 def _gradients(binding: Binding, stages: Stages) -> Iterator[tuple[Pull, Placed, list[int]]]:
@@ -96,8 +93,11 @@ def _traced(stages: Stages, name: str) -> tuple[str, list[int]]:
 def _lies_as(array: Placed, order: list[int], use: Pull, is_transposed: bool) -> bool:
     *batch, rows, columns = matrix_parts([array.axes[dim] for dim in order], use)
     parts = [*batch, columns, rows] if is_transposed else [*batch, rows, columns]
-    axes = [axis for part in parts for dim in part for axis in dim]
-    return _moving(array.view, axes) == _moving(array.view, memory_order(array.view))
+    return _is_ordered(array.view, (axis for part in parts for dim in part for axis in dim))
+
+
+def _is_ordered(view: View, axes: Iterable[int]) -> bool:
+    return _moving(view, axes) == _moving(view, memory_order(view))
 
 
 def _moving(view: View, axes: Iterable[int]) -> list[int]:

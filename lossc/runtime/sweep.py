@@ -66,12 +66,8 @@ class Sweep:
         """That mask, unless moving a thin product's rows would take longer. All sweeps decide alike."""
         if not (name and self._can_skip):
             return None
-        mask, tiles = (
-            self.get(name).reshape(-1),
-            (t for s in self.budget.stages.steps for t in s.tiles),
-        )
-        columns = max((math.prod(self.shapes[tile.name][1:]) for tile in tiles), default=_THICK)
-        if columns >= _THICK or self.count < _MANY_ROWS:
+        mask, columns = self.get(name).reshape(-1), self.budget.most_columns
+        if not 0 < columns < _THICK or self.count < _MANY_ROWS:
             return mask
         kept = int(mask.sum())
         return mask if (self.count - kept) * (columns + _MOVE) >= kept * _MOVE else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from lossc.ir.build import const
-from lossc.ir.conditions import row_conditions, vanishes, weight_tests
+from lossc.ir.conditions import masks_and_weights, vanishes
 from lossc.ir.nodes import Input, Node, Table, postorder
 from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.memory import Rows
@@ -68,7 +68,7 @@ def _masks(job: Job) -> set[Node]:
     """The conditions without which a row of it is 0."""
     body, rows = job.table.body, job.rows or ()
     is_vital = functools.partial(vanishes, body, const(0, body.kind))
-    return {*filter(is_vital, row_conditions(body, rows)), *weight_tests([body], rows, is_vital)}
+    return set(masks_and_weights(body, rows, is_vital))
 
 
 def _walks_alike(jobs: list[Job], rows: Rows) -> bool:

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from lossc.ir.build import TRUE, all_of, apply, const, identity, in_range, select
+from lossc.ir.build import TRUE, all_in_order, apply, const, identity, in_range, select
 from lossc.ir.linear import isolate, linear
 from lossc.ir.nodes import (
     Apply,
@@ -286,7 +286,7 @@ class Lowering:
     def _select(self, cut: Kth, keys: ir.Buffer, demand: Demand, row: Scope) -> None:
         """Gives both the key and its position. Where the pass has not run, it asks for neither."""
         if cut not in row.values:
-            k = self.value(select(_all_of(demand), cut.k, const(0)), row)
+            k = self.value(select(all_in_order(demand), cut.k, const(0)), row)
             key, position = (self._var("kth", each, row) for each in cut.twins)
             row.body.append(ir.Selection(key, position, keys, cut.over[0].size, k))
             row.values.update(zip(cut.twins, (key, position), strict=True))
@@ -336,7 +336,7 @@ class Lowering:
         scope.body.append(ir.Write(access, value))
 
     def _when(self, demand: Demand, scope: Scope) -> ir.Var | None:
-        return self.value(_all_of(demand), scope) if demand else None
+        return self.value(all_in_order(demand), scope) if demand else None
 
     def _name(self, node: Node, stem: str = "") -> str:
         if isinstance(node, Index):
@@ -497,7 +497,3 @@ class Lowering:
                     offset = None if shift is Const("int", 0) else self.value(shift, scope)
                     return ir.Place(scope.counters[index], offset, is_checked)
         return ir.Place(None, self.value(subscript, scope), is_checked)
-
-
-def _all_of(demand: Demand) -> Node:
-    return all_of(sorted(demand, key=lambda condition: condition.digest))

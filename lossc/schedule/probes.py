@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from lossc.ir.build import TRUE, all_of, const
-from lossc.ir.conditions import row_conditions, vanishes, weight_tests
+from lossc.ir.conditions import masks_and_weights, vanishes
 from lossc.ir.nodes import (
     Apply,
     Const,
@@ -36,9 +36,7 @@ def wanted_rows(sinks: Sequence[Sink], rows: frozenset[Index], computed: Collect
         is_cheap = condition.free < indices and all(_is_at_hand(part, computed) for part in parts)
         return is_cheap and all(vanishes(*term, condition) for term in terms)
 
-    first = sinks[0].value
-    masks = filter(is_vital, row_conditions(first, rows))
-    return all_of([*masks, *weight_tests([first], rows, is_vital)])
+    return all_of(masks_and_weights(sinks[0].value, rows, is_vital))
 
 
 def _fills_a_slab(sink: Sink, rows: frozenset[Index]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lossc.ir.build import all_of
+from lossc.ir.build import all_in_order
 from lossc.ir.conditions import row_conditions, vanishes, weight_tests
 from lossc.ir.indexing import fresh_indices, substitute
 from lossc.ir.nodes import Index, Node
@@ -45,4 +45,4 @@ def needed_rows(dims: tuple[Node, ...], own: Sequence[Term], shared: Sequence[Te
     for terms, by_weights in ((own, False), (shared, True)):
         found = (term.vital(dims, terms, by_weights) for term in terms)
         vital.update(next(filter(None, found), ()))
-    return all_of(sorted(vital, key=lambda condition: condition.digest))
+    return all_in_order(vital)
