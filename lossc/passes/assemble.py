@@ -76,6 +76,8 @@ class Assembly:
         self.generic = check_block(entry, Knowns())
         if signature.sections:
             knowns = replace(knowns, packing=find_packing(entry, self.generic))
+        if signature.grid:
+            knowns = replace(knowns, grid=self.generic.grid)
         self.block = check_block(entry, knowns)
         self.inputs = self.block.tensors
         orders = variant.dims_in_order, not variant.may_be_staged

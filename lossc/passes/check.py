@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from lossc.errors import SpecError
 from lossc.grammar import syntax as s
-from lossc.ir.nodes import Input, Node, postorder
+from lossc.ir.nodes import Index, Input, Node, postorder
 from lossc.passes.blocks import Checker, Required
 from lossc.passes.expressions import Frame
 from lossc.passes.formulas import to_dim, to_formula
+from lossc.passes.grids import Flattener, find_grid
 from lossc.passes.modules import Entry
 from lossc.passes.parameters import Knowns, bind_parameters, read_whole
 from lossc.passes.products import ProductFinder
@@ -45,6 +46,21 @@ class CheckedBlock:
         return roots + [witness for each in tested for witness in each.faults.values()]
 
     @property
+    def shapes(self) -> list[tuple[Node, ...]]:
+        """Of the inputs, the results and the checks on data."""
+        tensors = [meaning for meaning in self.inputs.values() if isinstance(meaning, Definition)]
+        tested = (each for each in self.required if not is_static(each))
+        bound = [*(each.indices for each in tensors + self.results), *(e.indices for e in tested)]
+        return [tuple(index.size for index in indices) for indices in bound]
+
+    @property
+    def grid(self) -> tuple[Node, ...]:
+        if any(parameter.kind == "axis" for parameter in self.parameters):
+            return ()
+        roots = [self.instance.weight.node, *(result.value.node for result in self.results)]
+        return find_grid(self.shapes, roots)
+
+    @property
     def tensors(self) -> dict[str, Input]:
         nodes = (each.value.node for each in self.inputs.values() if isinstance(each, Definition))
         return {node.name: node for node in postorder(nodes) if isinstance(node, Input)}
@@ -71,6 +87,8 @@ def check_block(entry: Entry, knowns: Knowns) -> CheckedBlock:
         checker.size_faults,
         checker.unpacker.sections,
     )
+    if knowns.grid:
+        return _with_a_flat_grid(checked, Flattener(knowns.grid))
     return _with_sections(checked, knowns.packing.sections)
 
 
@@ -96,3 +114,36 @@ def _with_sections(block: CheckedBlock, sections: Sections) -> CheckedBlock:
             dims = tuple(map(to_dim, section.dims))
             parameters.append(replace(parameter, name=section.name, dims=dims))
     return replace(block, inputs=inputs, parameters=tuple(parameters))
+
+
+def _with_a_flat_grid(block: CheckedBlock, grid: Flattener) -> CheckedBlock:
+    def flat(indices: tuple[Index, ...], value: Value) -> Definition:
+        indices, (node, *witnesses) = grid.bound(indices, [value.node, *value.faults.values()])
+        faults = dict(zip(value.faults, witnesses, strict=True))
+        return Definition(Value(node, faults), tuple((i.size,) for i in indices), indices)
+
+    def flat_requirement(each: Required) -> Required:
+        found = flat(each.indices, Value(each.holds, each.faults))
+        return Required(found.indices, found.value.node, each.message, found.value.faults)
+
+    tensors = {n: own for n, own in block.inputs.items() if isinstance(own, Definition)}
+    tensors = {name: flat(own.indices, own.value) for name, own in tensors.items()}
+    instance, indices = block.instance, block.instance.elements.indices
+    return replace(
+        block,
+        parameters=tuple(
+            replace(p, dims=tuple(to_dim(i.size) for i in tensors[p.name].indices))
+            if p.is_tensor
+            else p
+            for p in block.parameters
+        ),
+        inputs=block.inputs | tensors,
+        instance=Instance(
+            instance.is_loss,
+            flat(indices, instance.elements.value),
+            flat(indices, instance.weight).value,
+            {name: flat(own.indices, own.value) for name, own in instance.outputs.items()},
+            flat(indices, Value(instance.where)).value.node,
+        ),
+        required=list(map(flat_requirement, block.required)),
+    )

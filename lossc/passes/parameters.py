@@ -34,6 +34,7 @@ class Knowns:
     products: tuple[str, ...] = ()  # the sized ones that it takes
     may_store: bool = True  # a definition may become a table
     packing: Packing = field(default_factory=Packing)
+    grid: tuple[Node, ...] = ()  # dimensions to take as one
 
 
 def bind_parameters(

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from lossc.errors import Diagnostic, SpecError
 from lossc.grammar import syntax as s
+from lossc.ir.build import product
 from lossc.ir.indexing import has_product
 from lossc.ir.nodes import (
     Apply,
@@ -45,10 +46,10 @@ from lossc.passes.orders import compared_dims
 from lossc.passes.packing import as_section, find_packing
 from lossc.passes.parameters import Knowns
 from lossc.passes.scans import as_scan
-from lossc.passes.scope import Definition, Value
+from lossc.passes.scope import Value
 from lossc.passes.slides import find_slides
 from lossc.passes.spreads import distant_dims
-from lossc.runtime.signature import Output, Parameter, Requirement, Signature
+from lossc.runtime.signature import Grid, Output, Parameter, Requirement, Signature
 
 _BAKED_EXPONENTS = (0.5, 1, 2, 3, 4, math.inf)
 
@@ -99,11 +100,18 @@ def _with_unpacked(entry: Entry, block: s.Block) -> Signature:
         return signature
     knowns = Knowns(packing=find_packing(entry, checked))
     sections = [as_section(name, *own) for name, own in knowns.packing.sections.items()]
-    if not sections:
+    if not (sections or (knowns := Knowns(grid=checked.grid)).grid):
         return signature
     own = _signature(entry, block, knowns, check_block(entry, knowns))
     in_loops = replace(own, has_products=False, sized_products=(), entries=())
-    return replace(signature, unpacked=replace(in_loops, sections=tuple(sections)))
+    grid = _as_grid(knowns.grid, signature) if knowns.grid else None
+    return replace(signature, unpacked=replace(in_loops, sections=tuple(sections), grid=grid))
+
+
+def _as_grid(sizes: tuple[Node, ...], signature: Signature) -> Grid:
+    dims = tuple(map(to_dim, sizes))
+    sides = (p.name for p in signature.tensors if p.dims in [(dim,) for dim in dims])
+    return Grid(dims, to_dim(product(sizes)), tuple(sides))
 
 
 def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlock) -> Signature:
@@ -162,7 +170,7 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         tuple(sorted(show(size) for size in checked.ordered_groups if is_group(size))),
         tuple(sorted(set(map(show, folded + scanned + narrowed)))),
         has_products,
-        () if has_products else _alike_dims(checked),
+        () if has_products else find_alike(checked.shapes, checked.roots),
         tuple(sorted(set(map(show, scanned + _shifted_dims(nodes))))),
         tuple(met.finder.sized.values()),
         tuple(sorted({pair for scan in scans for pair in _crossings(scan)})),
@@ -229,14 +237,6 @@ def _shifted_dims(nodes: list[Node]) -> list[Node]:
         for place, dim in zip(read.subscripts, read.tensor.dims, strict=True)
         if isinstance(place, Apply) and place.op in ("add", "sub") and place.free
     ]
-
-
-def _alike_dims(checked: CheckedBlock) -> tuple[tuple[str, str], ...]:
-    tensors = [meaning for meaning in checked.inputs.values() if isinstance(meaning, Definition)]
-    shapes = [tuple(i.size for i in tensor.indices) for tensor in [*tensors, *checked.results]]
-    tested = (each for each in checked.required if not is_static(each))
-    shapes += [tuple(index.size for index in each.indices) for each in tested]
-    return find_alike(shapes, checked.roots)
 
 
 def _options_in(nodes: list[Node], op: str, place: int) -> set[str]:

@@ -12,6 +12,7 @@ from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
 from lossc.runtime.gathers import has_sparse_cells, with_picking_lanes, with_sparse_reads
+from lossc.runtime.grids import is_worth_flattening
 from lossc.runtime.layout import choose_layout, counted_dims, reaches, sorted_dims
 from lossc.runtime.sections import fill_their_inputs, place_sections, section_names
 from lossc.runtime.shapes import Sizes
@@ -105,15 +106,20 @@ class Binding:
             shard=self.shard.dim if self.shard else "",
         )
 
-    def unpacked(self, variant: Variant) -> Variant:
-        """The variant that reads packed inputs in sections, where these sizes allow that."""
+    def unpacked(self, variant: Variant, out: Mapping[str, View]) -> Variant:
+        """The variant that reads sections or a flat grid, where these arrays allow that."""
         unpacked = self.signature.unpacked
         if not (unpacked and fill_their_inputs(unpacked, self.placed, self.values)):
             return variant
+        wrt = section_names(unpacked, (n for each in self.request.pullbacks for n in each.wrt))
+        if unpacked.grid:
+            fitting = {n: view for n, view in out.items() if view.shape == self.shape(n)}
+            every = self.placed | {name: self.place(name, view) for name, view in fitting.items()}
+            if not is_worth_flattening(unpacked.grid, every, self.lead, wrt):
+                return variant
         placed = place_sections(unpacked, self.placed, self.values)
         inputs = (name for name in placed if name in unpacked.by_name)
         lead = max(inputs, key=lambda name: _weight(placed[name]))
-        wrt = section_names(unpacked, (n for each in self.request.pullbacks for n in each.wrt))
         return replace(variant, layout=self._layout(unpacked, placed, lead, [*wrt]), unpacks=True)
 
     def _layout(

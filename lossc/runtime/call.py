@@ -72,7 +72,7 @@ class Call(Binding):
         large = large_products(self, takes_pairings) if library.has_matmul else []
         sized = tuple(each.name for each in large if not (is_second_try and each.replaces_loops))
         if may_unpack and not (large or reads_early or self.shard):
-            wanted = self.unpacked(wanted)
+            wanted = self.unpacked(wanted, out)
         self.built = built = (
             provider.built(agreed, self.device)
             if agreed
@@ -104,9 +104,12 @@ class Call(Binding):
         }
         if self.built.variant.unpacks and signature.unpacked:
             signature = signature.unpacked
-            self.placed |= (placed := place_sections(signature, placed, self.values))
+            placed = place_sections(signature, placed, self.values)
+            self.placed = placed | self.placed
         values = self.values | merge_alike(signature, placed.values())
-        self.bound = Bound(self.built.kernels[0], values, self.placed, self.pieces, self.device)
+        kernel, arrays_as_read = self.built.kernels[0], self.placed | placed
+        self.bound = Bound(kernel, values, arrays_as_read, self.pieces, self.device)
+        self.bound.results = {name: self.results[name] for name in kernel.plan.results}
 
     @functools.cached_property
     def _in_loops(self) -> Call | None:

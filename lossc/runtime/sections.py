@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from lossc.runtime.arrays import View
+from lossc.runtime.grids import flattened
 from lossc.runtime.plan import Plan
 from lossc.runtime.runs import filled_sizes, in_numbers
 from lossc.runtime.signature import Section, Signature
@@ -46,6 +47,8 @@ def section_names(unpacked: Signature, names: Iterable[str]) -> dict[str, str]:
 def place_sections(
     unpacked: Signature, placed: Mapping[str, Placed], values: Mapping[str, Any]
 ) -> dict[str, Placed]:
+    if unpacked.grid:
+        return {name: flattened(unpacked.grid, array) for name, array in placed.items()}
     sections, found = {section.name: section for section in unpacked.sections}, {}
     for name, whole in section_names(unpacked, placed).items():
         section = sections.get(subject(name))

@@ -167,6 +167,15 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """Neighbouring dimensions that a kernel takes as one `whole`."""
+
+    dims: tuple[Dim, ...]
+    whole: Dim
+    sides: tuple[str, ...]  # the inputs that have only some of them
+
+
+@dataclass(frozen=True)
 class Signature:
     name: str
     is_loss: bool
@@ -192,9 +201,10 @@ class Signature:
     histograms: tuple[Histogram, ...] = ()
     slides: tuple[Slide, ...] = ()
     spans: tuple[Span, ...] = ()
-    unpacked: Signature | None = None  # the same block, with sections in place of packed inputs
+    unpacked: Signature | None = None  # the same block, over sections or a flat grid
     sections: tuple[Section, ...] = ()  # those among its own parameters
     marginals: tuple[tuple[str, str], ...] = ()  # (along, across): folds of their rows' own folds
+    grid: Grid | None = None  # which its own parameters hold flat
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.
     by_name: ClassVar[dict[str, Parameter]]

@@ -128,7 +128,7 @@ class Variant:
     products: tuple[str, ...] = ()  # those of the signature's `sized_products` that are cut too
     reads_early: bool = False  # it forgoes the savings that may need an input after its gradient
     fan: str | int | None = None  # the size of a short dimension of the rows, which no chunk cuts
-    unpacks: bool = False  # it reads sections, and its layout is for the `unpacked` signature
+    unpacks: bool = False  # its arrays and its layout are those of the `unpacked` signature
 
     @property
     def may_be_staged(self) -> bool:

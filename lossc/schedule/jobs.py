@@ -25,6 +25,7 @@ from lossc.ir.nodes import (
     Table,
     Tensor,
     postorder,
+    reads_data,
 )
 from lossc.schedule.cost import COSTLY, SLOW
 from lossc.schedule.memory import Memory, Rows
@@ -89,6 +90,17 @@ def following(ops: Container[str], nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
+def _coordinates(nodes: list[Node]) -> set[Node]:
+    """What follows from dividing one index, as a pixel's row does, but for a wider read's subscripts."""
+    reads = (node for node in nodes if isinstance(node, Load) and len(node.free) > 1)
+    found: set[Node] = set()
+    for node in nodes:
+        if isinstance(node, Apply | Load) and len(node.free) == 1 and node.kind != "bool":
+            divides = getattr(node, "op", "") in ("floordiv", "mod") and not reads_data(node)
+            found.update([node] if divides or not found.isdisjoint(node.children) else [])
+    return found.difference(surface(*reads))
+
+
 def _repeated(
     roots: Iterable[Node], rows: Rows, loops: Rows, innermost: Rows, memory: Memory
 ) -> set[Node]:
@@ -116,7 +128,7 @@ def _repeated(
 
     return {
         node
-        for node in following(COSTLY, nodes)
+        for node in following(COSTLY, nodes) | _coordinates(nodes)
         if node.free and memory.nest(innermost)[-1] in node.free and is_repeated(node)
         if len(node.free) == 1 or node.free in reads[node]
     }

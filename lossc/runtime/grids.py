@@ -1,0 +1,59 @@
+"""Takes the dimensions of a *grid*, such as a heatmap's height and width, as one long row."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+from lossc.runtime.arrays import View, memory_order
+from lossc.runtime.signature import Grid
+from lossc.runtime.strides import SHORT_ROW, Placed
+
+# Coordinates are read from tables of the grid's size, which many rows must share in the cache.
+_AREAS, _FEWEST_ROWS = range(SHORT_ROW + 1, 2**18 + 1), 8
+
+
+def find_span(own: Sequence[Hashable], dims: Sequence[Hashable]) -> slice | None:
+    """Where these dimensions hold a grid's `own`, side by side and in order."""
+    spans = (slice(start, start + len(own)) for start in range(len(dims)))
+    return next((span for span in spans if tuple(dims[span]) == tuple(own)), None)
+
+
+def _axes(grid: Grid, array: Placed) -> list[int]:
+    span = find_span(grid.dims, array.dims)
+    return [axis for axes in array.axes[span] for axis in axes] if span else []
+
+
+def _is_one_run(grid: Grid, array: Placed) -> bool:
+    """A gradient is laid out in its input's order, and so is one run as well."""
+    axes, (_, shape, strides, _) = _axes(grid, array), array.view
+    follows = all(strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(axes))
+    return follows and find_span(axes, memory_order(array.view)) is not None
+
+
+def is_worth_flattening(
+    grid: Grid, placed: Mapping[str, Placed], lead: str, wrt: Collection[str]
+) -> bool:
+    axes, shape = _axes(grid, placed[lead]), placed[lead].view.shape
+    area = math.prod(shape[axis] for axis in axes)
+    return (
+        area in _AREAS
+        and math.prod(shape) >= _FEWEST_ROWS * area
+        and all(_is_one_run(grid, array) for array in placed.values() if _axes(grid, array))
+        and not any(name in grid.sides for name in wrt)  # their gradients would be scattered
+    )
+
+
+def flattened(grid: Grid, array: Placed) -> Placed:
+    if not (span := find_span(grid.dims, array.dims)):
+        return array
+    *outer, inner = _axes(grid, array)
+    view, shape = array.view, list(array.view.shape)
+    for axis in outer:
+        shape[inner], shape[axis] = shape[inner] * shape[axis], 1
+    return Placed(
+        View(view.dtype, tuple(shape), view.strides, view.device),
+        (*array.dims[: span.start], grid.whole, *array.dims[span.stop :]),
+        [*array.axes[: span.start], (inner,), *array.axes[span.stop :]],
+    )
