@@ -16,6 +16,7 @@ from lossc.passes.cells import with_single_cells
 from lossc.passes.chains import with_chained_products
 from lossc.passes.check import check_block, is_static
 from lossc.passes.complements import with_exact_complements
+from lossc.passes.coordinates import with_spelled_coordinates
 from lossc.passes.cuts import with_cuts
 from lossc.passes.differentiate import gradients
 from lossc.passes.entries import with_single_entries
@@ -136,6 +137,7 @@ class Assembly:
                 program, variant.real, self.rewrites.append
             ),
             "filtered": with_filtered_chances,
+            "spelled": with_spelled_coordinates,
             "overlapped": with_shared_overlaps if may_store else lambda program: program,
             "aligned": lambda program: align_with_gradients(program, aligned),
             "still": with_still_diagonals if self.request.has_hessian else lambda program: program,

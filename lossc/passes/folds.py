@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from lossc.ir.build import TRUE, apply, const, convert, flat_position, identity, mask, select, total
 from lossc.ir.indexing import has_product, reduce, substitute
@@ -13,7 +13,7 @@ from lossc.passes.scope import Instance
 
 REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp", "argmax", "argmin")
 _MOST_POWERS = 9  # up to the eighth, a power is a product
-_MOST_COORDINATES = 4
+MOST_COORDINATES = 4
 
 
 def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> Node:
@@ -31,20 +31,23 @@ def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> N
         return select(apply("eq", first, identity("min", "int")), const(-1), first)
     term = select(condition, body, identity(function, body.kind))
     if function == "sum" and (_has_few_powers(term, over) or _shuffles_coordinates(term, over)):
-        ranges = (map(const, range(_length(index))) for index in over)
-        places = (dict(zip(over, each, strict=True)) for each in itertools.product(*ranges))
-        return total(substitute(term, place) for place in places)
+        return total(substitute(term, place) for place in every_place(over))
     return reduce(function, over, term)
 
 
-def _length(index: Index) -> int:
+def every_place(indices: Sequence[Index]) -> Iterator[dict[Index, Node]]:
+    ranges = (map(const, range(literal_length(index))) for index in indices)
+    return (dict(zip(indices, each, strict=True)) for each in itertools.product(*ranges))
+
+
+def literal_length(index: Index) -> int:
     """0 unless it is a literal."""
     return max(int(index.size.value), 0) if isinstance(index.size, Const) else 0
 
 
 def _has_few_powers(term: Node, over: Sequence[Index]) -> bool:
     """True for a short polynomial. Spelled out, its exponents are constants and need no logarithm."""
-    if len(over) > 1 or not 0 < _length(index := over[0]) <= _MOST_POWERS:
+    if len(over) > 1 or not 0 < literal_length(index := over[0]) <= _MOST_POWERS:
         return False
     parts = [node for node in postorder([term], lambda n: index in n.free) if index in node.free]
     exponents = (node.children[1] for node in parts if getattr(node, "op", "") == "pow")
@@ -56,7 +59,7 @@ def _shuffles_coordinates(term: Node, over: Sequence[Index]) -> bool:
     """True for a cross product, or a matrix given by cases. Spelled out, no subscript is left to compute."""
 
     def are_coordinates(indices: Collection[Index]) -> bool:
-        return len(indices) <= 3 and all(0 < _length(i) <= _MOST_COORDINATES for i in indices)
+        return len(indices) <= 3 and all(0 < literal_length(i) <= MOST_COORDINATES for i in indices)
 
     if len(over) > 2 or not are_coordinates(over) or has_product(term):
         return False

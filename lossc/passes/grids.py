@@ -97,6 +97,11 @@ def _walker(grid: Dims, places: Dims) -> Node | None:
     return next((index for index in walkers if tuple(unravel(index, grid)) == places), None)
 
 
+def _is_a_normaliser(fold: Reduce) -> bool:
+    """Only a flat row keeps its exponentials from one pass to the next."""
+    return fold.op == "logsumexp" or getattr(fold.body, "op", "") == "exp"
+
+
 class _Candidate:
     def __init__(self, dims: Dims, roots: Sequence[Node]) -> None:
         self.dims = dims
@@ -106,10 +111,10 @@ class _Candidate:
     def suits(self) -> bool:
         counted = self._counted_dims()
         folds = (node for node in self.nodes if isinstance(node, Reduce) and node.free)
-        is_folded = any(self._own(fold.over) for fold in folds)
+        own = [fold for fold in folds if self._own(fold.over)]
+        has_coordinates = self.dims[-1] in counted and (own or self.dims[0] in counted)
         return (
-            self.dims[-1] in counted
-            and (is_folded or self.dims[0] in counted)
+            bool(has_coordinates or any(map(_is_a_normaliser, own)))
             and any(map(self._is_walked, self.reads))
             and all(map(self._is_plain_read, self.reads))
             and not any(map(self._needs_the_axes, self.nodes))

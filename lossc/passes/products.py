@@ -12,6 +12,7 @@ from lossc.ir.nodes import Index, Input, Node, postorder
 from lossc.ir.printer import show
 from lossc.passes.addends import addends
 from lossc.passes.contractions import Contraction, contractions, pairings
+from lossc.passes.coordinates import find_coordinates
 from lossc.passes.folds import fold
 from lossc.passes.formulas import to_formula
 from lossc.runtime.signature import SizedProduct
@@ -41,6 +42,8 @@ class ProductFinder:
         if function not in ("sum", "mean"):
             return None
         term = mask(condition, body)
+        if find_coordinates(over, term):
+            return None
         ways = contractions(over, term, outer)
         if ways and ways[0].is_plain and function == "sum":
             chosen = next(filter(self._takes, ways[1:]), ways[0])

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from lossc.ir.nodes import (
     Apply,
+    Const,
     Index,
     Input,
     Kth,
@@ -90,14 +91,21 @@ def following(ops: Container[str], nodes: Iterable[Node]) -> set[Node]:
     return found
 
 
+def _is_a_coordinate(node: Node) -> bool:
+    """True for a divided index, as a pixel's row is, and for a column of a list of points."""
+    if isinstance(node, Load) and isinstance(node.tensor, Input):
+        return node.kind == "float" and isinstance(node.subscripts[-1], Const)
+    return getattr(node, "op", "") in ("floordiv", "mod") and not reads_data(node)
+
+
 def _coordinates(nodes: list[Node]) -> set[Node]:
-    """What follows from dividing one index, as a pixel's row does, but for a wider read's subscripts."""
+    """Those of one index with what follows from them, but for a wider read's subscripts."""
     reads = (node for node in nodes if isinstance(node, Load) and len(node.free) > 1)
     found: set[Node] = set()
     for node in nodes:
         if isinstance(node, Apply | Load) and len(node.free) == 1 and node.kind != "bool":
-            divides = getattr(node, "op", "") in ("floordiv", "mod") and not reads_data(node)
-            found.update([node] if divides or not found.isdisjoint(node.children) else [])
+            is_one = _is_a_coordinate(node) or not found.isdisjoint(node.children)
+            found.update([node] if is_one else [])
     return found.difference(surface(*reads))
 
 
