@@ -142,7 +142,9 @@ def test_a_mean_point_needs_no_product_and_keeps_its_logarithm(body, backend):
     x, g = RANDOM.normal(size=(6, 150)), RANDOM.random((150, 3))
     x[0, 0], g[0] = 200, [0, 1, 0]
     f = lossc.compile(MIXED + body).f
-    value, _ = backend.agrees(f, x.astype("f"), g.astype("f"), np.arange(6) % 3, reduction="none")
+    value, _ = backend.agrees(
+        f, x.astype("f"), g.astype("f"), np.arange(1, 7) % 3, reduction="none"
+    )
     assert np.isfinite(value).all()
     assert not f.signature.has_products
 

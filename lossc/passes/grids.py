@@ -36,7 +36,7 @@ from lossc.ir.nodes import (
     postorder,
 )
 from lossc.ir.program import rewrite
-from lossc.runtime.grids import find_span
+from lossc.runtime.signature import find_within
 
 Dims = tuple[Node, ...]
 
@@ -56,7 +56,7 @@ def find_grid(shapes: Collection[Dims], roots: Sequence[Node]) -> Dims:
 def _holds_it_whole(grid: Dims, dims: Dims) -> bool:
     """Or else none of it, or is one of its *sides*, such as a vector of coordinates."""
     own = [dim for dim in dims if dim in grid]
-    return bool(not own or len(dims) == 1 or (len(own) == len(grid) and find_span(grid, dims)))
+    return bool(not own or len(dims) == 1 or (len(own) == len(grid) and find_within(grid, dims)))
 
 
 def _rewritten(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
@@ -128,20 +128,20 @@ class _Candidate:
         steps = (node for node in self.nodes if isinstance(node, Apply))
         found = {index.size for step in steps for index in self._own(step.args)}
         for read in self.reads:
-            is_a_side = not find_span(self.dims, read.tensor.dims)
+            is_a_side = not find_within(self.dims, read.tensor.dims)
             places = zip(read.subscripts, read.tensor.dims, strict=True)
             found |= {dim for place, dim in places if is_a_side or not isinstance(place, Index)}
         return found
 
     def _is_plain_read(self, read: Load) -> bool:
-        if not (span := find_span(self.dims, read.tensor.dims)):
+        if not (span := find_within(self.dims, read.tensor.dims)):
             return not self._own(read.free) or set(read.subscripts) == read.free
         steps = (step for place in read.subscripts[span] for step in elementwise(place))
         is_picked = not (self._own(read.free) or any(isinstance(step, Index) for step in steps))
         return is_picked or self._is_walked(read)
 
     def _is_walked(self, read: Load) -> bool:
-        if not (span := find_span(self.dims, read.tensor.dims)):
+        if not (span := find_within(self.dims, read.tensor.dims)):
             return False
         places = read.subscripts[span]
         others = *read.subscripts[: span.start], *read.subscripts[span.stop :]
@@ -171,7 +171,7 @@ class Flattener:
     ) -> tuple[tuple[Index, ...], list[Node]]:
         """Formulas over these indices, with one for the whole grid in place of its own."""
         roots = _rewritten(roots, partial(_whole_fold, self.dims))
-        if span := find_span(self.dims, [index.size for index in indices]):
+        if span := find_within(self.dims, [index.size for index in indices]):
             whole, roots = self._at_coordinates(indices[span], indices, roots)
             indices = *indices[: span.start], whole, *indices[span.stop :]
         return indices, _rewritten(_rewritten(roots, self._flat_fold), self._flat_read)
@@ -187,7 +187,7 @@ class Flattener:
         if not isinstance(node, Reduce):
             return node
         reads = (read for read in postorder([node.body]) if isinstance(read, Load))
-        spans = ((read, find_span(self.dims, read.tensor.dims)) for read in reads)
+        spans = ((read, find_within(self.dims, read.tensor.dims)) for read in reads)
         as_read = {read.subscripts[span] for read, span in spans if span}
         orders = [
             own
@@ -203,7 +203,7 @@ class Flattener:
     def _flat_read(self, node: Node) -> Node:
         if not (isinstance(node, Load) and isinstance(tensor := node.tensor, Input)):
             return node
-        if not (span := find_span(self.dims, tensor.dims)):
+        if not (span := find_within(self.dims, tensor.dims)):
             return node
         places = node.subscripts[span]
         # One axis's overflow must not reach into the next row.

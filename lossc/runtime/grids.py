@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from lossc.runtime.arrays import View, memory_order
-from lossc.runtime.signature import Grid
+from lossc.runtime.signature import Grid, find_within
 from lossc.runtime.strides import SHORT_ROW, Placed
 
 # Coordinates are read from tables of the grid's size, which many rows must share in the cache.
 _AREAS, _FEWEST_ROWS = range(SHORT_ROW + 1, 2**18 + 1), 8
 
 
-def find_span(own: Sequence[Hashable], dims: Sequence[Hashable]) -> slice | None:
-    """Where these dimensions hold a grid's `own`, side by side and in order."""
-    spans = (slice(start, start + len(own)) for start in range(len(dims)))
-    return next((span for span in spans if tuple(dims[span]) == tuple(own)), None)
-
-
 def _axes(grid: Grid, array: Placed) -> list[int]:
-    span = find_span(grid.dims, array.dims)
+    span = find_within(grid.dims, array.dims)
     return [axis for axes in array.axes[span] for axis in axes] if span else []
 
 
@@ -29,7 +23,7 @@ def _is_one_run(grid: Grid, array: Placed) -> bool:
     """A gradient is laid out in its input's order, and so is one run as well."""
     axes, (_, shape, strides, _) = _axes(grid, array), array.view
     follows = all(strides[a] == strides[b] * shape[b] for a, b in itertools.pairwise(axes))
-    return follows and find_span(axes, memory_order(array.view)) is not None
+    return follows and find_within(axes, memory_order(array.view)) is not None
 
 
 def is_worth_flattening(
@@ -46,7 +40,7 @@ def is_worth_flattening(
 
 
 def flattened(grid: Grid, array: Placed) -> Placed:
-    if not (span := find_span(grid.dims, array.dims)):
+    if not (span := find_within(grid.dims, array.dims)):
         return array
     *outer, inner = _axes(grid, array)
     view, shape = array.view, list(array.view.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -173,6 +173,12 @@ class Grid:
     dims: tuple[Dim, ...]
     whole: Dim
     sides: tuple[str, ...]  # the inputs that have only some of them
+
+
+def find_within(own: Sequence[Hashable], dims: Sequence[Hashable]) -> slice | None:
+    """Where these dimensions hold a grid's `own`, side by side and in order."""
+    spans = (slice(start, start + len(own)) for start in range(len(dims)))
+    return next((span for span in spans if tuple(dims[span]) == tuple(own)), None)
 
 
 @dataclass(frozen=True)
