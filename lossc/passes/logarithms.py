@@ -58,7 +58,7 @@ class Logarithms:
         """The logarithms of operands that are all nonnegative, if one is an exponential."""
         logs = [self.log(node) for node in nodes]
         if not any(logs) or not all(
-            log or _is_amount(n) for log, n in zip(logs, nodes, strict=True)
+            log or is_amount(n) for log, n in zip(logs, nodes, strict=True)
         ):
             return None
         return [log or apply("log", node) for log, node in zip(logs, nodes, strict=True)]
@@ -255,11 +255,11 @@ def _is_soft_count(node: Apply) -> bool:
 def is_a_mean(node: Node) -> bool:
     match node:
         case Apply(op="per" | "div", args=(Reduce(op="sum") | Load(tensor=Product()), count)):
-            return _is_amount(count)
+            return is_amount(count)
     return False
 
 
-def _is_amount(node: Node) -> bool:
+def is_amount(node: Node) -> bool:
     """True for nonnegative constants, sizes and counts."""
     match node:
         case Const():
@@ -267,7 +267,9 @@ def _is_amount(node: Node) -> bool:
         case Apply(op="float", args=(count,)):
             return is_nonnegative(linear(count))
         case Apply(op="div" | "mul", args=(Const() as factor, Apply(op="float") as count)):
-            return _is_amount(factor) and _is_amount(count)
+            return is_amount(factor) and is_amount(count)
+        case Apply(op="max", args=(count, Const(value=1))):
+            return is_amount(count)
         case Apply(op="add"):
             return _is_soft_count(node)
         case Reduce(op="sum") | Scan(op="sum"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lossc.ir.build import apply, const, convert, equals, mask, unmask
 from lossc.ir.indexing import load, reduce, substitute
+from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import (
     Apply,
     Const,
@@ -17,8 +18,8 @@ from lossc.ir.nodes import (
     elementwise,
     postorder,
 )
-from lossc.passes.logarithms import NOTHING, exponential, subtract, table_like
-from lossc.passes.weighted import DEEPEST, Splitter, runs_down_a_product
+from lossc.passes.logarithms import NOTHING, exponential, is_amount, subtract, table_like
+from lossc.passes.weighted import DEEPEST, Splitter, has_fold, runs_down_a_product
 
 
 def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | None:
@@ -28,6 +29,8 @@ def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | N
     is_safe = _is_sum_of_chances(denominator) or logs.is_a_guarded_mean(denominator)
     if is_safe or not (may_overflow or is_plain):
         return None
+    if may_overflow and (found := _over_a_multiple(splitter, numerator, denominator)):
+        return found
     if not (below := splitter.split(denominator)):
         return None
     divider = _Divider(splitter, below.log)
@@ -44,6 +47,22 @@ def quotient(splitter: Splitter, numerator: Node, denominator: Node) -> Node | N
     return found and apply("div", found, below.weight)
 
 
+def _over_a_multiple(splitter: Splitter, numerator: Node, denominator: Node) -> Node | None:
+    """Of a sum of exponentials. Added to a large logsumexp, the factor's logarithm would be lost."""
+    match denominator:
+        case Apply(op="mul", args=(factor, Reduce() as whole) | (Reduce() as whole, factor)):
+            op = "div"
+        case Apply(op="div", args=(Reduce() as whole, factor)):
+            op = "mul"
+        case Apply(op="per", args=(Reduce() as whole, count)) if is_amount(count):
+            op, factor = "mul", apply("max", count, 1.0)
+        case _:
+            return None
+    is_plain = is_amount(factor) and not equals(factor, 0) and splitter.logs.log(whole)
+    found = quotient(splitter, numerator, whole) if is_plain else None
+    return found and apply(op, found, factor)
+
+
 class _Divider:
     """Each method gives its node over exp(log), or None if it finds no exponential for that."""
 
@@ -54,6 +73,8 @@ class _Divider:
     def by_factor(self, node: Node) -> Node | None:
         if equals(node, 1):
             return self.reciprocal
+        if found := self._beside_a_factor(node):
+            return found
         if log := self.splitter.logs.log(node):
             return exponential(subtract(log, self.log))
         match node:
@@ -63,9 +84,28 @@ class _Divider:
                 return mask(kept, found)
             case Apply(op="mul", args=args):
                 for other, factor in (args, args[::-1]):
-                    if log := self.splitter.logs.log(factor):
-                        return apply("mul", other, exponential(subtract(log, self.log)))
+                    if self.splitter.logs.log(factor) and (found := self.by_factor(factor)):
+                        return apply("mul", other, found)
         return None
+
+    def _beside_a_factor(self, node: Node) -> Node | None:
+        """One that only scales a softmax stays out of the exponent, where a large offset would round it."""
+        logs = self.splitter.logs
+        if not (isinstance(node, Apply) and node.op in ("mul", "div") and (log := logs.log(node))):
+            return None
+        if self._is_own_term(log) or not has_fold(self.log):
+            return None
+        for own, factor in (node.args, node.args[::-1]) if node.op == "mul" else [node.args]:
+            if not (logs.may_overflow(own) and (log := logs.log(own))):
+                continue
+            is_chance = node.op == "mul" and not logs.may_overflow(factor)
+            if is_amount(factor) or (is_chance and self._is_own_term(log)):
+                return apply(node.op, self.by_factor(own) or own, factor)
+        return None
+
+    def _is_own_term(self, log: Node) -> bool:
+        folds = (node for node in elementwise(self.log) if isinstance(node, Reduce))
+        return any(place_of_term(f.over, unmask(f.body, NOTHING)[1], log) for f in folds)
 
     def throughout(self, node: Node, depth: int) -> Node | None:
         """Goes into sums too, whose terms then share the exponentials of a softmax."""

@@ -30,6 +30,22 @@ def is_never_positive(node: Node, depth: int = _DEEPEST) -> bool:
     return False
 
 
+def is_a_sum_of_squares(node: Node, depth: int = _DEEPEST) -> bool:
+    """Or a mean, perhaps under a filter."""
+    match node:
+        case Apply(op="pow", args=(_, Const(value=2))):
+            return True
+        case Apply(op="mul", args=(a, b)):
+            return a is b
+        case Apply(op="add") | Reduce(op="sum") if depth:
+            return all(is_a_sum_of_squares(part, depth - 1) for part in node.children)
+        case Apply(op="per", args=(x, _)) | Apply(op="select", args=(_, x, Const(value=0))) if (
+            depth
+        ):
+            return is_a_sum_of_squares(x, depth - 1)
+    return False
+
+
 def _deciding_parts(node: Node) -> tuple[Node, ...] | None:
     """It is not negative unless one of these is. None if it may be anyway."""
     match node:

@@ -6,13 +6,15 @@ slopes of its logarithm instead, by the exponents within it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 
-from lossc.ir.build import apply, const, equals
+from lossc.ir.build import apply, const, equals, select
 from lossc.ir.nodes import Apply, Const, Node
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.terms import run_rule
 from lossc.passes.powers import is_a_product, slope_of_a_power
+from lossc.passes.signs import is_a_sum_of_squares
 
 _EXPONENTIALS = ("exp", "expm1", "sigmoid", "softplus", "sinh", "cosh")
 _DEEPEST_EXPONENT = 6
@@ -31,6 +33,8 @@ class Slopes:
         partials = list(run_rule(rule, node.args))
         if node.op == "pow" and not is_a_product(node.args[1]):
             partials[0] = slope_of_a_power(node)
+        if _is_a_norm(node):  # squares may underflow where their bases do not, so no zero would win
+            partials[0] = apply("div", 0.5, select(apply("eq", node, 0), const(math.inf), node))
         pairs = enumerate(zip(node.args, partials, strict=True))
         divisors = _negative_powers(node)
         return [pair for place, pair in pairs if pair[0] in self.active and place not in divisors]
@@ -76,6 +80,11 @@ def chain(adjoint: Node, partial: Node) -> Node:
             if not divisor.free < adjoint.free:
                 return apply("ratio", adjoint, divisor)
     return apply("mul", adjoint, partial)
+
+
+def _is_a_norm(node: Apply) -> bool:
+    is_a_root = node.op == "sqrt" or (node.op == "pow" and equals(node.args[1], 0.5))
+    return is_a_root and is_a_sum_of_squares(node.args[0])
 
 
 def _over(a: Node, b: Node) -> Node:

@@ -25,7 +25,7 @@ from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.quotients import quotient
 from lossc.passes.rates import is_a_rate
 from lossc.passes.tails import with_exact_tails
-from lossc.passes.weighted import Splitter, Weighted, logarithm
+from lossc.passes.weighted import Splitter, Weighted, has_fold, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
 _DEEPEST_FACTOR = 3
@@ -138,11 +138,25 @@ class _Stabiliser:
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)
         return None
 
-    def _over_sum(self, x: Node, factor: Node) -> Node | None:
-        """x * factor, where that is 1 over a sum of exponentials."""
+    def _over_sum(self, x: Node, factor: Node, depth: int = _DEEPEST_FACTOR) -> Node | None:
+        """x * factor, where that is a multiple of 1 over a sum of exponentials."""
+        may_overflow = self.logs.may_overflow
         match self.logs.log(factor):
             case Apply(op="neg", args=(Reduce(op="logsumexp") as log,)):
                 return quotient(self.splitter, x, apply("exp", log))
+        match factor if depth and may_overflow(x) else None:
+            case Apply(op="div", args=(Apply(op="exp", args=(Apply(op="neg") as peak,)), total)):
+                found = has_fold(peak) and quotient(self.splitter, x, apply("exp", *peak.args))
+                return apply("div", found, total) if found else None
+            case Apply(op="div", args=(scale, Reduce() as whole)) if not may_overflow(scale):
+                found = quotient(self.splitter, x, whole)
+                return found and apply("mul", scale, found)
+            case Apply(op="mul" | "div" as op, args=(inner, scale)) if not may_overflow(scale):
+                found = self._over_sum(x, inner, depth - 1)
+                return found and apply(op, found, scale)
+            case Apply(op="mul", args=(scale, inner)) if not may_overflow(scale):
+                found = self._over_sum(x, inner, depth - 1)
+                return found and apply("mul", scale, found)
         return None
 
     def _rewrite_log(self, x: Node) -> tuple[str, Node] | None:
