@@ -24,6 +24,9 @@ SPEC = lossc.compile("""
 
     loss centre(centres: float[V, D], label: int[N], x: float[N, D]):
         return sum((x[n, d] - centres[label[n], d]) ** 2 for d)
+
+    loss boxes(x: float[*N, C, 4], label: int[*N], target: float[*N, 4]):
+        return (x[n, label[n], k] - target[n, k]) ** 2 where label[n] < C
 """)
 
 
@@ -227,3 +230,21 @@ def test_many_picks_of_a_few_coordinates_get_the_lanes(cpu):
     loops = explain.explain(f.provider.spec, f.signature, call.built.variant, "loops")
     assert "in E, in lanes" in loops
     assert "in 3, in lanes" not in loops
+
+
+@pytest.mark.parametrize("place", ["new", "strided", "input"])
+@pytest.mark.parametrize("name", ["boxes", "centre"])
+def test_a_gradient_that_is_mostly_zeros_is_cleared_and_patched(name, place):
+    f = getattr(lossc.compile(SPEC.centre.provider.spec.text), name)
+    random = np.random.default_rng(0)
+    if name == "boxes":
+        x = random.normal(size=(30, 20, 30, 4)).swapaxes(0, 1)
+        rest = random.integers(31, size=(20, 30)), random.normal(size=(20, 30, 4))
+    else:
+        x = random.normal(size=(2000, 40))
+        rest = random.integers(60, size=90) * 30, random.normal(size=(90, 40))
+    room = np.full((2 * len(x), *x.shape[1:]), np.nan)
+    wanted, out = Reference.of(f).value_and_grad(x, *rest), {"strided": room[::-2], "input": x}
+    assert_close(f.value_and_grad(x, *rest, out=out.get(place)), wanted)
+    assert np.isnan(room[::2]).all()
+    assert any(kernel.clears for kernel in schedule_of(f).kernels)

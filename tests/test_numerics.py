@@ -7,11 +7,13 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from backends import assert_close
 
 import lossc
 from benchmarks.accuracy import worst_ulps
 from lossc import losses
 from lossc.runtime.toolchain import instruction_sets
+from lossc.tools.reference import Reference
 
 inf, nan = math.inf, math.nan
 # A formula in x and y, and for some (x, y) the value and the derivative by x.
@@ -493,3 +495,31 @@ def test_integer_quotients_floor_at_every_size(real):
         b[-40:] *= -1
         quotient, outputs = f(a, b, np.ones((), real), outputs="rest")
         np.testing.assert_array_equal([quotient, outputs["rest"]], np.divmod(a, b))
+
+
+def test_a_factor_beside_a_softmax_survives_a_large_offset(cpu):
+    own, total = "exp(x[n, k])", "sum(exp(x[n, j]) for j)"
+    spellings = [
+        f"0.5 * k * {own} / {total}",
+        f"2 * sigmoid(w[k]) * {own} / K / {total}",
+        f"{own} / (2 * {total})",
+        f"log({own} / mean(exp(x[n, j]) for j))",
+        f"w[k] * (1 / {total}) * {own}",
+        f"1 / sum(w[j] * exp(x[n, j]) for j) * w[k] * {own}",
+    ]
+    cases = " + ".join(f"({text} if a == {i} else 0)" for i, text in enumerate(spellings))
+    f = lossc.compile(f"""
+        op f(x: float[N, K], w: float[K]):
+            each[a in range({len(spellings)}), n, k] = {cases}
+            return each[a, n, k]
+    """).f
+    x, w = np.array([[0.0, 1, -2, 3]]), np.array([1, 2, 0.5, 3], "f")
+    cotangent = np.random.default_rng(0).normal(size=(len(spellings), 1, 4))
+    wanted = Reference.of(f).value_and_grad(x, w, cotangent=cotangent)
+    assert_close(f.value_and_grad((x + 2**20).astype("f"), w, cotangent=cotangent), wanted)
+
+
+def test_a_norm_that_underflows_is_at_the_origin(backend):
+    f = lossc.compile("op f(x: float[N, D]):\n    return sqrt(sum(x[n, d] ** 2 for d))").f
+    x = np.array([[3e-30, 4e-30], [3e-15, 4e-15]], "f")
+    np.testing.assert_allclose(backend(f.value_and_grad, x)[1], [[0, 0], [0.6, 0.8]], 1e-6)

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from backends import schedule_of
 
 import lossc
@@ -96,3 +97,19 @@ def test_every_buffer_of_a_thread_has_a_gap(f):
         for variant in variants.for_a_package(f.signature, variants.Wish("c"))
     )
     assert set(re.findall(r"\bthread \* (\w*)", "".join(texts))) == {"LC_SPACED"}
+
+
+def test_they_flush_denormals_if_their_caller_does(with_any_threads):
+    def call():
+        return losses.cross_entropy.value_and_grad(30 * rows, labels)
+
+    def has_denormals(x):
+        return ((x != 0) & (abs(x) < np.finfo("f").tiny)).any()
+
+    assert has_denormals(with_any_threads(call)[1])
+    torch.set_flush_denormal(True)
+    try:
+        flushed = with_any_threads(call)[1]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not has_denormals(flushed)

@@ -15,7 +15,7 @@ from lossc.codegen.printer import (
 from lossc.codegen.templates import render
 from lossc.ir.nodes import SORTS
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime.plan import C_ENTRY, Plan
+from lossc.runtime.plan import C_ENTRY, MAX_PIECES, Plan
 from lossc.schedule import loops as ir
 from lossc.schedule.panels import find_panels
 from lossc.schedule.reuse import shared_rows
@@ -56,11 +56,26 @@ def _sorted(kernel: ir.Kernel) -> list[ir.Buffer]:
     return [buffer for buffer in kernel.written("table") if buffer.op in SORTS]
 
 
+def _axes(buffer: ir.Buffer, block: Block) -> list[str]:
+    """The size and the stride of each dimension, or of each piece of a group."""
+    axes = []
+    for dim, size in enumerate(buffer.dims):
+        if block.is_pieced(buffer, dim):
+            pieces, strides = block.pieces(size), block.strides(buffer, dim)
+            sizes = (f"{i} < {pieces}.count ? {pieces}.size[{i}] : 1" for i in range(MAX_PIECES))
+            axes += [f"{{{own}, {strides}[{i}]}}" for i, own in enumerate(sizes)]
+        else:
+            axes.append(f"{{{block.extent(size)}, {block.stride(buffer, dim)}}}")
+    return axes
+
+
 def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
     nests, short = inner_nests(kernel), block.schedule.short if kernel.is_across_rows else ()
     printer = (PanelPrinter if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
+        "cleared_axes": _axes(kernel.clears, block) if kernel.clears else [],
+        "cleared_cells": block.cells(kernel.clears) if kernel.clears else "",
         "rows": shared_rows(kernel) | {bins: bins for bins in kernel.written("bins")},
         "sorted": _sorted(kernel),
         "copies": printer.copies,

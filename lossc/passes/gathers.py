@@ -32,16 +32,33 @@ def find_gathers(nodes: Iterable[Node]) -> Iterator[Gather]:
     for read in nodes:
         if not (isinstance(read, Load) and isinstance(read.tensor, Input) and read.kind == "float"):
             continue
-        chosen, varying = _chosen(read.subscripts)
-        pairs = list(zip(read.subscripts, read.tensor.dims, strict=True))
-        if picks := in_order(varying.difference(read.subscripts)):
-            sizes = (
-                [index.size for index in picks],
-                [dim for place, dim in pairs if place in chosen],
-                [dim for place, dim in pairs if place not in chosen and place not in varying],
-                [dim for place, dim in pairs if place in varying],
-            )
-            yield Gather(read.tensor.name, *(to_formula(product(map(extent, s))) for s in sizes))
+        if picks := in_order(_chosen(read.subscripts)[1].difference(read.subscripts)):
+            yield _gather(read.tensor.name, read, picks)
+
+
+def _gather(name: str, read: Load, picks: Iterable[Index]) -> Gather:
+    chosen, varying = _chosen(read.subscripts)
+    pairs = list(zip(read.subscripts, read.tensor.dims, strict=True))
+    sizes = (
+        [index.size for index in picks],
+        [dim for place, dim in pairs if place in chosen],
+        [dim for place, dim in pairs if place not in chosen and place not in varying],
+        [dim for place, dim in pairs if place in varying],
+    )
+    return Gather(name, *(to_formula(product(map(extent, each))) for each in sizes))
+
+
+def find_own_picks(nodes: Collection[Node]) -> Iterator[Gather]:
+    """The float inputs that are read only at one label for each row."""
+    reads: dict[Input, list[Load]] = defaultdict(list)
+    for read in nodes:
+        if isinstance(read, Load) and isinstance(read.tensor, Input) and read.kind == "float":
+            reads[read.tensor].append(read)
+    for whole, own in reads.items():
+        chosen, varying = _chosen(own[0].subscripts)
+        is_alone = all(_chosen(read.subscripts)[0] == chosen for read in own)
+        if chosen and is_alone and varying <= set(own[0].subscripts):
+            yield _gather(whole.name, own[0], ())
 
 
 def find_picked_rows(nodes: Collection[Node]) -> Iterator[str]:

@@ -37,6 +37,7 @@ from lossc.passes.gathers import (
     find_gathers,
     find_histograms,
     find_masked_sides,
+    find_own_picks,
     find_picked_rows,
     find_spans,
     scattered_dims,
@@ -187,6 +188,7 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
         tuple({(s.mover.text, s.offset.text, s.step): s for s in find_slides(nodes)}.values()),
         (*find_spans(nodes), *find_masked_sides(_roots(checked))),
         marginals=tuple(sorted({pair for fold in folds for pair in _marginals(fold)})),
+        own_picks=tuple(find_own_picks(nodes)),
     )
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from lossc.runtime.formula import extent, names_in
-from lossc.runtime.signature import Signature
+from lossc.runtime.signature import Gather, Signature
 from lossc.runtime.strides import Placed
 from lossc.runtime.variant import Layout
 
 _LARGE_INPUT = 2**16
 _MANY_PICKS = 128
+_FEWEST_CELLS, _SHORTEST_CLEARED_ROW = 16, 32
 SHORTEST_SLOT = 16  # a shorter row does not repay looking it up
 _COMPARISONS_A_CELL = 3  # a patch compares each two picks, and these take as long as a table's cell
 _BINS_A_PATCH = 256  # a patch misses the cache, and takes as long as so many bins within it
@@ -48,7 +49,7 @@ def few_entries(
 def with_sparse_reads(
     layout: Layout,
     signature: Signature,
-    wrt: Iterable[str],
+    wrt: Collection[str],
     values: Mapping[str, Any],
     placed: Mapping[str, Placed],
 ) -> Layout:
@@ -79,8 +80,17 @@ def with_sparse_reads(
         is_slower = name in slotted or _BINS_A_PATCH * sum(picks) > min(cells)
         if is_along_rows and is_slower and placed[name].view.device is None:
             binned.append(name)
+    own = (each for each in signature.own_picks if each.name in wrt and not signature.has_products)
+    patched += [each.name for each in own if _is_worth_clearing(each, values, placed[each.name])]
     layout = replace(layout, slotted=tuple(slotted), patched=tuple(patched), entries=entries)
     return replace(layout, binned=tuple(binned))
+
+
+def _is_worth_clearing(pick: Gather, values: Mapping[str, Any], array: Placed) -> bool:
+    """A GPU compares each cell with the label as it stores it, and so does the CPU in short rows."""
+    cells, row, batch = (extent(each, values) for each in (pick.cells, pick.row, pick.batch))
+    is_sparse = cells >= _FEWEST_CELLS and cells * row >= _SHORTEST_CLEARED_ROW
+    return array.view.device is None and is_sparse and cells * row * batch >= _LARGE_INPUT
 
 
 def has_sparse_cells(signature: Signature, values: Mapping[str, Any]) -> bool:

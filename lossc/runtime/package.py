@@ -177,7 +177,7 @@ def _covers(built: Variant, wanted: Variant, numbers: set[str]) -> bool:
         and built.layout.spares_ranks >= wanted.layout.spares_ranks
         and built.layout.has_long_lanes <= wanted.layout.has_long_lanes
         and set(built.layout.patched) <= set(wanted.layout.patched)
-        and set(built.layout.slotted) <= set(wanted.layout.slotted)
+        and set(built.layout.slotted) <= set(() if wanted.reads_early else wanted.layout.slotted)
         and set(built.layout.binned) <= set(wanted.layout.binned)
         and set(built.layout.entries) <= set(wanted.layout.entries)
         and set(built.layout.sorted_dims) <= set(wanted.layout.sorted_dims)

@@ -210,6 +210,7 @@ class Signature:
     unpacked: Signature | None = None  # the same block, over sections or a flat grid
     sections: tuple[Section, ...] = ()  # those among its own parameters
     marginals: tuple[tuple[str, str], ...] = ()  # (along, across): folds of their rows' own folds
+    own_picks: tuple[Gather, ...] = ()  # of the inputs that are read at a row's label alone
     grid: Grid | None = None  # which its own parameters hold flat
 
     # Views of the parameters. They are filled in at once, since torch.compile cannot trace a cache.

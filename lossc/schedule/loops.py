@@ -244,6 +244,7 @@ class Kernel:
     outer: tuple[Counter, ...]
     body: list[Statement]
     has_long_lanes: bool = False  # it runs along the layout's lanes, and those are long
+    clears: Buffer | None = None  # a result that it fills with zeros, in place of a body
 
     @property
     def inner_loops(self) -> list[Loop]:
@@ -261,7 +262,8 @@ class Kernel:
     def written(self, *roles: str) -> list[Buffer]:
         accesses = [s.access for s in walk(self.body) if isinstance(s, Write)]
         accesses += [s.carry for s in walk(self.body) if isinstance(s, ScanStep) and s.carry]
-        return list(dict.fromkeys(a.buffer for a in accesses if a.buffer.role in roles))
+        buffers = [self.clears] if self.clears else [access.buffer for access in accesses]
+        return list(dict.fromkeys(buffer for buffer in buffers if buffer.role in roles))
 
 
 @dataclass

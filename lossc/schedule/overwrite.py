@@ -13,6 +13,8 @@ def can_overwrite(schedule: ir.Schedule, result: ir.Buffer, source: ir.Buffer) -
     later = schedule.kernels[schedule.kernels.index(writer) + 1 :]
     if any(_reads(kernel.body, source) for kernel in later):
         return False
+    if writer.clears:
+        return True
     places = next(w.access.places for w in _writes(writer.body, result))
     # Tasks run in any order, so each may read only the rows that it writes.
     rows = [(i, place) for i, place in enumerate(places) if place.counter in writer.outer]

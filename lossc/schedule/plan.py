@@ -31,7 +31,7 @@ from lossc.schedule.scatters import share_scatters
 from lossc.schedule.selections import repeated_selections, with_cuts_in_rows
 from lossc.schedule.shifts import with_bare_bounds, with_shorter_windows, without_circles
 from lossc.schedule.spans import SpanFinder
-from lossc.schedule.sparse import with_sparse_scatters
+from lossc.schedule.sparse import is_blank, with_sparse_scatters
 from lossc.schedule.storage import Storage
 from lossc.schedule.strides import without_strided_tables
 
@@ -62,7 +62,8 @@ def _schedule(program: Program, variant: Variant) -> Schedule:
     memory = _memory(program, variant)[0]
     if not variant.reads_early:
         program = without_strided_tables(program, memory, variant.target == "c")
-    program = with_sparse_scatters(program, variant.layout)
+    may_clear = variant.target == "c" and not variant.reads_early
+    program = with_sparse_scatters(program, variant.layout, may_clear)
     program = with_bare_bounds(without_circles(program, memory), memory)
     if variant.layout.sorted_dims and not variant.shard:
         program, whole = with_compact_sides(program, memory, variant.layout.sorted_dims)
@@ -138,6 +139,8 @@ def _lowered(
         first = [job for job in check_jobs if variant.checks_first or not _reads_floats(job)]
         for job in results:
             job.after += first
+    is_cpu = variant.target == "c"
+    blank = {name for name in program.patches if is_cpu and is_blank(program.results[name])}
     patches = [_patch_job(name, p, cutter) for name, some in program.patches.items() for p in some]
     for_patches = map(cutter.cut, dict.fromkeys(table for job in patches for table in job.needs))
     corrections = []
@@ -152,7 +155,6 @@ def _lowered(
     folds: list[set[Node]] = []  # of each kernel
     stored: set[tuple[Node, Table]] = set()
     values_of: dict[Table, Node] = {}
-    is_cpu = variant.target == "c"
 
     def lower(group: Group, condition: Node = TRUE) -> None:
         lowering = Lowering(group, storage, spans, f"kernel{len(kernels)}")
@@ -165,12 +167,17 @@ def _lowered(
         stored.update(lowering.stored.items())
         values_of.update(lowering.values_of)
 
-    jobs = complete([*results, *check_jobs, *for_patches], cutter)
+    filled = [job for job in results if job.result not in blank]
+    jobs = complete([*filled, *check_jobs, *for_patches], cutter)
     groups = fuse(jobs, may_wait=not variant.reads_early)
     last = [Group(0, job.domain if job.rows is None else job.rows, [job]) for job in patches]
     check_bins(groups + last)
     share_scatters(groups, program.roots)
-    for group in groups + last:
+    for group in groups:
+        lower(group)
+    for buffer in (storage.destination(job, ()) for job in results if job not in filled):
+        kernels.append(Kernel(f"kernel{len(kernels)}", (), [], clears=buffer))
+    for group in last:
         lower(group)
     for job, factor in zip(corrections, program.corrections.values(), strict=True):
         lower(Group(0, job.domain, [job]), apply("ne", factor, 1))

@@ -2,22 +2,26 @@
 
 Where whole rows are picked, each row that occurs gets a *slot* in a compact table. Where single
 elements are, the gradient is written as if none were, and a *patch* then sets those few again.
+A gradient that is 0 wherever nothing was picked is *blank*: the CPU clears it, and patches the rest.
 """
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from lossc.ir.build import (
     all_of,
     apply,
     const,
+    equals,
     extent,
     flat_position,
     in_range,
     mask,
     product,
     select,
+    unmask,
 )
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute, table, tabulate
 from lossc.ir.nodes import (
@@ -35,6 +39,8 @@ from lossc.ir.nodes import (
 from lossc.ir.program import Program, Result, rewrite
 from lossc.runtime.variant import Layout, subject
 from lossc.schedule.jobs import surface
+
+_ZERO = const(0.0)
 
 
 class _Scatter:
@@ -55,23 +61,65 @@ class _Scatter:
         shared = {i: subscripts[self.direct[i]] for i in self.whole.over if i in self.direct}
         return shared | dict(zip(own, fresh, strict=True))
 
+    def places(self) -> dict[Index, Node]:
+        """Its keys, for those of the result's indices that data picks."""
+        subscripts = self.read.subscripts
+        renaming = self.renaming(subscripts, self.read.free)
+        return {
+            index: substitute(self.whole.keys[i], renaming)
+            for i in self.picked
+            if isinstance(index := subscripts[i], Index)
+        }
+
 
 def _is_whole(place: Node, dim: Node) -> bool:
     return isinstance(place, Index) and place.size is dim
 
 
-def with_sparse_scatters(program: Program, layout: Layout) -> Program:
+def with_sparse_scatters(program: Program, layout: Layout, may_clear: bool) -> Program:
     results, patches = dict(program.results), dict(program.patches)
     reads: dict[Node, Node]
     for name, result in program.results.items():
         if subject(name) in layout.slotted:
-            reads = {each.read: _in_slots(each) for each in _scatters(result)}
-            results[name] = replace(result, node=_with(result.node, reads))
+            scatters = _scatters(result)
+            reads = {each.read: _in_slots(each) for each in scatters}
+            results[name] = replace(result, node=(whole := _with(result.node, reads)))
+            if may_clear and scatters and is_blank(_unpicked(result, scatters)):
+                results[name], picked = replace(result, node=_ZERO), (s.places() for s in scatters)
+                patches[name] = tuple(_at(result, at, substitute(whole, at)) for at in picked)
         elif subject(name) in layout.patched and (scatters := _patchable(result)):
-            reads = {each.read: const(0.0) for each in scatters}
-            results[name] = replace(result, node=_with(result.node, reads))
+            results[name] = _unpicked(result, scatters)
             patches[name] = tuple(_patch(result, each, scatters) for each in scatters)
+        elif subject(name) in layout.patched and may_clear and (places := _own_pick(result)):
+            results[name] = replace(result, node=_ZERO)
+            patches[name] = (_at(result, places, _stored(substitute(result.node, places))),)
     return replace(program, results=results, patches=patches)
+
+
+def is_blank(result: Result) -> bool:
+    return equals(result.node, 0)
+
+
+def _unpicked(result: Result, scatters: list[_Scatter]) -> Result:
+    return replace(result, node=_with(result.node, {each.read: _ZERO for each in scatters}))
+
+
+def _own_pick(result: Result) -> dict[Index, Node]:
+    """The places that a row's labels name, if the result is 0 at all others."""
+    places: dict[Index, Node] = {}
+    tests = (test for test in unmask(result.node, _ZERO)[0] if getattr(test, "op", "") == "eq")
+    for index, label in (pair for test in tests for pair in itertools.permutations(test.children)):
+        if isinstance(index, Index) and reads_data(label):
+            tried = places | {index: label}
+            is_tangled = any(not place.free.isdisjoint(tried) for place in tried.values())
+            places = places if is_tangled else tried
+    return places
+
+
+def _at(result: Result, places: dict[Index, Node], value: Node) -> Table:
+    keys = [places.get(index, index) for index in result.indices]
+    over = frozenset[Index]().union(*(key.free for key in keys))
+    return table("set", result.dims, over, keys, value)
 
 
 def _with(root: Node, replacements: dict[Node, Node]) -> Node:
@@ -121,13 +169,7 @@ def _patchable(result: Result) -> list[_Scatter]:
 
 def _patch(result: Result, scatter: _Scatter, every: list[_Scatter]) -> Table:
     """The result at one scatter's keys. It reads tables alone, since an input may be overwritten."""
-    renaming = scatter.renaming(scatter.read.subscripts, frozenset(result.indices))
-    places = {
-        index: substitute(scatter.whole.keys[i], renaming)
-        for i in scatter.picked
-        if isinstance(index := scatter.read.subscripts[i], Index)
-    }
-    reads = {each.read: each for each in every}
+    places, reads = scatter.places(), {each.read: each for each in every}
     found: dict[Node, Node] = {}  # for what depends on a scatter
     for node in postorder([result.node], lambda node: isinstance(node, Apply)):
         if isinstance(node, Load) and node in reads:
@@ -137,9 +179,7 @@ def _patch(result: Result, scatter: _Scatter, every: list[_Scatter]) -> Table:
         elif isinstance(node, Apply) and not found.keys().isdisjoint(node.args):
             args = (found.get(arg) or _stored(substitute(arg, places)) for arg in node.args)
             found[node] = apply(node.op, *args)
-    keys = [_stored(places[index]) if index in places else index for index in result.indices]
-    over = frozenset[Index]().union(*(key.free for key in keys))
-    return table("set", result.dims, over, keys, found[result.node])
+    return _at(result, {i: _stored(place) for i, place in places.items()}, found[result.node])
 
 
 def _gathered(scatter: _Scatter, subscripts: tuple[Node, ...]) -> Node:
