@@ -187,10 +187,10 @@ class AccessPrinter(TilePrinter):
                 value.is_varying,
                 f"{put}({self.start(access)}, {'u' if value.is_varying else 0}, {vector})",
             )
-        elif not buffer.is_folded and not access.is_direct:
+        elif not (buffer.is_folded or access.is_direct or (is_plain and access.is_a_run)):
             self._write_each_lane(f"lc_put_{storage}", access, value)
         elif not buffer.is_folded and access.is_varying:
-            with self.braces(""):
+            with self.braces(guard.strip()):
                 self.line(f"{LANE_TYPES[buffer.kind]} spare[LC_TILE] LC_ALIGNED;")
                 self.line(
                     f"void *const tile = lc_target_{storage}({self._stream(access)}, spare, LC_TILE);"

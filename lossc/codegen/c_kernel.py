@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 
 from lossc.codegen.block import item_bytes
 from lossc.codegen.c_folds import is_float_sum
-from lossc.codegen.c_probes import ProbePrinter
+from lossc.codegen.c_picks import PickPrinter
 from lossc.codegen.c_sums import has_cheap_sums
 from lossc.codegen.c_tiles import LANE_TYPES, SPLAT, get_tile, put_tile
 from lossc.codegen.printer import (
@@ -38,7 +38,7 @@ def _is_apart(scan: ir.ScanStep, counter: ir.Counter) -> bool:
     return scan.var.is_varying and not counter.is_lanes
 
 
-class CPrinter(ProbePrinter):
+class CPrinter(PickPrinter):
     def text(self) -> str:
         """Fields are read into locals, which the compiler then knows that no store can change."""
         self.find_large_results()
@@ -206,6 +206,8 @@ class CPrinter(ProbePrinter):
     def prefetch(self, loop: ir.Loop, pieced: Container[tuple[ir.Buffer, int]]) -> None:
         """Fetches this row's results and the next row's inputs."""
         kernel, passes = self.kernel, self.passes(loop)
+        if not loop.counter.is_lanes:
+            self.fetch_picks(loop)
         if not (kernel.outer and loop.counter.is_lanes):
             return
         row = kernel.outer[-1]

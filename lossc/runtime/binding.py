@@ -11,7 +11,12 @@ from lossc.errors import InputError
 from lossc.runtime import variant as names
 from lossc.runtime.arrays import ITEM_BYTES, View
 from lossc.runtime.formula import names_in
-from lossc.runtime.gathers import has_sparse_cells, with_picking_lanes, with_sparse_reads
+from lossc.runtime.gathers import (
+    has_sparse_cells,
+    picked_elements,
+    with_picking_lanes,
+    with_sparse_reads,
+)
 from lossc.runtime.grids import is_worth_flattening
 from lossc.runtime.layout import choose_layout, counted_dims, reaches, sorted_dims
 from lossc.runtime.sections import fill_their_inputs, place_sections, section_names
@@ -51,9 +56,8 @@ class Binding:
             self.values[names.LOCAL_SIZE] = self.values[self.shard.dim]
         self.device = next(iter(views.values())).device
         self.placed = {name: self.place(name, view) for name, view in views.items()}
-        self.lead = max(
-            inputs, key=lambda name: _weight(self.placed[name])
-        )  # the input that the schedule is chosen for
+        # The input that the schedule is chosen for.
+        self.lead = _lead(signature, {name: self.placed[name] for name in inputs}, self.values)
 
     def dims(self, name: str) -> tuple[Dim, ...]:
         return self.sizes.dims(name, self.request.reduction)
@@ -118,8 +122,7 @@ class Binding:
             if not is_worth_flattening(unpacked.grid, every, self.lead, wrt):
                 return variant
         placed = place_sections(unpacked, self.placed, self.values)
-        inputs = (name for name in placed if name in unpacked.by_name)
-        lead = max(inputs, key=lambda name: _weight(placed[name]))
+        lead = _lead(unpacked, {n: placed[n] for n in placed if n in unpacked.by_name}, self.values)
         return replace(variant, layout=self._layout(unpacked, placed, lead, [*wrt]), unpacks=True)
 
     def _layout(
@@ -157,9 +160,14 @@ class Binding:
         return {names.DIVISOR: divisor, names.IS_MEAN: reduction == "mean"}
 
 
-def _weight(array: Placed) -> tuple[int, bool]:
-    pairs = zip(array.view.shape, array.view.strides, strict=True)
-    return math.prod(max(size, 1) for size, step in pairs if step), len(array.dims) > 1
+def _lead(signature: Signature, inputs: Mapping[str, Placed], values: Mapping[str, Any]) -> str:
+    def weight(name: str) -> tuple[int, bool]:
+        pairs = zip(inputs[name].view.shape, inputs[name].view.strides, strict=True)
+        size = math.prod(max(size, 1) for size, step in pairs if step)
+        picked = picked_elements(signature, name, values) - 1  # an array as large comes first
+        return max(size, picked), len(inputs[name].dims) > 1
+
+    return max(inputs, key=weight)
 
 
 def known(shape: tuple[int | None, ...]) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lossc.runtime.formula import extent, names_in
+from lossc.runtime.layout import PICKED_ROW
 from lossc.runtime.signature import Gather, Signature
 from lossc.runtime.strides import Placed
 from lossc.runtime.variant import Layout
@@ -91,6 +92,15 @@ def _is_worth_clearing(pick: Gather, values: Mapping[str, Any], array: Placed) -
     cells, row, batch = (extent(each, values) for each in (pick.cells, pick.row, pick.batch))
     is_sparse = cells >= _FEWEST_CELLS and cells * row >= _SHORTEST_CLEARED_ROW
     return array.view.device is None and is_sparse and cells * row * batch >= _LARGE_INPUT
+
+
+def picked_elements(signature: Signature, name: str, values: Mapping[str, Any]) -> int:
+    """How many a call reads of this input in long rows. They may outnumber any input's own."""
+    own = (g for g in signature.gathers if g.name == name and not signature.has_products)
+    sizes = (["mul", g.picks, g.batch, g.row] for g in own)
+    known = (each for each in sizes if names_in(each) <= values.keys())
+    counts = ([extent(part, values) for part in each[1:]] for each in known)
+    return max((math.prod(each) for each in counts if each[-1] >= PICKED_ROW), default=0)
 
 
 def has_sparse_cells(signature: Signature, values: Mapping[str, Any]) -> bool:

@@ -54,7 +54,7 @@ _LARGE_CALL, _HUGE_CALL = 2**16, 2**20
 SHORTEST_RUN, _LONG_WALK, _LONG_LANES = 8, 256, 1000
 _HALF_A_TILE, _WIDEST_TILE = 16, 64
 _RAGGED_ROW, _SCANNED_ROW, _MANY_ROWS = 160, 256, 512
-_PICKED_ROW = 32
+PICKED_ROW = 32
 _WIDE_ROW = 2**14  # a GPU has room for too few tasks' copies of so many column sums
 _VECTOR = 4  # elements that a GPU's thread takes at a time
 _WORTH_SORTING = range(256, 2**31)  # a sort counts in 31 bits
@@ -150,7 +150,7 @@ def choose_layout(
         is_all_here = all(d in lead.dims for p in signature.tensors for d in p.dims or ())
         spanned = (row for span in signature.spans if span.dim.text in sorts for row in span.rows)
         is_picked = lead.dims[fastest.number].text in (*signature.picked_rows, *spanned)
-        if limits is _CPU and is_picked and fastest.size >= _PICKED_ROW:
+        if limits is _CPU and is_picked and fastest.size >= PICKED_ROW:
             lanes = fastest  # across such rows, each lane would be fetched alone
         elif (
             lead.dims[fastest.number] in signature.ranked and fastest.size >= _WORTH_CUTTING_ON_CPU

@@ -123,7 +123,7 @@ def _repeated(
         args = node.args if isinstance(node, Apply) else ()
         reads[node] = set[Rows]().union(*(reads[arg] for arg in args))
         match node:
-            case Load(tensor=Input(name=name)) if not name.startswith("$"):
+            case Load(tensor=tensor) if not getattr(tensor, "name", "").startswith("$"):
                 reads[node].add(Rows(i for i in node.subscripts if isinstance(i, Index)))
             case _ if isinstance(node, Reduce | Scan) or not folded.isdisjoint(args):
                 folded.add(node)

@@ -102,8 +102,11 @@ class Memory:
         before = (dim for dims in own for dim in dims[: dims.index(index.size)])
         if places := [self.order.index(dim) for dim in before if dim in self.order]:
             return max(places) + 0.5
-        after = (self.order.index(dim) for dims in own for dim in dims if dim in self.order)
-        return min(after, default=-1) - 0.5
+        if after := [self.order.index(dim) for dims in own for dim in dims if dim in self.order]:
+            return min(after) - 0.5
+        beside = {dim for dims in self.others if {*dims} & {*self.order} for dim in dims}
+        outer = (dim for dims in own for dim in dims[: dims.index(index.size)] if dim in beside)
+        return max((self._nearness(Index("int", dim, 0)) + 0.25 for dim in outer), default=-1.5)
 
     def sliding(self, nodes: Iterable[Node]) -> Rows:
         """The indices that shift a read along the lanes' dimension, as a window's do."""

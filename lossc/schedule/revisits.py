@@ -36,6 +36,11 @@ def _row_result(term: Node, inner: list[Node], memory: Memory) -> Node | None:
 
 
 def _shrinks_an_input(fold: Node) -> bool:
-    nodes = postorder([fold], lambda node: isinstance(node, Apply | Reduce))
-    reads = (node for node in nodes if isinstance(node, Load) and isinstance(node.tensor, Input))
-    return any(fold.free < set(read.subscripts) for read in reads)
+    """Or else the rows that an input's labels pick."""
+    nodes = postorder([fold], lambda node: isinstance(node, Apply | Reduce | Load))
+    reads = [node for node in nodes if isinstance(node, Load) and isinstance(node.tensor, Input)]
+    labels = {read for read in reads if read.kind == "int" and fold.free == set(read.subscripts)}
+    return any(
+        fold.free < set(read.subscripts) or (fold.free < read.free and labels & {*read.subscripts})
+        for read in reads
+    )

@@ -56,9 +56,13 @@ class Storage:
             return self._tables[table]
         is_scattered = not all(isinstance(key, Index) for key in table.keys)
 
+        in_lanes = [key for key in table.keys if self.memory.has_lanes(key.free)]
+        takes_runs = len(in_lanes) == 1 and isinstance(in_lanes[0], Index)
+
         def nearness(dim: int) -> tuple[bool, bool]:
-            """The cells that one row scatters to should be neighbours."""
-            moves_in_a_row = is_scattered and not table.keys[dim].free <= set(outer)
+            """The cells that one row scatters to should be neighbours, unless its lanes can be."""
+            is_apart = is_scattered and not takes_runs
+            moves_in_a_row = is_apart and not table.keys[dim].free <= set(outer)
             return moves_in_a_row, self.memory.is_lanes(table.dims[dim])
 
         order = sorted(range(len(table.dims)), key=None if table.op in IN_ORDER else nearness)
