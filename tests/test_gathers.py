@@ -11,6 +11,7 @@ from random_gathers import gather_case
 import lossc
 from lossc import compiler
 from lossc.ir.nodes import Reduce, postorder
+from lossc.ir.printer import show
 from lossc.passes.scans import is_quadratic
 from lossc.runtime import binding
 from lossc.runtime.formula import extent
@@ -248,3 +249,25 @@ def test_a_gradient_that_is_mostly_zeros_is_cleared_and_patched(name, place):
     assert_close(f.value_and_grad(x, *rest, out=out.get(place)), wanted)
     assert np.isnan(room[::2]).all()
     assert any(kernel.clears for kernel in schedule_of(f).kernels)
+
+
+def test_the_scores_of_sampled_rows_are_computed_once_and_scattered_as_runs(backend):
+    f = lossc.compile("""
+        loss f(h: float[N, D], e: float[V, D], y: int[N, K]):
+            s[n, k] = sum(h[n, d] * e[y[n, k], d] for d)
+            return logsumexp(s[n, k] for k) - s[n, 0]
+    """).f
+    random = np.random.default_rng(0)
+    h, e = random.normal(size=(30, 32)), random.normal(size=(9, 32))
+    backend.agrees(f, h, e, random.integers(9, size=(30, 40)), wrt=("h", "e"))
+    kernels = schedule_of(f).kernels
+    (scattered,) = {b for kernel in kernels for b in kernel.written("partial") if b.is_scattered}
+    assert show(scattered.dims[-1]) == "D"
+    assert sum(sum(explain.summarise(kernel).costly.values()) for kernel in kernels) <= 2
+    assert (
+        sum(
+            {"K", "N"} == set(explain.summarise(k).over) and "e" in explain.summarise(k).reads
+            for k in kernels
+        )
+        == 1
+    )

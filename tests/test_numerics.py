@@ -497,7 +497,7 @@ def test_integer_quotients_floor_at_every_size(real):
         np.testing.assert_array_equal([quotient, outputs["rest"]], np.divmod(a, b))
 
 
-def test_a_factor_beside_a_softmax_survives_a_large_offset(cpu):
+def test_a_softmax_survives_a_large_offset_however_it_is_bracketed(cpu):
     own, total = "exp(x[n, k])", "sum(exp(x[n, j]) for j)"
     spellings = [
         f"0.5 * k * {own} / {total}",
@@ -506,6 +506,9 @@ def test_a_factor_beside_a_softmax_survives_a_large_offset(cpu):
         f"log({own} / mean(exp(x[n, j]) for j))",
         f"w[k] * (1 / {total}) * {own}",
         f"1 / sum(w[j] * exp(x[n, j]) for j) * w[k] * {own}",
+        f"x[n, k] - w[k] - log({total})",
+        f"w[k] * log({total}) + 1 - w[k] * x[n, k]",
+        f"w[k] * (log({total}) - sum(exp(x[n, i]) / {total} * x[n, i] for i))",
     ]
     cases = " + ".join(f"({text} if a == {i} else 0)" for i, text in enumerate(spellings))
     f = lossc.compile(f"""
@@ -517,6 +520,29 @@ def test_a_factor_beside_a_softmax_survives_a_large_offset(cpu):
     cotangent = np.random.default_rng(0).normal(size=(len(spellings), 1, 4))
     wanted = Reference.of(f).value_and_grad(x, w, cotangent=cotangent)
     assert_close(f.value_and_grad((x + 2**20).astype("f"), w, cotangent=cotangent), wanted)
+
+
+def test_spellings_of_the_logistic_loss_keep_a_confident_element(cpu):
+    likelihood = "-y[n] * log({0}) - (1 - y[n]) * log(1 - {0})"
+    spellings = [
+        "log(1 + exp(x[n])) - y[n] * x[n]",
+        "(1 - y[n]) * x[n] + softplus(-x[n])",
+        "-((y[n] > 0) * x[n] - softplus(x[n]))",
+        likelihood.format("(1 + exp(1) ** -x[n]) ** -1"),
+        likelihood.format("exp(x[n]) * (1 / (1 + exp(x[n])))"),
+        "-log1p(-(1 - y[n] * sigmoid(x[n]) - (1 - y[n]) * (1 - sigmoid(x[n]))))",
+    ]
+    cases = " + ".join(f"({text} if a == {i} else 0)" for i, text in enumerate(spellings))
+    f = lossc.compile(f"""
+        op f(x: float[N], y: float[N]):
+            each[a in range({len(spellings)}), n] = {cases}
+            return each[a, n]
+    """).f
+    x, y = np.array([30, -30, 0, inf], "f"), np.array([1, 0, 1, 1], "f")
+    value, gradient = f.value_and_grad(x, y)
+    tail = math.exp(-30)
+    np.testing.assert_allclose(value, [[tail, tail, math.log(2), 0]] * len(spellings), 1e-6)
+    np.testing.assert_allclose(gradient / len(spellings), [-tail, tail, -0.5, 0], 1e-6)
 
 
 def test_a_norm_that_underflows_is_at_the_origin(backend):

@@ -193,7 +193,18 @@ def _fold_logic(op: str, args: tuple[Node, ...]) -> Node | None:
     return None
 
 
+def _by_cases(op: str, args: tuple[Node, ...]) -> Node | None:
+    """Arithmetic on a boolean picks one of two constants, and needs no 64-bit lanes."""
+    match [arg for arg in args if not isinstance(arg, Const)]:
+        case [Apply(op="select", args=(test, Const() as a, Const() as b)) as flag]:
+            cases = (apply(op, *(own if x is flag else x for x in args)) for own in (a, b))
+            return select(test, *cases)
+    return None
+
+
 def _fold_int(op: str, args: tuple[Node, ...]) -> Node | None:
+    if found := _by_cases(op, args):
+        return found
     match op, args:
         case "add" | "sub", (a, b):
             return from_linear(combine((1, linear(a)), (1 if op == "add" else -1, linear(b))))

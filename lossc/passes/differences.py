@@ -44,9 +44,8 @@ def _is_in_range(index: Index, place: Node, term: Node) -> bool:
     return is_own or any((place, index.size) in read for read in reads)
 
 
-def rest_of_a_mixture(mixture: Apply) -> Node | None:
+def rest_of_a_mixture(first: Node, second: Node) -> Node | None:
     """1 less `w * p + v * (1 - p)` is `w * (1 - p) + v * p + (1 - w - v)`, for a sigmoid `p`."""
-    first, second = mixture.args
     for w, p in _weighted(first):
         for v, q in _weighted(second):
             if q is mirrored(p):

@@ -20,8 +20,6 @@ def as_kept(node: Node) -> Node:
             return _kept_unless(dropped) or node
         case Apply(op="sub", args=(Const(value=1), flag)):
             return _complement(flag) or node
-        case Apply(op="add", args=(Apply(op="neg", args=(flag,)), Const(value=1))):  # of integers
-            return _complement(flag) or node
     return node
 
 

@@ -22,6 +22,7 @@ from lossc.passes.identities import (
 )
 from lossc.passes.likelihoods import log_of_powers
 from lossc.passes.logarithms import Logarithms, without_own_shift
+from lossc.passes.normalisers import logistic_loss, with_paired_normaliser
 from lossc.passes.quotients import quotient
 from lossc.passes.rates import is_a_rate
 from lossc.passes.tails import with_exact_tails
@@ -29,7 +30,9 @@ from lossc.passes.weighted import Splitter, Weighted, has_fold, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
 _DEEPEST_FACTOR = 3
+_NEAR_E = 1e-3  # as 2.718 is
 _SATURATING = ("exp", "sigmoid", "tanh", "erf", "erfc")
+_MIXTURE = "1 less a mixture of p and 1 - p is the opposite mixture"
 QUOTIENT = "a quotient of exponentials is one exponential"
 
 
@@ -71,6 +74,10 @@ class _Stabiliser:
             return None
         if plain := without_own_shift(node):
             return "a logsumexp needs no shift by hand", plain
+        if paired := with_paired_normaliser(node):
+            return "a logsumexp meets its own term first", paired
+        if sided := logistic_loss(node):
+            return "softplus(x) - y * x has a form for each side", sided
         if exact := with_exact_tails(node) or by_an_identity(node):
             return exact
         # An exponential that may overflow has to stay in sight of the rules for quotients.
@@ -104,8 +111,14 @@ class _Stabiliser:
                 return "each branch has its own complement", select(kept, *others)
             case "sub", (Const(value=1), Apply(op="sub", args=(Const(value=1), x))):
                 return "1 - (1 - x) is x", x
-            case "sub", (Const(value=1), Apply(op="add") as x) if found := rest_of_a_mixture(x):
-                return "1 less a mixture of p and 1 - p is the opposite mixture", found
+            case "sub", (Const(value=1), Apply(op="add") as x) if found := rest_of_a_mixture(
+                *x.args
+            ):
+                return _MIXTURE, found
+            case "sub", (Apply(op="sub", args=(Const(value=1), a)), b) if found := (
+                rest_of_a_mixture(a, b)
+            ):
+                return _MIXTURE, found
             case "sub", (whole, own) if found := without_own_term(whole, own):
                 return "a sum less one of its exponentials is the others' sum", found
             case "add", (Const(value=1), Apply(op="expm1", args=(x,))):
@@ -133,6 +146,10 @@ class _Stabiliser:
                 return QUOTIENT, found
             case "mul", (a, b) if found := self._over_sum(a, b) or self._over_sum(b, a):
                 return QUOTIENT, found
+            case "pow", (x, Const(value=-1)) if found := quotient(self.splitter, const(1.0), x):
+                return QUOTIENT, found
+            case "pow", (Const(value=e), x) if math.isclose(e, math.e, rel_tol=_NEAR_E):
+                return "e ** x is exp(x)", self.visit(apply("exp", apply("mul", math.log(e), x)))
             case "pow", (Apply(op="sigmoid" | "exp") as base, power) if not _is_small_whole(power):
                 exponent = apply("mul", power, self.logs.log(base) or base)
                 return "exp(x) ** p is exp(p * x)", apply("exp", exponent)
@@ -144,6 +161,8 @@ class _Stabiliser:
         match self.logs.log(factor):
             case Apply(op="neg", args=(Reduce(op="logsumexp") as log,)):
                 return quotient(self.splitter, x, apply("exp", log))
+            case Apply(op="log_sigmoid", args=(z,)) if x is apply("exp", apply("neg", z)):
+                return apply("sigmoid", apply("neg", z))
         match factor if depth and may_overflow(x) else None:
             case Apply(op="div", args=(Apply(op="exp", args=(Apply(op="neg") as peak,)), total)):
                 found = has_fold(peak) and quotient(self.splitter, x, apply("exp", *peak.args))
