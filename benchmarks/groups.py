@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, rand, randint, randn
-from torch.nn.functional import one_hot
+from torch.nn.functional import embedding, one_hot
 
 import lossc
 from benchmarks import eager
@@ -45,6 +45,20 @@ def frame_energies(x: Tensor, target: Tensor, window: Tensor) -> Tensor:
     return (energy.log() - target).square().mean()
 
 
+def soft_argmax(x: Tensor, joint: Tensor) -> Tensor:
+    p = x.flatten(2).softmax(2).view_as(x)
+    means = [(p.sum(5 - axis) * torch.arange(x.shape[axis])).sum(2) for axis in (2, 3)]
+    return (torch.stack(means, 2) - joint).abs().mean()
+
+
+def centres(x: Tensor, centre: Tensor, label: Tensor) -> Tensor:
+    return (x - embedding(label, centre)).square().sum(1).mean()
+
+
+def sampled_softmax(user: Tensor, item: Tensor, sampled: Tensor) -> Tensor:
+    return -(embedding(sampled, item) @ user[..., None]).log_softmax(1)[:, 0].mean()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     row = partial(eager.row, lossc.load(Path(__file__).with_suffix(".loss")))
@@ -53,6 +67,9 @@ if __name__ == "__main__":
     words = randn(8192, 400), randint(300, (8192, 400)), randint(300, (8192,))
     mesh = randn(8, 16384, 3), randint(16384, (49152, 2))
     sound = randn(64, 64240), randn(64, 400), rand(400)
+    maps = randn(128, 17, 64, 48), 48 * rand(128, 17, 2)
+    faces = randn(256, 512), randn(85742, 512), randint(85742, (256,))
+    clicks = randn(4096, 64) / 8, randn(50000, 64), randint(50000, (4096, 33))
     rows = [
         row(packed_sequences, "32 in each of 128 rows of 32,768", 1, *tokens),
         row(query_softmax, "2^22 in 20,000, in order", 1, *documents, query.sort().values),
@@ -65,5 +82,8 @@ if __name__ == "__main__":
         row(copied_word, "400 in each of 8192 rows", 1, *words),
         row(edge_lengths, "49,152 edges of 8 meshes", 1, *mesh),
         row(frame_energies, "400 frames of 400, in 64 rows", 1, *sound),
+        row(soft_argmax, "128 x 17 maps of 64 x 48", 1, *maps),
+        row(centres, "256 of 85,742 rows of 512", 2, *faces),
+        row(sampled_softmax, "4096 x 33 of 50,000 rows of 64", 2, *clicks),
     ]
     eager.publish("groups", "Sizes", rows)

@@ -24,6 +24,7 @@ from lossc.ir.build import (
 from lossc.ir.indexing import fresh_indices, load, reduce, substitute
 from lossc.ir.nodes import (
     Apply,
+    Const,
     Index,
     Input,
     Load,
@@ -130,7 +131,9 @@ class _Candidate:
         for read in self.reads:
             is_a_side = not find_within(self.dims, read.tensor.dims)
             places = zip(read.subscripts, read.tensor.dims, strict=True)
-            found |= {dim for place, dim in places if is_a_side or not isinstance(place, Index)}
+            found |= {
+                dim for place, dim in places if is_a_side or not isinstance(place, Index | Const)
+            }
         return found
 
     def _is_plain_read(self, read: Load) -> bool:
