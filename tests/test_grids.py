@@ -15,8 +15,8 @@ loss f(x: float[B, H, W], t: float[B, 2], r: int[B], s: int[B], xs: float[W], w:
     column[b, j] = sum(p[b, i, j] for i)
     return """
 RANDOM = np.random.default_rng(0)
-X, T, XS = (RANDOM.normal(size=shape) for shape in [(9, 5, 7), (9, 2), 7])
-R, S = RANDOM.integers(5, size=9), RANDOM.integers(7, size=9)
+X, T, XS = (RANDOM.normal(size=shape) for shape in [(33, 5, 7), (33, 2), 7])
+R, S = RANDOM.integers(5, size=33), RANDOM.integers(7, size=33)
 LABELLED = "-log(p[b, r[b], s[b]])"
 GAUSSIAN = "w[i, j] * (x[b, i, j] - exp(-(i - t[b, 0]) ** 2 - (j - s[b]) ** 2)) ** 2"
 MARGINAL = "abs(sum(column[b, j] * xs[j] / W for j) - t[b, 0])"
@@ -52,7 +52,7 @@ def test_a_flat_grid_gives_what_its_axes_give(body, backend):
 
 @pytest.mark.parametrize("body", [LABELLED, MARGINAL, MEAN_POINT])
 def test_a_row_takes_one_exponential_and_divides_no_index(body):
-    (f := compiled(body)).value_and_grad(np.zeros((9, 16, 20)), T, R, S, np.zeros(20))
+    (f := compiled(body)).value_and_grad(np.zeros((33, 16, 20)), T, R, S, np.zeros(20))
     (kernel,) = [k for k in schedule_of(f).kernels if "$grad1:x" in str(k.written("argument"))]
     loops = [step for step in walk(kernel.body) if isinstance(step, Loop) and step.counter.is_lanes]
     ops = [step.op for loop in loops for step in walk(loop.body) if isinstance(step, Let)]
@@ -62,7 +62,7 @@ def test_a_row_takes_one_exponential_and_divides_no_index(body):
 def test_a_square_and_a_volume(cpu):
     f = lossc.compile("""
         loss f(x: float[*N, 3, S, S]):
-            return logsumexp(x[n, d, i, j] * (i - 2 * j + d) + x[n, d, j, i] for j, d, i)
+            return logsumexp(x[n, d, i, j] * (i - 2 * j + d) for j, d, i)
     """).f
     cpu.agrees(f, RANDOM.normal(size=(2, 4, 3, 4, 4)))
     assert are_flat(f) == [True]
@@ -75,7 +75,7 @@ def test_a_square_and_a_volume(cpu):
         (np.moveaxis(np.moveaxis(X, 0, 2).copy(), 2, 0), {}, True),
         (X[:, ::-1], {}, False),
         (X, {"w": XS}, False),
-        (X, {"out": np.empty((9, 5, 8))[..., :7]}, False),
+        (X, {"out": np.empty((33, 5, 8))[..., :7]}, False),
     ],
 )
 def test_it_is_flat_only_where_every_array_allows(x, more, is_flat):
@@ -147,6 +147,19 @@ def test_a_mean_point_needs_no_product_and_keeps_its_logarithm(body, backend):
     )
     assert np.isfinite(value).all()
     assert not f.signature.has_products
+
+
+def test_a_transposed_square_and_a_head_with_a_few_parts_keep_their_schedules():
+    both = lossc.compile("""
+        loss square(x: float[N, S, S]):
+            return abs(i - j) * x[n, i, j] * x[n, j, i]
+
+        loss heads(x: float[N, D], w: float[3, V, D]):
+            unit[n, d] = x[n, d] / sqrt(sum(x[n, e] ** 2 for e))
+            return logsumexp(sum(unit[n, d] * w[a, v, d] for d) for v)
+    """)
+    assert both.square.signature.unpacked is None
+    assert both.heads.signature.has_products
 
 
 def test_a_soft_match_takes_the_three_products_of_its_scores(cpu, products):

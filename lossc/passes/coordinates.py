@@ -36,15 +36,18 @@ def _sizes(indices: Iterable[Index]) -> Counter[Node]:
 
 
 def find_coordinates(over: Sequence[Index], term: Node) -> tuple[Index, ...]:
-    """The short free indices of a fold's term that a statistic of its row lacks, as all others do."""
-    few = [i for i in term.free.difference(over) if 1 < literal_length(i) <= MOST_COORDINATES]
-    parts = list(elementwise(term)) if few else []
+    """The few short indices by which a fold has more results than a statistic in its term has."""
+    free = term.free.difference(over)
+    may_have_few = any(1 < literal_length(index) <= MOST_COORDINATES for index in free)
+    parts = list(elementwise(term)) if may_have_few else []
     folds = [part for part in parts if isinstance(part, Reduce | Scan)]
-    if not any(isinstance(f, Reduce) and f.free and _sizes(f.over) == _sizes(over) for f in folds):
+    rows = (f.free for f in folds if isinstance(f, Reduce) and _sizes(f.over) == _sizes(over))
+    if not (row := max(rows, key=len, default=None)):
         return ()
+    few = in_order(free - row)
     stored = [n for n in parts if isinstance(n, Load) and not isinstance(n.tensor, Input)]
-    found = in_order(set(few).difference(*(node.free for node in (*folds, *stored))))
-    return found if math.prod(map(literal_length, found)) <= MOST_COORDINATES else ()
+    are_plain = all(node.free.isdisjoint(few) for node in (*folds, *stored))
+    return few if are_plain and 1 < math.prod(map(literal_length, few)) <= MOST_COORDINATES else ()
 
 
 def with_spelled_coordinates(program: Program) -> Program:

@@ -113,10 +113,12 @@ class _Candidate:
         counted = self._counted_dims()
         folds = (node for node in self.nodes if isinstance(node, Reduce) and node.free)
         own = [fold for fold in folds if self._own(fold.over)]
+        walks = filter(self._is_walked, self.reads)
+        orders = {tuple(self._own(read.subscripts)) for read in walks}
         has_coordinates = self.dims[-1] in counted and (own or self.dims[0] in counted)
         return (
             bool(has_coordinates or any(map(_is_a_normaliser, own)))
-            and any(map(self._is_walked, self.reads))
+            and len(orders) == 1  # a square that is also read transposed would be gathered
             and all(map(self._is_plain_read, self.reads))
             and not any(map(self._needs_the_axes, self.nodes))
         )

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from lossc.ir.build import all_of, apply, const, convert, mask, select, unmask
+from lossc.ir.build import FALSE, TRUE, all_of, apply, const, convert, mask, select, unmask
 from lossc.ir.indexing import reduce, substitute
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Node, Reduce
@@ -24,7 +24,8 @@ def with_paired_normaliser(node: Node) -> Node | None:
     parts = list(_parts(node, (), 1))[1:]
     for (here, sign, whole), (there, other_sign, own) in itertools.permutations(parts, 2):
         are_apart = here[: len(there)] != there and there[: len(here)] != here
-        if are_apart and sign != other_sign and (gap := _less_its_term(whole, own)):
+        may_pair = are_apart and sign != other_sign and own.free == node.free
+        if may_pair and (gap := _less_its_term(whole, own)):
             rest = _without(node, {here, there})
             return apply("add" if sign > 0 else "sub", rest, gap)
     return None
@@ -83,10 +84,12 @@ def _entropy(whole: Reduce, mean: Reduce) -> Node | None:
         return None
     body = substitute(whole.body, dict(zip(whole.over, mean.over, strict=True)))
     conditions, term = unmask(body, NOTHING)
-    for own, kept in ((term, all_of(conditions)), (body, all_of([]))):
+    for own, kept in ((term, all_of(conditions)), (body, TRUE)):
         chance = apply("exp", log := apply("sub", own, whole))
         if mean.body in (mask(kept, apply("mul", *x)) for x in ((chance, own), (own, chance))):
-            return apply("neg", reduce("sum", mean.over, mask(kept, apply("mul", chance, log))))
+            terms = reduce("sum", mean.over, mask(kept, apply("mul", chance, log)))
+            is_empty = FALSE if kept is TRUE else apply("eq", whole, NOTHING)
+            return apply("sub", mask(is_empty, NOTHING), terms)
     return None
 
 
@@ -104,6 +107,7 @@ def logistic_loss(node: Apply) -> Node | None:
             if own is plain and (conditions or label.free):
                 is_above = apply("lt", 0, x)
                 miss = apply("sub", convert(is_above, "float"), mask(all_of(conditions), label))
-                tail = apply("softplus", select(is_above, apply("neg", x), x))
+                # Each shares its exponential with a sigmoid of x.
+                tail = select(is_above, apply("softplus", apply("neg", x)), smooth)
                 return apply("mul", sign, apply("add", tail, apply("mul", miss, x)))
     return None

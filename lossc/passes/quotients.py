@@ -99,6 +99,7 @@ class _Divider:
             if not (logs.may_overflow(own) and (log := logs.log(own))):
                 continue
             is_chance = node.op == "mul" and not logs.may_overflow(factor)
+            is_chance &= isinstance(self.log, Reduce)  # any other divisor may be as small
             if is_amount(factor) or (is_chance and self._is_own_term(log)):
                 return apply(node.op, self.by_factor(own) or own, factor)
         return None

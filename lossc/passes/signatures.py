@@ -105,14 +105,15 @@ def _with_unpacked(entry: Entry, block: s.Block) -> Signature:
         return signature
     own = _signature(entry, block, knowns, check_block(entry, knowns))
     in_loops = replace(own, has_products=False, sized_products=(), entries=())
-    grid = _as_grid(knowns.grid, signature) if knowns.grid else None
+    grid = _as_grid(knowns.grid, own) if knowns.grid else None
     return replace(signature, unpacked=replace(in_loops, sections=tuple(sections), grid=grid))
 
 
 def _as_grid(sizes: tuple[Node, ...], signature: Signature) -> Grid:
     dims = tuple(map(to_dim, sizes))
     sides = (p.name for p in signature.tensors if p.dims in [(dim,) for dim in dims])
-    return Grid(dims, to_dim(product(sizes)), tuple(sides))
+    whole = to_dim(product(sizes))
+    return Grid(dims, whole, tuple(sides), whole.text in signature.folded_dims)
 
 
 def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlock) -> Signature:

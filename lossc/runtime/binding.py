@@ -161,13 +161,18 @@ class Binding:
 
 
 def _lead(signature: Signature, inputs: Mapping[str, Placed], values: Mapping[str, Any]) -> str:
-    def weight(name: str) -> tuple[int, bool]:
-        pairs = zip(inputs[name].view.shape, inputs[name].view.strides, strict=True)
-        size = math.prod(max(size, 1) for size, step in pairs if step)
-        picked = picked_elements(signature, name, values) - 1  # an array as large comes first
-        return max(size, picked), len(inputs[name].dims) > 1
+    """The largest input, or if that holds labels, one of whose rows they pick more."""
+    largest = max(inputs, key=lambda name: _weight(inputs[name]))
+    if signature.by_name[largest].kind != "int":
+        return largest
+    picked = {name: picked_elements(signature, name, inputs[name], values) for name in inputs}
+    most = max(picked, key=picked.__getitem__)
+    return most if picked[most] > _weight(inputs[largest])[0] else largest
 
-    return max(inputs, key=weight)
+
+def _weight(array: Placed) -> tuple[int, bool]:
+    pairs = zip(array.view.shape, array.view.strides, strict=True)
+    return math.prod(max(size, 1) for size, step in pairs if step), len(array.dims) > 1
 
 
 def known(shape: tuple[int | None, ...]) -> tuple[int, ...]:

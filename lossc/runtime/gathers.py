@@ -15,7 +15,7 @@ from lossc.runtime.variant import Layout
 
 _LARGE_INPUT = 2**16
 _MANY_PICKS = 128
-_FEWEST_CELLS, _SHORTEST_CLEARED_ROW = 16, 32
+_FEWEST_CELLS, _SHORTEST_CLEARED_ROW = 16, 48
 SHORTEST_SLOT = 16  # a shorter row does not repay looking it up
 _COMPARISONS_A_CELL = 3  # a patch compares each two picks, and these take as long as a table's cell
 _BINS_A_PATCH = 256  # a patch misses the cache, and takes as long as so many bins within it
@@ -94,9 +94,12 @@ def _is_worth_clearing(pick: Gather, values: Mapping[str, Any], array: Placed) -
     return array.view.device is None and is_sparse and cells * row * batch >= _LARGE_INPUT
 
 
-def picked_elements(signature: Signature, name: str, values: Mapping[str, Any]) -> int:
-    """How many a call reads of this input in long rows. They may outnumber any input's own."""
-    own = (g for g in signature.gathers if g.name == name and not signature.has_products)
+def picked_elements(
+    signature: Signature, name: str, array: Placed, values: Mapping[str, Any]
+) -> int:
+    """How many a call reads of this input in long, contiguous rows."""
+    is_dense = not signature.has_products and _nearest_dim(array) in signature.picked_rows
+    own = (g for g in signature.gathers if g.name == name and is_dense)
     sizes = (["mul", g.picks, g.batch, g.row] for g in own)
     known = (each for each in sizes if names_in(each) <= values.keys())
     counts = ([extent(part, values) for part in each[1:]] for each in known)

@@ -11,7 +11,8 @@ from lossc.runtime.signature import Grid, find_within
 from lossc.runtime.strides import SHORT_ROW, Placed
 
 # Coordinates are read from tables of the grid's size, which many rows must share in the cache.
-_AREAS, _FEWEST_ROWS = range(SHORT_ROW + 1, 2**18 + 1), 8
+# The largest area and the fewest rows, with a fold over the grid and with none, which gains less.
+_FOLDED, _MAPPED = (2**18, 8), (2**16, 32)
 
 
 def _axes(grid: Grid, array: Placed) -> list[int]:
@@ -31,9 +32,10 @@ def is_worth_flattening(
 ) -> bool:
     axes, shape = _axes(grid, placed[lead]), placed[lead].view.shape
     area = math.prod(shape[axis] for axis in axes)
+    largest, fewest_rows = _FOLDED if grid.is_folded else _MAPPED
     return (
-        area in _AREAS
-        and math.prod(shape) >= _FEWEST_ROWS * area
+        SHORT_ROW < area <= largest
+        and math.prod(shape) >= fewest_rows * area
         and all(_is_one_run(grid, array) for array in placed.values() if _axes(grid, array))
         and not any(name in grid.sides for name in wrt)  # their gradients would be scattered
     )

@@ -173,6 +173,7 @@ class Grid:
     dims: tuple[Dim, ...]
     whole: Dim
     sides: tuple[str, ...]  # the inputs that have only some of them
+    is_folded: bool
 
 
 def find_within(own: Sequence[Hashable], dims: Sequence[Hashable]) -> slice | None:
