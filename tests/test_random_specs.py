@@ -178,7 +178,8 @@ def test_random_spec_over_windows(seed, backend, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(assemble, "with_shared_overlaps", lambda program: program)
         wanted = Reference.of(lossc.compile(text).f).value_and_grad(**arguments)
-    monkeypatch.setattr(binding, "choose_layout", lambda *_: Layout(("x", [2, 2, 1][seed % 3])))
+    lanes = [2, 2, 1][seed % 3]
+    monkeypatch.setattr(binding, "choose_layout", lambda _, lead, *rest: Layout((lead, lanes)))
     found = backend(lossc.compile(text).f.value_and_grad, **arguments)
     for ours, theirs in zip([found[0], *found[1]], [wanted[0], *wanted[1]], strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)

@@ -20,7 +20,7 @@ class PickPrinter(ProbePrinter):
         }
         known = {ir.Place(around.counter) for around in self.loops[:-1]}
         moves = (step.access for step in ir.walk(loop.body) if isinstance(step, ir.Read | ir.Write))
-        for access in dict.fromkeys(move for move in moves if move.is_a_run):
+        for access in dict.fromkeys(m for m in moves if m.is_a_run and m.buffer.role != "bins"):
             match [place for place in access.places if not (place.is_lanes or place in known)]:
                 case [ir.Place(None, ir.Var() as label)] if label in labels:
                     self._fetch_row(access, labels[label], loop.counter)
@@ -32,17 +32,17 @@ class PickPrinter(ProbePrinter):
             return self.block.offset(labels.buffer, dim, own)
 
         def picked(dim: int, place: ir.Place) -> str:
-            if place.is_lanes:
+            if place.is_lanes and not is_within_a_tile:
                 return "0"
             own = self.subscript(place, "0") if place.counter else "pick"
             return self.block.offset(access.buffer, dim, own)
 
-        places = list(zip(access.places, access.buffer.dims, strict=True))
-        cells = next(dim for place, dim in places if not place.counter)
-        along = next(dim for dim, place in enumerate(access.places) if place.is_lanes)
-        length = (
-            f"{self.block.extent(places[along][1])} * {self.block.stride(access.buffer, along)}"
-        )
+        is_within_a_tile = any(around.counter.is_lanes for around in self.loops)
+        dims, places = access.buffer.dims, list(enumerate(access.places))
+        cells = next(dims[dim] for dim, place in places if not place.counter)
+        along = next(dim for dim, place in places if place.is_lanes)
+        count = "LC_TILE" if is_within_a_tile else self.block.extent(dims[along])
+        length = f"{count} * {self.block.stride(access.buffer, along)}"
         with self.braces(
             f"if ({counter.name} + {_STEPS_AHEAD} < {self.block.extent(counter.size)})"
         ):
