@@ -248,7 +248,8 @@ def test_a_gradient_that_is_mostly_zeros_is_cleared_and_patched(name, place):
     wanted, out = Reference.of(f).value_and_grad(x, *rest), {"strided": room[::-2], "input": x}
     assert_close(f.value_and_grad(x, *rest, out=out.get(place)), wanted)
     assert np.isnan(room[::2]).all()
-    assert any(kernel.clears for kernel in schedule_of(f).kernels)
+    (clearing,) = [kernel for kernel in schedule_of(f).kernels if kernel.clears]
+    assert explain._describe(clearing).endswith(f"fills {clearing.clears.name} with zeros")
 
 
 def test_the_scores_of_sampled_rows_are_computed_once_and_scattered_as_runs(backend):

@@ -12,9 +12,8 @@ from lossc.codegen.block import Block
 from lossc.codegen.c_strips import StripPrinter
 from lossc.codegen.c_tiles import LANE_TYPES, get_tile
 from lossc.codegen.printer import integer_operation
+from lossc.ir.primitives import SIGNS
 from lossc.schedule import loops as ir
-
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
 class _Shift(NamedTuple):
@@ -67,9 +66,9 @@ def _shifts(loop: ir.Loop) -> dict[ir.Var | None, _Shift | None]:
     for step in ir.walk(loop.body):
         if isinstance(step, ir.Given) and step.source is loop.counter:
             shifts[step.var] = _Shift(1, loop.counter.name)
-        elif isinstance(step, ir.Let) and step.op in _SIGNS and step.var.kind == "int":
+        elif isinstance(step, ir.Let) and step.op in SIGNS and step.var.kind == "int":
             parts = [*filter(None, (shifts.get(x, _Shift(0, x.name)) for x in step.args))]
-            slope = sum(n * part.slope for n, part in zip(_SIGNS[step.op], parts, strict=False))
+            slope = sum(n * part.slope for n, part in zip(SIGNS[step.op], parts, strict=False))
             shift = _Shift(slope, integer_operation(step.op, [part.text for part in parts]))
             shifts[step.var] = shift if len(parts) == len(step.args) else None
         elif var := getattr(step, "var", None):

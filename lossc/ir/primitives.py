@@ -228,3 +228,5 @@ _TABLE = [
 # fmt: on
 
 PRIMITIVES = {primitive.name: primitive for primitive in _TABLE}
+
+SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}  # of each operand within a sum

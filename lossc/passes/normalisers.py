@@ -12,9 +12,9 @@ from lossc.ir.build import FALSE, TRUE, all_of, apply, const, convert, mask, sel
 from lossc.ir.indexing import reduce, substitute
 from lossc.ir.matching import place_of_term
 from lossc.ir.nodes import Apply, Node, Reduce
+from lossc.ir.primitives import SIGNS
 from lossc.passes.logarithms import NOTHING
 
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 _DEEPEST = 4
 _ZERO = const(0.0)
 _Path = tuple[int, ...]  # the operands that lead from a sum to one of its parts
@@ -36,11 +36,11 @@ def _parts(node: Node, path: _Path, sign: int) -> Iterator[tuple[_Path, int, Nod
     yield path, sign, node
     if (
         isinstance(node, Apply)
-        and node.op in _SIGNS
+        and node.op in SIGNS
         and len(path) < _DEEPEST
         and not _is_a_pair(node)
     ):
-        for place, (arg, own) in enumerate(zip(node.args, _SIGNS[node.op], strict=True)):
+        for place, (arg, own) in enumerate(zip(node.args, SIGNS[node.op], strict=True)):
             yield from _parts(arg, (*path, place), sign * own)
 
 
@@ -95,7 +95,7 @@ def _entropy(whole: Reduce, mean: Reduce) -> Node | None:
 
 def logistic_loss(node: Apply) -> Node | None:
     """`softplus(x) - y * x` with both terms taken from the side on which they are small."""
-    signed = zip(node.args, _SIGNS[node.op], strict=True) if node.op in ("add", "sub") else ()
+    signed = zip(node.args, SIGNS[node.op], strict=True) if node.op in ("add", "sub") else ()
     for (smooth, sign), (line, other_sign) in itertools.permutations(signed, 2):
         conditions, product = unmask(line, _ZERO)
         if getattr(smooth, "op", "") != "softplus":

@@ -101,7 +101,8 @@ def _with_unpacked(entry: Entry, block: s.Block) -> Signature:
         return signature
     knowns = Knowns(packing=find_packing(entry, checked))
     sections = [as_section(name, *own) for name, own in knowns.packing.sections.items()]
-    if not (sections or (knowns := Knowns(grid=checked.grid)).grid):
+    knowns = knowns if sections else Knowns(grid=checked.grid)
+    if not (sections or knowns.grid):
         return signature
     own = _signature(entry, block, knowns, check_block(entry, knowns))
     in_loops = replace(own, has_products=False, sized_products=(), entries=())

@@ -9,10 +9,10 @@ import math
 
 from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
+from lossc.ir.primitives import SIGNS
 from lossc.passes.logarithms import Logarithms
 
 _RULE = "exp(x) - 1 - x is a series near 0"
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 _DEEPEST = 6
 _REACH, _LAST_POWER = 0.5, {"float32": 8, "float64": 15}  # of the series
 _ZERO, _ONE = const(0.0), const(1.0)
@@ -67,9 +67,9 @@ def _slope_of_a_logarithm(log: Apply, is_near: Node) -> tuple[Node, Node]:
 
 
 def _addends(node: Node, sign: int, depth: int = _DEEPEST) -> list[Addend]:
-    if not (depth and isinstance(node, Apply) and node.op in _SIGNS):
+    if not (depth and isinstance(node, Apply) and node.op in SIGNS):
         return [_unsigned(sign, node)]
-    pairs = zip(_SIGNS[node.op], node.args, strict=True)
+    pairs = zip(SIGNS[node.op], node.args, strict=True)
     return [addend for own, arg in pairs for addend in _addends(arg, sign * own, depth - 1)]
 
 
@@ -87,8 +87,8 @@ def _without(whole: Node, addends: list[Addend]) -> Node | None:
     wanted = list(addends)
 
     def rest(node: Node, sign: int, depth: int) -> Node:
-        if depth and isinstance(node, Apply) and node.op in _SIGNS:
-            pairs = zip(_SIGNS[node.op], node.args, strict=True)
+        if depth and isinstance(node, Apply) and node.op in SIGNS:
+            pairs = zip(SIGNS[node.op], node.args, strict=True)
             return apply(node.op, *(rest(arg, sign * own, depth - 1) for own, arg in pairs))
         if (addend := _unsigned(sign, node)) in wanted:
             wanted.remove(addend)

@@ -10,10 +10,9 @@ from collections.abc import Hashable, Iterator
 
 from lossc.ir.build import const
 from lossc.ir.nodes import Apply, Index, Load, Node, Table, postorder
+from lossc.ir.primitives import SIGNS
 from lossc.schedule.fuse import Group
 from lossc.schedule.jobs import Job
-
-_SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
 def share_scatters(groups: list[Group], roots: list[Node]) -> None:
@@ -52,9 +51,9 @@ def _private_steps(job: Job, uses: Counter[Node]) -> list[Apply]:
 def _addends(steps: list[Apply], uses: Counter[Node]) -> Iterator[tuple[Load, Node, int]]:
     """Each read that only one sum needs, with that sum and its sign there."""
     within: dict[Node, tuple[Node, int]] = {}
-    for step in (step for step in steps if step.op in _SIGNS):
+    for step in (step for step in steps if step.op in SIGNS):
         total, sign = within.get(step, (step, 1))
-        signs = zip(step.args, _SIGNS[step.op], strict=True)
+        signs = zip(step.args, SIGNS[step.op], strict=True)
         within |= {x: (total, sign * n) for x, n in signs if uses[x] == 1}
     return ((node, *place) for node, place in within.items() if isinstance(node, Load))
 

@@ -55,6 +55,8 @@ def summarise(kernel: ir.Kernel) -> KernelSummary:
 
 
 def _describe(kernel: ir.Kernel) -> str:
+    if kernel.clears:
+        return f"{kernel.name}, once: fills {kernel.clears.name} with zeros"
     summary = summarise(kernel)
     over = f"over {', '.join(summary.over)}" if summary.over else "once"
     lines = [
