@@ -270,8 +270,6 @@ def test_a_gradient_is_finished_in_the_room_of_its_product(backend):
     random = np.random.default_rng(0)
     h, w = random.normal(size=(9, 64)), random.normal(size=(300, 64))
     backend.agrees(f, h, w, np.arange(9), wrt=("h", "w"), memory_budget=w.nbytes // 2)
-    with pytest.raises(lossc.InputError, match="memory_budget"):  # it would be copied out of there
-        f.value_and_grad(h, w.copy("F"), np.arange(9), wrt="w", memory_budget=w.nbytes // 2)
 
 
 def test_a_budget_that_a_gathers_table_breaks_is_named():

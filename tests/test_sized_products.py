@@ -37,8 +37,8 @@ OWN = lossc.compile(TEXT)
 
 @pytest.fixture
 def multiplied(monkeypatch):
-    shapes, native = [], Algebra.native
-    monkeypatch.setattr(Algebra, "native", lambda *a: shapes.append(a[3].shape) or native(*a))
+    shapes, multiply = [], Algebra.multiply
+    monkeypatch.setattr(Algebra, "multiply", lambda *a: shapes.append(a[3].shape) or multiply(*a))
     return shapes
 
 
@@ -57,7 +57,7 @@ def images(channels):
     return random.normal(size=(4, channels, 24, 24)), random.normal(size=(4, channels, channels))
 
 
-@pytest.mark.parametrize(("channels", "products"), [(3, 0), (32, 3)])
+@pytest.mark.parametrize(("channels", "products"), [(3, 0), (32, 2)])
 def test_only_a_large_gram_matrix_goes_to_the_library(channels, products, multiplied):
     x, goal = images(channels)
     leaf = torch.tensor(x, requires_grad=True)

@@ -19,6 +19,7 @@ from lossc.passes.complements import with_exact_complements
 from lossc.passes.coordinates import with_spelled_coordinates
 from lossc.passes.cuts import with_cuts
 from lossc.passes.differentiate import gradients
+from lossc.passes.divisors import with_late_divisors
 from lossc.passes.entries import with_single_entries
 from lossc.passes.entropies import with_plain_entropies
 from lossc.passes.expand import expand
@@ -97,6 +98,9 @@ class Assembly:
             ),
             "picked": lambda program: with_picked_operands(
                 program, lambda p: p.name in variant.products
+            ),
+            "divided": lambda program: (
+                program.rewrite(with_late_divisors) if variant.divides_late else program
             ),
             "fanned": lambda program: with_fans_last(program, variant.fan),
             "parted": with_reads_apart if parts_reads else lambda program: program,

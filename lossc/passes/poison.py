@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from lossc.ir.build import apply, const, select
 from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Index, Load, Node, Product, Table
+from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table
+from lossc.ir.primitives import SIGNS
 from lossc.ir.program import Program, Result
 from lossc.passes.witnesses import NO_FAULT
 
@@ -37,6 +38,8 @@ def poison(program: Program) -> Program:
 
 
 def _is_pulled(node: Node) -> bool:
+    if isinstance(node, Apply):
+        return node.op in SIGNS and any(map(_is_pulled, node.args))
     return (
         isinstance(node, Load) and isinstance(node.tensor, Product) and node.tensor.role != "outer"
     )

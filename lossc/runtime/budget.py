@@ -127,6 +127,17 @@ class Budget:
         tiles = (tile for step in self.stages.steps for tile in step.tiles)
         return max((math.prod(self.shapes[tile.name][1:]) for tile in tiles), default=0)
 
+    @property
+    def gradient_copies(self) -> int:
+        """Their bytes."""
+        pulled = {pull.name for step in self._sweeps() for pull in step.pulls}
+        return sum(map(self._bytes, pulled & self.whole))
+
+    @property
+    def stores_an_operand(self) -> bool:
+        operands = (name for step in self._sweeps() for _, name, _ in step.operands())
+        return not self.whole.isdisjoint(map(self.source, self.stages.dims.keys() & operands))
+
     def fans(self, step: Stage) -> dict[Tile | Pull, int]:
         """How many of an operand's rows go into each row of the sweep."""
         uses = step.swept().items()
@@ -147,6 +158,7 @@ class Budget:
         widths = [math.prod(self.shapes[tile.own][-tile.inner :]) for tile in step.tiles]
         widths += [math.prod(self.shapes[pull.name][-pull.inner :]) for pull in step.pulls]
         slices = sum(math.prod(self.shapes[name][step.rank :]) for name in step.sliced)
+        slices += sum(math.prod(self.shapes[p.addend][1:]) for p in step.pulls if p.addend)
         return (
             sum(self.pitch(step, name) for name in self.buffers(step))
             + (sum(widths) * self._fan(step) + slices) * ITEM_BYTES[self.real]
@@ -158,7 +170,13 @@ class Budget:
         """The room of results that do not exist yet: a later sweep's, or those rounded at the end."""
         later = self.stages.steps[self.stages.steps.index(step) + 1 :]
         unborn = {*self.stages.aliases, *(pull.name for each in later for pull in each.pulls)}
+        unborn -= self.begun_before(step) | {pull.name for pull in step.pulls}
         return sum(map(self._bytes, self.results & unborn)) if self.can_borrow else 0
+
+    def begun_before(self, step: Stage) -> set[str]:
+        """The gradients that earlier sweeps have added to."""
+        earlier = self.stages.steps[: self.stages.steps.index(step)]
+        return {pull.name for each in earlier for pull in each.pulls}
 
     def _sweeps(self) -> list[Stage]:
         return [step for step in self.stages.steps if step.size is not None]

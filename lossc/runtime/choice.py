@@ -136,6 +136,8 @@ def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
         wanted = replace(wanted, fan=built.variant.fan)
     if built.stages and call.request.pullbacks:
         built = _within_budget(call, provider, wanted, built)
+    if built.stages and not (call.shard or provider.is_a_package or wanted.divides_late):
+        built = _without_copies(call, provider, wanted, built)
     layout = wanted.layout
     leaner = (
         replace(layout, sorted_dims=())
@@ -154,6 +156,20 @@ def _with_a_fan(call: Binding, provider: Provider, plain: Built) -> Built:
     fanned = provider.built(replace(plain.variant, fan=fan), call.device)
     is_taken = fanned.stages and is_better(Budget(call, fanned, call.values), budget)
     return fanned if is_taken else plain
+
+
+def _without_copies(call: Binding, provider: Provider, wanted: Variant, plain: Built) -> Built:
+    """Normalising an operand first is as quick, and so stays while its copy leaves room for chunks."""
+    budget = Budget(call, plain, call.values)
+    if not (budget.is_cramped and budget.stores_an_operand):
+        return plain
+    other = _built(call, provider, replace(wanted, divides_late=True))
+    return _roomier(call, other, plain)
+
+
+def _roomier(call: Binding, other: Built, usual: Built) -> Built:
+    rows = [Budget(call, x, call.values).fewest_rows for x in (other, usual) if x.stages]
+    return other if other.stages and rows[0] > rows[1] else usual
 
 
 def _has_no_room_for_ranks(call: Binding, built: Built) -> bool:
@@ -195,10 +211,12 @@ def _refusal_of_the_budget(call: Binding, loops: Built) -> str | None:
 
 
 def _within_budget(call: Binding, provider: Provider, wanted: Variant, by_rows: Built) -> Built:
-    """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product."""
+    """A 16-bit operand's gradient needs a wide copy to add chunks into, or a fourth product.
+
+    So does one with further terms, if the caller gets it in another order.
+    """
+    budget = Budget(call, by_rows, call.values)
     is_narrow = any(call.views[n].dtype != wanted.real for n in call.request.pullbacks[0].wrt)
-    if not is_narrow or not (rows := Budget(call, by_rows, call.values)).is_cramped:
+    if not (budget.is_cramped and (is_narrow or 2 * budget.gradient_copies > budget.total)):
         return by_rows
-    other = provider.built(replace(wanted, chunks="crosswise"), call.device)
-    is_roomier = other.stages and Budget(call, other, call.values).fewest_rows > rows.fewest_rows
-    return other if is_roomier else by_rows
+    return _roomier(call, provider.built(replace(wanted, chunks="crosswise"), call.device), by_rows)

@@ -15,6 +15,7 @@ from lossc.runtime.cpu import SHARES_CORES
 from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Kernel
+from lossc.runtime.operands import Operands
 from lossc.runtime.pairings import Pairings
 from lossc.runtime.recycle import release_memory
 from lossc.runtime.shares import whole_sizes
@@ -116,9 +117,9 @@ class _Run:
         step = self.stages.steps[number]
         pairings = Pairings(self.library, self.budget.real, self.stages.pair_forms, self._pair)
         launch = functools.partial(self._launch, self.pipeline.built.kernels[number])
-        return Sweep(
-            step, self.budget, self.algebra, pairings, self.get, launch, self.like, partner
-        )
+        sharing = partner.operands if partner else None
+        operands = Operands(step, self.budget, self.algebra, self.get, self.like, sharing)
+        return Sweep(operands, pairings, launch)
 
     def advance(self, start: int) -> int:
         """Runs the stage there, with any that take turns with it. Gives how many it ran."""

@@ -7,7 +7,8 @@ one chunk of a product's rows after another.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 from lossc.runtime.formula import Formula
 
@@ -57,6 +58,7 @@ class Pull:
     inner: int = 1
     kernel: int | None = None
     subject: str = ""  # for a pairing, the operand whose gradient this is
+    addend: str = ""  # the rest of that gradient, which the kernel gives for each chunk
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,14 @@ class Stage:
         """For each product, the array that has the rows."""
         rows: dict[Tile | Pull, str] = {tile: tile.own for tile in self.tiles}
         return rows | {pull: pull.name if pull.is_own else pull.operand for pull in self.pulls}
+
+    def mirrors(self) -> list[tuple[Pull, Pull]]:
+        """The two pulls of an operand that is multiplied by itself, its own one first."""
+        return [
+            (own, other)
+            for own, other in itertools.permutations(self.pulls, 2)
+            if own.is_own and replace(own, is_own=False) == other
+        ]
 
     def operands(self) -> list[tuple[Tile | Pull, str, bool]]:
         """Each product's use of an array, and whether that is the one whose rows are swept."""

@@ -27,6 +27,7 @@ from lossc.schedule.compared import compared_across, until_steady
 from lossc.schedule.memory import array_dims
 from lossc.schedule.samples import can_follow
 from lossc.schedule.sweep import Context, Sweep, whole_result
+from lossc.schedule.totals import with_summed_pulls
 from lossc.schedule.units import UnchunkableError, Unit, Units
 from lossc.schedule.untangle import (
     untangled,
@@ -41,7 +42,7 @@ Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
 
 def stage(program: Program, variant: Variant) -> Staged:
     """Sweeps along whichever side stores less of the products' size, and then takes fewer of them."""
-    program = program.rewrite(with_stored_steps)
+    program = program.rewrite(with_stored_steps).rewrite(with_summed_pulls)
     for respelling in (with_stored_weights, with_stored_rivals, untangled, with_stored_folds):
         program = program.rewrite(respelling)
         if stagers := _stagers(program, variant):
@@ -118,26 +119,18 @@ class _Stager:
 
     def _level(self, name: str) -> int:
         """The first level at which an array is ready."""
-        cut = self.cut
         if name not in self.levels:
-            if name in cut.aliases:
-                self.levels[name] = self._level(cut.aliases[name][0])
-            elif name in cut.merges:
-                self.levels[name] = self._level(cut.merges[name][0])
-            elif unit := cut.units.get(name) or cut.makers.get(name):
-                self.levels[name] = self._earliest(unit) + 1
-            else:
-                self.levels[name] = 0
+            self.levels[name] = max((self._earliest(u) + 1 for u in self._sources(name)), default=0)
         return self.levels[name]
 
     def _earliest(self, unit: Unit) -> int:
         return max(map(self._level, unit.needs), default=0)
 
-    def _source(self, name: str) -> Unit | None:
+    def _sources(self, name: str) -> list[Unit]:
         cut = self.cut
         if name in cut.aliases or name in cut.merges:
-            return self._source((cut.aliases.get(name) or cut.merges[name])[0])
-        return cut.units.get(name) or cut.makers.get(name)
+            return self._sources((cut.aliases.get(name) or cut.merges[name])[0])
+        return [cut.units[name]] if name in cut.units else cut.makers.get(name, [])
 
     def _order(self) -> list[_Step]:
         """Swept units run as late as they may, where they can share a sweep and its products."""
@@ -159,13 +152,13 @@ class _Stager:
             step = max(shared, key=shared.__getitem__, default=_Step(level, [], dims))
             if not step.units:
                 steps.append(step)
-            step.units.append(unit)
-            for source in filter(None, map(self._source, unit.needs)):
+            step.units += [unit, *unit.addends.values()]
+            for source in itertools.chain(*map(self._sources, unit.needs)):
                 latest[source] = min(latest[source], step.level - 1)
         return sorted(steps, key=lambda step: (step.level, step.dims is not None))
 
     def _swept_dims(self, unit: Unit) -> tuple[Node, ...] | None:
-        products = [*unit.products, *map(self.cut.outer_of, unit.pulls.values())]
+        products = [*unit.products, *(self.cut.outer_of(pull) for _, pull in unit.pulls)]
         found = {self.cut.sides.along(p, unit.side, p.dims) for p in products}
         if len(found) > 1:
             raise UnchunkableError
@@ -202,7 +195,7 @@ class _Stager:
                 )
         steps, programs = [], []
         for (step, program, layout), units in zip(built, sources, strict=True):
-            merged = tuple((n, *m) for n, m in cut.merges.items() if self._source(n) in units)
+            merged = tuple((n, *m) for n, m in cut.merges.items() if units & {*self._sources(n)})
             own = replace(step, needed=None, pulled=None) if self.chunks_alike else step
             steps.append(replace(own, merged=merged))
             inputs = [node.name for node in postorder(program.roots) if isinstance(node, Input)]

@@ -80,6 +80,7 @@ class Sweep:
     def __init__(self, context: Context, units: list[Unit], dims: tuple[Node, ...]) -> None:
         self.context, self.cut, self.units, self.dims = context, context.cut, units, dims
         self.side = units[0].side
+        self.addends = [addend for unit in units for addend in unit.addends.values()]
         self.chunk = Chunk(dims, self._read_tile)
         self.tiles: dict[Product, Tile] = {}
         self.masks: dict[str, Result] = {}  # of the chunk's rows
@@ -97,7 +98,7 @@ class Sweep:
         return self.cut.sides.across(product, self.side, items)
 
     def _outer(self, gradient: Unit) -> Product:
-        return self.cut.outer_of(next(iter(gradient.pulls.values())), gradient.products)
+        return self.cut.outer_of(gradient.pulls[0][1], gradient.products)
 
     def build(self) -> tuple[Stage, Program, Layout]:
         results: dict[str, Result] = {}
@@ -120,6 +121,8 @@ class Sweep:
                 part = with_cells(part, dims, keys)
             if unit.pulls:
                 name = self._gradient(unit, pulls)
+            elif unit in self.addends:
+                self.cut.dims[name] = part.dims
             elif is_sliced:
                 sliced += [name, *unit.sums]
             else:
@@ -189,30 +192,39 @@ class Sweep:
         name = gradient_name(len(pulls), tile.name) if tile else unit.name
         self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")
         self.cut.dims[name] = (ROW.size, *self._across(outer, outer.dims))
-        for result, pull in unit.pulls.items():
-            is_own = (pull.role == "left") == (self.side == 0)
+        addends = dict(unit.addends)
+        for result, pull in unit.pulls:
+            is_own = self._is_own(pull)
             rows = outer.along(1 if pull.role == "left" else 0, unit.table.keys)
             indices = tuple(index for index in rows if isinstance(index, Index))
             body = _unpoisoned(unit.table.body)
             is_main = (pull.role == "right") == (self.cut.main == 0)
             live = None if pull.term else self._live(body, indices, not is_own, is_main)
-            results = self.context.program.results
-            viewers = [n for n, (source, _) in self.cut.aliases.items() if source == result]
-            if (
-                is_own
-                and len(viewers) == 1
-                and viewers[0] in results
-                and self.cut.readers[result] == 1
-            ):
-                self.context.dtypes[result] = self.context.dtypes[
-                    viewers[0]
-                ]  # rounded a chunk at a time
+            if finished := self._finished_as(result):
+                self.context.dtypes[result] = self.context.dtypes[finished]
             operand = self.cut.name(pull.right)
             subject = self.cut.name(pull.own) if pull.own else ""
             kernel = self.context.pair_kernel(pull, int(pull.role == "right"), subject)
             form = pull.batch, pull.inner, kernel, subject
-            pulls.append(Pull(result, name, operand, is_own, live, *form))
+            addend = addends.pop(result).name if result in addends else ""
+            pulls.append(Pull(result, name, operand, is_own, live, *form, addend))
         return name
+
+    def _is_own(self, pull: Product) -> bool:
+        return (pull.role == "left") == (self.side == 0)
+
+    def _finished_as(self, total: str) -> str | None:
+        """The result that this is, if each chunk gives whole rows of it and so can round them."""
+        cut, results = self.cut, self.context.program.results
+        pulls = [pull for unit in self.units for name, pull in unit.pulls if name == total]
+        if len(pulls) < len(cut.makers[total]) or not all(map(self._is_own, pulls)):
+            return None
+        while total not in results:
+            viewers = [name for name, (source, _) in cut.aliases.items() if source == total]
+            if len(viewers) != 1 or cut.readers[total] != 1:
+                return None
+            total = viewers[0]
+        return total
 
     def _live(
         self, gradient: Node, rows: tuple[Index, ...], is_swept: bool, is_main: bool
@@ -240,7 +252,7 @@ class Sweep:
         needed = needed_rows(self.dims, self.terms, [term for s in alike for term in s.terms])
         if needed is not TRUE:
             return replace(step, needed=self._mask(fresh_indices(self.dims), needed))
-        of_pulls = [term for term in self.terms if term.unit.pulls]
+        of_pulls = [term for term in self.terms if term.unit.pulls or term.unit in self.addends]
         pulled = needed_rows(self.dims, of_pulls, of_pulls)
         if pulled is TRUE or self.context.variant.target != "c":
             return step

@@ -34,6 +34,7 @@ from lossc.ir.peaks import as_peak_sum
 from lossc.ir.program import rewrite
 from lossc.runtime.variant import Variant
 from lossc.schedule.sides import Places, Sides
+from lossc.schedule.totals import Total, as_total, is_pull, pulls_in
 
 _JOINS = {"set": "add", "sum": "add", "max": "max", "peak": "max", "min": "min"}
 
@@ -50,10 +51,11 @@ class Unit:
     places: Places | None  # the subscripts of that side; None if the unit is not swept
     products: list[Product]
     needs: list[str]
-    pulls: dict[str, Product] = field(default_factory=dict)  # if it is a product's gradient
-    sums: tuple[
-        str, ...
-    ] = ()  # if it is a logsumexp's peak, the two sums that its sweep also takes
+    # If it is a product's gradient, its pulls, each with the array that it adds to.
+    pulls: list[tuple[str, Product]] = field(default_factory=list)
+    # If it is a logsumexp's peak, the two sums that its sweep also takes.
+    sums: tuple[str, ...] = ()
+    addends: dict[str, Unit] = field(default_factory=dict)  # what each chunk adds to such a pull
 
 
 def is_outer(node: Node) -> bool:
@@ -109,7 +111,8 @@ class Units:
         self.dims: dict[str, tuple[Node, ...]] = {}
         self.aliases: dict[str, tuple[str, tuple[int, ...]]] = {}
         self.merges: dict[str, tuple[str, str]] = {}
-        self.makers: dict[str, Unit] = {}  # of each operand's gradient, and each sum under a peak
+        # Of each operand's gradient, and each sum under a peak.
+        self.makers: dict[str, list[Unit]] = {}
         self.outers = [
             node for node in postorder(roots) if isinstance(node, Product) and is_outer(node)
         ]
@@ -146,6 +149,8 @@ class Units:
         if (view := as_view(table)) and not self._is_a_plain_scatter(view[0]):
             self.aliases[name] = self.name(view[0]), view[1]
             return
+        if (total := as_total(table)) and self._adds_up(name, total):
+            return
         table = self._apart_from_pulls(table)
         is_read = isinstance(table.body, Load) and is_outer(table.body.tensor)
         self._survey(table.body, self.main)
@@ -163,6 +168,30 @@ class Units:
         reads = (load(Input(table.kind, table.dims, part.name), cell) for part in parts)
         joined = Table(table.kind, table.dims, "set", cell, cell, apply(_JOINS[table.op], *reads))
         self.units[name] = Unit(name, joined, 0, None, [], [part.name for part in parts])
+
+    def _adds_up(self, name: str, total: Total) -> bool:
+        """Crosswise, chunks also add the rest, so that they can round the finished gradient."""
+        whole, first = f"$total{len(self.dims)}", total.pulls[0]
+        if total.rest:
+            side = self._side_of(first)
+            rows = self.sides.along(self.outer_of(first), side, first.left.dims)
+            places = total.rest.keys[: len(rows)]
+            if not (self.is_crosswise and self._stays_in(total.rest, side, places)):
+                return False
+        self.dims[whole], self.aliases[name] = first.dims, (whole, total.order)
+        self.readers[whole] += 1
+        for pull in total.pulls:
+            self._pull(whole, pull)
+        if total.rest:
+            gradient, addend = self.makers[whole][0], self._unit(f"{whole}rest", total.rest, side)
+            addend.places, gradient.addends[whole] = places, addend
+            gradient.needs += addend.needs
+        return True
+
+    def _stays_in(self, table: Table, side: int, places: Places) -> bool:
+        """True if it reads no other rows of any product."""
+        self._survey(table.body, side)
+        return self._along[side][table.body] <= {places}
 
     def _is_a_plain_scatter(self, tensor: Tensor) -> bool:
         """Its reader can then take it in its own order, and perhaps from a compact table."""
@@ -187,27 +216,31 @@ class Units:
             postorder([table.body], lambda n: isinstance(n, Apply) and not is_row_value(n))
         )
         tensors = (node.tensor for node in nodes if isinstance(node, Load))
-        if not any(isinstance(tensor, Product) and not is_outer(tensor) for tensor in tensors):
+        if not any(is_pull(tensor) or pulls_in(tensor) for tensor in tensors):
             return table
         stored = {node: indexing.tabulate(node) for node in filter(is_row_value, nodes)}
         body = rewrite([table.body], lambda node: node, stored)[table.body]
         return Table(table.kind, table.dims, table.op, table.over, table.keys, body)
 
+    def _side_of(self, pull: Product) -> int:
+        return int(pull.role != "left") if self.is_crosswise else self.main
+
     def _pull(self, name: str, pull: Product) -> None:
-        side = int(pull.role != "left") if self.is_crosswise else self.main
+        side = self._side_of(pull)
         # In a chain, an operand comes of an earlier pull from the same table.
         earlier = (n for n in postorder([pull.right]) if isinstance(n, Product))
         key = pull.left, side, sum(each.left is pull.left for each in earlier)
+        makers = self.makers.setdefault(name, [])
         if key not in self._gradients:
-            gradient = self._unit(f"$upstream{name}", pull.left, side)
+            gradient = self._unit(f"$upstream{len(makers)}{name}", pull.left, side)
             outer = self.outer_of(pull)
             own = self.sides.along(outer, side, pull.left.keys)
             if gradient.places not in (None, own):
                 raise UnchunkableError
             gradient.places = own
             self._gradients[key] = self.units[gradient.name] = gradient
-        gradient = self.makers[name] = self._gradients[key]
-        gradient.pulls[name] = pull
+        makers.append(gradient := self._gradients[key])
+        gradient.pulls.append((name, pull))
         gradient.needs += [self.name(operand) for operand in (pull.right, pull.own) if operand]
 
     def outer_of(self, pull: Product, preferred: Iterable[Product] = ()) -> Product:
@@ -243,7 +276,8 @@ class Units:
         return Unit(name, table, side, next(iter(places), None), products, needs)
 
     def _stored(self, node: Node) -> Node:
-        if type(node) is Table and node.op == "set" and has_product(node) and not as_view(node):
+        is_filled = type(node) is Table and node.op == "set" and has_product(node)
+        if is_filled and isinstance(node, Table) and not (as_view(node) or pulls_in(node)):
             body = mask(all_of(read_if([node], self.roots)), node.body)
             node = Table(node.kind, node.dims, node.op, node.over, node.keys, body)
         if isinstance(node, Tensor):
@@ -271,7 +305,7 @@ class Units:
         if unit.places is not None and not unit.sums:
             unit.sums = f"{unit.name}others", f"{unit.name}ties"
             self.dims |= dict.fromkeys(unit.sums, unit.table.dims)
-            self.makers |= dict.fromkeys(unit.sums, unit)
+            self.makers |= {name: [unit] for name in unit.sums}
         return unit.sums
 
     def _rows_in(self, table: Table, side: int, places: Places) -> list[int]:
@@ -318,7 +352,7 @@ class Units:
                 case Table() if len(found) == 1 and (axes := self._rows_in(node, side, *found)):
                     self._wide[node, side], found = axes, frozenset()
                 case Table():
-                    is_cut = bool(found) or node in self.kept
+                    is_cut = bool(found or pulls_in(node)) or node in self.kept
             along[node] = frozenset() if is_cut else found
             if is_cut:
                 cuts.add(node)

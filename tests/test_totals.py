@@ -1,0 +1,86 @@
+"""A weight's gradient adds up in one array, whatever else uses that weight."""
+
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+import torch
+from backends import assert_close
+
+import lossc
+from lossc.runtime import recycle
+from lossc.tools.reference import Reference
+
+N, M, H, V = 12, 9, 64, 600
+SPEC = """
+from cross_entropy import cross_entropy
+
+loss f(x: float[N, H], w: float[V, H], y: int[N], twin: float[N, H], other: float[M, H]):
+    unit[v, h] = w[v, h] / max(sqrt(sum(w[v, k] ** 2 for k)), 1e-12)
+    z[n, v] = sum(x[n, h] * w[v, h] for h)
+    u[n, v] = sum(twin[n, h] * w[v, h] for h)
+    t[m, v] = sum(other[m, h] * w[v, h] for h)
+    cosine[n, v] = sum(x[n, h] / sqrt(sum(x[n, k] ** 2 for k)) * unit[v, h] for h)
+    return {}
+"""
+# Each with the rows that it multiplies.
+CASES = {
+    "two views": ("logsumexp(z[n, v] + tanh(u[n, v]) for v) where y[n] >= 0", 2 * (N - 1)),
+    "two batches": ("cross_entropy(z, y) + mean(softplus(t[m, v]) for m, v)", N - 1 + M),
+    "decay": ("cross_entropy(z, y) - sum(w[v, h] ** 2 for v, h) / V", N - 1),
+    "norms first": ("cross_entropy(cosine, y)", N - 1),
+}
+WRT = "x", "w", "twin", "other"
+BUDGET = 2 * V * H  # half of the weight's gradient in float32
+
+
+def case(name, dtype="float32"):
+    random = np.random.default_rng(0)
+    x, w, twin, other = (random.normal(size=(n, H)).astype(dtype) for n in (N, V, N, M))
+    y = random.integers(V, size=N)
+    x[3], twin[3], y[3] = np.nan, np.nan, -100
+    return lossc.compile(SPEC.format(CASES[name][0])).f, [x, w * w.dtype.type(0.1), y, twin, other]
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("dtype", "each"), [("float32", 3), ("float16", 4)])
+@pytest.mark.in_turns
+def test_a_budget_needs_no_room_for_a_copy_of_the_weight(name, dtype, each, backend, products):
+    f, arrays = case(name, dtype)
+    _, gradients = backend.agrees(f, *arrays, wrt=WRT, cotangent=100, memory_budget=BUDGET)
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    if products and not backend.array_type:
+        assert sum(products) <= each * (CASES[name][1] + 2) * H * V
+
+
+def test_a_transposed_weight_with_a_second_use(monkeypatch):
+    monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
+    f, arrays = case("decay")
+    arrays[1] = np.asfortranarray(np.tile(arrays[1], (8, 1)))
+    for _ in range(2):
+        tracemalloc.start()
+        found = f.value_and_grad(*arrays, wrt="w", memory_budget=4 * BUDGET)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak - arrays[1].nbytes <= 4 * BUDGET
+    assert_close(found, Reference.of(f).value_and_grad(*arrays, wrt="w"))
+
+
+@pytest.mark.parametrize("convert", [torch.from_numpy, jax.numpy.asarray])
+def test_other_libraries(convert):
+    f, arrays = case("two batches", "float16")
+    arrays[2] = arrays[2].astype("i")
+    found = f.value_and_grad(*map(convert, arrays), wrt=WRT, cotangent=100, memory_budget=BUDGET)
+    assert_close(found, Reference.of(f).value_and_grad(*arrays, wrt=WRT, cotangent=100))
+
+
+@pytest.mark.parametrize(("budget", "count"), [(None, 2), (2**15, 3)])
+def test_a_whole_gram_matrix_takes_one_product_for_its_gradient(budget, count, cpu, products):
+    f = lossc.compile("""
+        loss f(x: float[N, H], goal: float[N, N]):
+            return (sum(x[i, h] * x[j, h] for h) - goal[i, j]) ** 2
+    """).f
+    random = np.random.default_rng(0)
+    cpu.agrees(f, random.normal(size=(N, V)), random.normal(size=(N, N)), memory_budget=budget)
+    assert sum(products) == count * N * N * V
