@@ -31,6 +31,18 @@ def lowered(name, wish=Wish(), **changes):  # noqa: B008
     return f.signature.tensors[0].name, schedule
 
 
+@pytest.mark.parametrize("logit", ["x[n, c] + w[c]", "x[n, c] * exp(w[y[n]])"])
+def test_a_parameters_gradient_shares_the_one_pass(logit):
+    f = lossc.compile(f"""
+        loss f(x: float[N, C], w: float[C], y: int[N]):
+            z[n, c] = {logit}
+            return logsumexp(z[n, c] for c) - z[n, y[n]]
+    """).f
+    variant = variants.variant(f.signature, Wish(wrt=("x", "w")))
+    (schedule,), _ = compiler.lower(f.provider.spec, f.signature, variant)
+    assert sum("x" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1
+
+
 def deepest_nest(body):
     inner = [s for s in ir.walk(body, into_loops=False) if isinstance(s, ir.Loop)]
     return max((1 + deepest_nest(loop.body) for loop in inner), default=0)

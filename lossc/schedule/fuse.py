@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from lossc.ir.build import const
 from lossc.ir.conditions import masks_and_weights, vanishes
 from lossc.ir.nodes import Input, Node, Table, postorder
+from lossc.runtime.variant import subject
 from lossc.schedule.jobs import Cutter, Job
 from lossc.schedule.memory import Rows
 
@@ -115,17 +117,32 @@ def _earliest_stages(jobs: list[Job], may_wait: bool) -> dict[Job, int]:
     return earliest
 
 
+def _floats(job: Job) -> set[Input]:
+    return {node for node in job.nodes if isinstance(node, Input) and node.kind == "float"}
+
+
 def _largest_rank(job: Job) -> int:
-    floats = (node for node in job.nodes if isinstance(node, Input) and node.kind == "float")
-    return max((len(node.dims) for node in floats), default=-1)
+    return max((len(node.dims) for node in _floats(job)), default=-1)
+
+
+def _holds_up_a_sum(result: Job, earliest: dict[Job, int]) -> bool:
+    """True for a parameter's gradient, such as a bias's, whose terms a later kernel could add up."""
+    own = subject(result.result or "")
+    sums = (job for job in result.after if job.table.op == "sum")
+    return all(each.name == own for each in _floats(result)) and any(
+        other.result and other.domain and earliest[other] > earliest[terms]
+        for terms, other in itertools.product(sums, earliest)
+        if terms not in other.after
+        if any(each.name != own for each in _floats(terms) & _floats(other))
+    )
 
 
 def fuse(jobs: list[Job], may_wait: bool) -> list[Group]:
     earliest = _earliest_stages(jobs, may_wait)
-    last = max(earliest.values()) + 1
-    for job in jobs:
-        if job.result and not job.domain:  # a scalar waits, and so holds up nothing
-            earliest[job] = last
+    last, results = max(earliest.values()) + 1, (job for job in jobs if job.result)
+    # A scalar waits too, and so holds up nothing.
+    waiting = [j for j in results if not j.domain or (may_wait and _holds_up_a_sum(j, earliest))]
+    earliest |= dict.fromkeys(waiting, last)
     latest = dict.fromkeys(jobs, last)
     groups: list[Group] = []
     # Readers come first, so that a job knows how late it may run.
