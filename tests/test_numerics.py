@@ -528,6 +528,8 @@ def test_spellings_of_the_logistic_loss_keep_a_confident_element(cpu):
         "log(1 + exp(x[n])) - y[n] * x[n]",
         "(1 - y[n]) * x[n] + softplus(-x[n])",
         "-((y[n] > 0) * x[n] - softplus(x[n]))",
+        "(1 - y[n]) * x[n] - log(sigmoid(x[n]))",
+        "(4 * softplus(x[n]) - 4 * y[n] * x[n]) / 4",
         likelihood.format("(1 + exp(1) ** -x[n]) ** -1"),
         likelihood.format("exp(x[n]) * (1 / (1 + exp(x[n])))"),
         "-log1p(-(1 - y[n] * sigmoid(x[n]) - (1 - y[n]) * (1 - sigmoid(x[n]))))",
@@ -543,6 +545,15 @@ def test_spellings_of_the_logistic_loss_keep_a_confident_element(cpu):
     tail = math.exp(-30)
     np.testing.assert_allclose(value, [[tail, tail, math.log(2), 0]] * len(spellings), 1e-6)
     np.testing.assert_allclose(gradient / len(spellings), [-tail, tail, -0.5, 0], 1e-6)
+
+
+@pytest.mark.parametrize("guarded", ["max({}, 1e-12)", "{} + 1e-12"])
+def test_a_guarded_bin_is_as_exact_in_either_tail(guarded):
+    chance = guarded.format("sigmoid(x[n] + 1) - sigmoid(x[n] - 1)")
+    f = lossc.compile(f"op f(x: float[N]):\n    return log({chance})").f
+    value, gradient = f.value_and_grad(np.array([-20, 20], "f"))
+    wanted = f.value_and_grad(np.array([-20.0]))
+    np.testing.assert_allclose([value, gradient * [1, -1]], np.tile(wanted, 2), 1e-6)
 
 
 def test_a_norm_that_underflows_is_at_the_origin(backend):

@@ -28,6 +28,12 @@ FORMULAS = {
     "two components": "log(w[c] / 4 * exp(x[c]) + (1 - w[c] / 4) * exp(-x[c] ** 2 / 99))",
     "tanh": "(exp(x[c]) - exp(-x[c])) / (exp(x[c]) + exp(-x[c])) + (exp(x[c]) - 1) / (exp(x[c]) + 1)",
     "an ordinal class": "log(sigmoid(w[c] + 1 - x[c]) - sigmoid(-x[c]))",
+    "a padded ordinal class": "log({} - {})".format(
+        *(f"(0 if {k} == 0 else 1 if {k} == 4 else sigmoid({k} - x[c]))" for k in ("c + 1", "c"))
+    ),
+    "a clipped ratio as a weight": (
+        "log(sum(w[k] * max(1, exp(x[k] - x[0]) ** 2) * exp(x[k]) for k in C)) * c"
+    ),
     "probit": "log(0.5 * (1 + erf(x[c] / 8))) + log(1 - erf(x[c] / 16))",
     "the other tail": "log(1 - (1 + erf(x[c] / 8)) / 2)",
     "log-normal survival": "log(0.5 - 0.5 * erf(x[c] / 8)) + log(erf(x[c] / 8) / 2 + 0.5)",

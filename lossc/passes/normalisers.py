@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from lossc.ir.build import FALSE, TRUE, all_of, apply, const, convert, mask, select, unmask
 from lossc.ir.indexing import reduce, substitute
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Node, Reduce
+from lossc.ir.nodes import Apply, Const, Node, Reduce
 from lossc.ir.primitives import SIGNS
 from lossc.passes.logarithms import NOTHING
 
@@ -94,20 +94,44 @@ def _entropy(whole: Reduce, mean: Reduce) -> Node | None:
 
 
 def logistic_loss(node: Apply) -> Node | None:
-    """`softplus(x) - y * x` with both terms taken from the side on which they are small."""
+    """`n * softplus(x) - y * x` with both terms taken from the side on which they are small."""
     signed = zip(node.args, SIGNS[node.op], strict=True) if node.op in ("add", "sub") else ()
-    for (smooth, sign), (line, other_sign) in itertools.permutations(signed, 2):
-        conditions, product = unmask(line, _ZERO)
-        if getattr(smooth, "op", "") != "softplus":
-            continue
-        (x,) = smooth.children
-        plain = x if sign != other_sign else apply("neg", x)
-        factors = product.children if getattr(product, "op", "") == "mul" else (product, const(1.0))
-        for own, label in itertools.permutations(factors):
-            if own is plain and (conditions or label.free):
-                is_above = apply("lt", 0, x)
-                miss = apply("sub", convert(is_above, "float"), mask(all_of(conditions), label))
-                # Each shares its exponential with a sigmoid of x.
-                tail = select(is_above, apply("softplus", apply("neg", x)), smooth)
-                return apply("mul", sign, apply("add", tail, apply("mul", miss, x)))
+    for (curve, sign), (line, other_sign) in itertools.permutations(signed, 2):
+        conditions, term = unmask(line, _ZERO)
+        for x, count in _softplus_terms(curve):
+            for own, way in ((x, -sign * other_sign), (apply("neg", x), sign * other_sign)):
+                label = _cofactor(term, own)
+                if label and (conditions or label.free):
+                    is_above = apply("lt", 0, x)
+                    hits = mask(all_of(conditions), apply("mul", way, label))
+                    miss = apply("sub", apply("mul", count, convert(is_above, "float")), hits)
+                    # Each shares its exponential with a sigmoid of x.
+                    tail = select(is_above, *(apply("softplus", z) for z in (apply("neg", x), x)))
+                    both = apply("add", apply("mul", count, tail), apply("mul", miss, x))
+                    return apply("mul", sign, both)
+    return None
+
+
+def _softplus_terms(node: Node) -> Iterator[tuple[Node, Node]]:
+    """The ways to read it as a multiple of a softplus: that one's argument, and the factor."""
+    factors = node.children if getattr(node, "op", "") == "mul" else (node, const(1.0))
+    for smooth, factor in itertools.permutations(factors):
+        match smooth:
+            case Apply(op="softplus", args=(x,)):
+                yield x, factor
+            case Apply(op="log_sigmoid", args=(x,)):
+                yield apply("neg", x), apply("neg", factor)
+
+
+def _cofactor(term: Node, x: Node) -> Node | None:
+    """What multiplies x in a product, also as `y * s / T` does `s / T`."""
+    match term, x:
+        case _ if term is x:
+            return const(1.0)
+        case Apply(op="mul", args=(a, b)), _ if x in (a, b):
+            return b if a is x else a
+        case Apply(op="mul", args=(Const() as k, rest)), Apply(op="mul", args=(same, own)):
+            return _cofactor(rest, own) if k is same else None
+        case Apply(op="div", args=(above, below)), Apply(op="div", args=(own, same)):
+            return _cofactor(above, own) if below is same else None
     return None

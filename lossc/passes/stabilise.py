@@ -25,7 +25,7 @@ from lossc.passes.logarithms import Logarithms, without_own_shift
 from lossc.passes.normalisers import logistic_loss, with_paired_normaliser
 from lossc.passes.quotients import quotient
 from lossc.passes.rates import is_a_rate
-from lossc.passes.tails import with_exact_tails
+from lossc.passes.tails import in_the_nearer_tail, with_exact_tails
 from lossc.passes.weighted import Splitter, Weighted, has_fold, logarithm
 
 _NEGLIGIBLE = 40.0  # exp(-40) is lost beside 1, in float64 too
@@ -214,6 +214,8 @@ class _Stabiliser:
                 return "the logarithm of a product of powers is a sum", log
             case _ if part := self.splitter.split(self.baselines.restored(x)):
                 return "the logarithm takes weighted exponentials apart", logarithm(part)
+            case _ if (exact := in_the_nearer_tail(x)) is not x:
+                return "a difference of sigmoids is taken in the nearer tail", apply("log", exact)
         return inverse_hyperbolic(x)
 
 

@@ -8,6 +8,7 @@ from lossc.ir.build import apply, const, select
 from lossc.ir.nodes import Apply, Const, Node
 
 _CORE = 0.5  # within it erf is the smaller, and so the more exact in a difference
+_DEEPEST = 4
 _LIMITS = {"sigmoid": {-inf: 0, inf: 1}, "erfc": {-inf: 2, inf: 0}, "expm1": {-inf: -1, 0.0: 0}}
 
 
@@ -50,17 +51,30 @@ def _with_infinite_ends(*operands: Node) -> list[Node] | None:
 
 
 def _as_a_limit(node: Node) -> Node | None:
+    """A padded distribution function has a branch for each end."""
     if not (isinstance(node, Apply) and node.op == "select"):
         return None
     kept, *branches = node.args
     for step in (1, -1):
-        (factor, inner), end = _multiple(branches[::step][0]), branches[::step][1]
+        own, end = branches[::step]
+        factor, inner = _multiple(_as_a_limit(own) or own)
         if isinstance(inner, Apply) and isinstance(end, Const):
             for bound, limit in _LIMITS.get(inner.op, {}).items():
                 if factor * limit == end.value:
                     argument = select(kept, *(*inner.args, const(bound))[::step])
                     return apply("mul", factor, apply(inner.op, argument))
     return None
+
+
+def in_the_nearer_tail(node: Node, depth: int = _DEEPEST) -> Node:
+    """Mirrors a difference of sigmoids behind a guard, which keeps it from the logarithm's rule."""
+    match node:
+        case Apply(op="sub", args=(Apply(op="sigmoid", args=(a,)), Apply(op="sigmoid", args=(b,)))):
+            mirrored = apply("sub", *(apply("sigmoid", apply("neg", end)) for end in (b, a)))
+            return select(apply("lt", apply("neg", b), a), mirrored, node)
+        case Apply(op="max" | "min" | "clamp" | "add" | "abs" | "select") if depth:
+            return apply(node.op, *(in_the_nearer_tail(x, depth - 1) for x in node.args))
+    return node
 
 
 def _multiple(node: Node) -> tuple[float, Node | None]:

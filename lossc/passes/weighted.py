@@ -15,6 +15,7 @@ from lossc.ir.build import TRUE, all_of, apply, const, equals, mask, select, unm
 from lossc.ir.indexing import load, reduce, scan
 from lossc.ir.nodes import (
     Apply,
+    Const,
     Index,
     Load,
     Node,
@@ -121,6 +122,9 @@ class Splitter:
                 return _sum_of_two("sub", *(_normal_tail(x, *self._tail) for x in (low, high)))
             case "sub", (Apply(op="expm1", args=(a,)), Apply(op="expm1", args=(b,))):
                 return _sum_of_two("sub", Weighted(_ONE, a), Weighted(_ONE, b))
+            case "max", (Const() as floor, x) | (x, Const() as floor) if depth < DEEPEST - 1:
+                log = floor.value > 0 and not self.logs.is_bounded(x) and self.logs.log(x)
+                return Weighted(_ONE, apply("max", math.log(floor.value), log)) if log else None
             case "erfc", (x,):
                 return _normal_tail(x, *self._tail)
             case "sinh" | "cosh", (x,):
