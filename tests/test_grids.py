@@ -173,3 +173,13 @@ def test_a_soft_match_takes_the_three_products_of_its_scores(cpu, products):
         f, *(RANDOM.normal(size=n) for n in [(20, 8), (30, 8), (30, 2)]), wrt=("a", "b", "g")
     )
     assert sum(products) == 3 * 20 * 30 * 8
+
+
+def test_of_two_grids_the_normalised_one_is_taken(cpu):
+    f = lossc.compile("""
+        loss f(x: float[B, H, W, U, V]):
+            p[b, h, w, u, v] = exp(x[b, h, w, u, v]) / sum(exp(x[b, h, w, i, j]) for i, j)
+            return abs(sum(p[b, h, w, u, v] * (u + v) for u, v) - h - w)
+    """).f
+    cpu.agrees(f, RANDOM.normal(size=(2, 3, 4, 5, 7)))
+    assert [dim.text for dim in f.signature.unpacked.tensors[0].dims][:3] == ["B", "H", "W"]

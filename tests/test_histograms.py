@@ -122,3 +122,10 @@ def test_columns_get_no_bins_of_their_own(cpu):
     f = lossc.compile("loss f(v: float[V, D], e: int[E]):\n return v[e[i], d] ** 2").f
     cpu.agrees(f, random.normal(size=(300, 20)), random.integers(300, size=200))
     assert not any(kernel.written("bins") for kernel in kernels(f))
+
+
+@pytest.mark.parametrize(("labels", "wanted"), [([2, 0, 2], [1, 0, 1]), ([], [-np.inf] * 3)])
+def test_any_match_in_a_list_is_a_histogram(labels, wanted):
+    f = lossc.compile("op f(x: float[V], y: int[K]):\n return x[v] * max(y[k] == v for k)").f
+    np.testing.assert_array_equal(f(np.ones(3), np.array(labels, int)), wanted)
+    assert f.signature.histograms

@@ -58,6 +58,8 @@ def convert(node: Node, kind: Kind) -> Node:
     match node:
         case Apply(op="select", args=(condition, Const() as a, Const() as b)):
             return select(condition, convert(a, kind), convert(b, kind))
+        case Apply(op="select", args=(has_terms, best, end)) if end is identity("max", "int"):
+            return select(has_terms, convert(best, kind), identity("max", kind))
         case Reduce(op="max" | "min", kind="int"):  # integers have no infinity to be empty with
             is_empty = apply("eq", node, identity(node.op, "int"))
             return select(is_empty, identity(node.op, "float"), Apply(kind, kind, (node,)))

@@ -17,6 +17,9 @@ MOST_COORDINATES = 4
 
 
 def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> Node:
+    if function == "max" and _matches_a_position(body, over):
+        hits, terms = (fold("sum", over, each, condition) for each in (body, TRUE))
+        return select(apply("lt", 0, terms), apply("min", hits, 1), identity("max", "int"))
     if function in ("mean", "logsumexp") or body.kind == "bool":
         body = convert(body, "float" if function in ("mean", "logsumexp") else "int")
     if function == "mean":
@@ -33,6 +36,12 @@ def fold(function: str, over: Sequence[Index], body: Node, condition: Node) -> N
     if function == "sum" and (_has_few_powers(term, over) or _shuffles_coordinates(term, over)):
         return total(substitute(term, place) for place in every_place(over))
     return reduce(function, over, term)
+
+
+def _matches_a_position(test: Node, over: Sequence[Index]) -> bool:
+    """True for `labels[k] == v`, whose count is a histogram."""
+    sides = itertools.permutations(test.children) if getattr(test, "op", "") == "eq" else ()
+    return any(isinstance(a, Index) and a not in over and isinstance(b, Load) for a, b in sides)
 
 
 def every_place(indices: Sequence[Index]) -> Iterator[dict[Index, Node]]:

@@ -51,7 +51,8 @@ def find_grid(shapes: Collection[Dims], roots: Sequence[Node]) -> Dims:
         if 1 < stop - start < len(dims) and not any(map(is_group, dims[start:stop]))
     }
     fitting = (run for run in runs if all(_holds_it_whole(run, dims) for dims in shapes))
-    return max((run for run in fitting if _Candidate(run, roots).suits()), key=len, default=())
+    suited = [each for run in fitting if (each := _Candidate(run, roots)).suits()]
+    return max(suited, key=lambda x: (x.is_normalised, len(x.dims))).dims if suited else ()
 
 
 def _holds_it_whole(grid: Dims, dims: Dims) -> bool:
@@ -108,16 +109,17 @@ class _Candidate:
         self.dims = dims
         self.nodes = list(postorder(_rewritten(roots, partial(_whole_fold, dims))))
         self.reads = [node for node in self.nodes if isinstance(node, Load)]
+        folds = (node for node in self.nodes if isinstance(node, Reduce) and node.free)
+        self.folds = [fold for fold in folds if self._own(fold.over)]
+        self.is_normalised = any(map(_is_a_normaliser, self.folds))
 
     def suits(self) -> bool:
         counted = self._counted_dims()
-        folds = (node for node in self.nodes if isinstance(node, Reduce) and node.free)
-        own = [fold for fold in folds if self._own(fold.over)]
         walks = filter(self._is_walked, self.reads)
         orders = {tuple(self._own(read.subscripts)) for read in walks}
-        has_coordinates = self.dims[-1] in counted and (own or self.dims[0] in counted)
+        has_coordinates = self.dims[-1] in counted and (self.folds or self.dims[0] in counted)
         return (
-            bool(has_coordinates or any(map(_is_a_normaliser, own)))
+            bool(has_coordinates or self.is_normalised)
             and len(orders) == 1  # a square that is also read transposed would be gathered
             and all(map(self._is_plain_read, self.reads))
             and not any(map(self._needs_the_axes, self.nodes))
