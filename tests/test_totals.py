@@ -22,6 +22,7 @@ loss f(x: float[N, H], w: float[V, H], y: int[N], twin: float[N, H], other: floa
     u[n, v] = sum(twin[n, h] * w[v, h] for h)
     t[m, v] = sum(other[m, h] * w[v, h] for h)
     cosine[n, v] = sum(x[n, h] / sqrt(sum(x[n, k] ** 2 for k)) * unit[v, h] for h)
+    padded[n, v in range(V - 7)] = sum(x[n, h] * w[v, h] for h)
     return {}
 """
 # Each with the rows that it multiplies.
@@ -29,6 +30,7 @@ CASES = {
     "two views": ("logsumexp(z[n, v] + tanh(u[n, v]) for v) where y[n] >= 0", 2 * (N - 1)),
     "two batches": ("cross_entropy(z, y) + mean(softplus(t[m, v]) for m, v)", N - 1 + M),
     "decay": ("cross_entropy(z, y) - sum(w[v, h] ** 2 for v, h) / V", N - 1),
+    "padding": ("cross_entropy(padded, y)", N - 1),
     "norms first": ("cross_entropy(cosine, y)", N - 1),
 }
 WRT = "x", "w", "twin", "other"
@@ -38,8 +40,9 @@ BUDGET = 2 * V * H  # half of the weight's gradient in float32
 def case(name, dtype="float32"):
     random = np.random.default_rng(0)
     x, w, twin, other = (random.normal(size=(n, H)).astype(dtype) for n in (N, V, N, M))
-    y = random.integers(V, size=N)
+    y = random.integers(V - 7, size=N)
     x[3], twin[3], y[3] = np.nan, np.nan, -100
+    w[-7:] = np.nan if name == "padding" else w[-7:]
     return lossc.compile(SPEC.format(CASES[name][0])).f, [x, w * w.dtype.type(0.1), y, twin, other]
 
 
@@ -84,3 +87,12 @@ def test_a_whole_gram_matrix_takes_one_product_for_its_gradient(budget, count, c
     random = np.random.default_rng(0)
     cpu.agrees(f, random.normal(size=(N, V)), random.normal(size=(N, N)), memory_budget=budget)
     assert sum(products) == count * N * N * V
+
+
+def test_xla_holds_no_second_gradient_of_the_weight():
+    shapes = [
+        jax.ShapeDtypeStruct(*x) for x in [((128, 512), "f"), ((8192, 512), "f"), ((128,), "i")]
+    ]
+    call = lossc.losses.linear_cross_entropy.value_and_grad
+    step = jax.jit(lambda *x: call(*x, wrt=("hidden", "weight"), memory_budget=2**22))
+    assert step.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2**22 * 1.25

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from lossc.runtime.kernel import Bound
     from lossc.runtime.variant import Request
 
+_FEWEST_ROWS = 16
+
 
 def _is_traced(arrays: dict[str, Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays.values())
@@ -38,10 +40,31 @@ def _with_weak_numbers(arrays: dict[str, Any]) -> list[Any]:
     return [jnp.asarray(x, real) if name in weak else x for name, x in arrays.items()]
 
 
+def _product(a: Any, b: Any, dtype: Any) -> Any:
+    # Left to itself, a GPU would round float32 operands to 11 bits.
+    is_open = a.dtype == jnp.float32 and not jax.config.jax_default_matmul_precision
+    precision = "highest" if is_open else None
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
+
+
+def _added_in_blocks(a: Any, b: Any, into: Any, rows: int) -> Any:
+    def add(total: Any, start: Any, count: int) -> Any:
+        old, own = (jax.lax.dynamic_slice_in_dim(x, start, count, x.ndim - 2) for x in (total, a))
+        new = old + _product(own, b, total.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(total, new, start, total.ndim - 2)
+
+    blocks, rest = divmod(into.shape[-2], rows)
+    into = add(into, blocks * rows, rest)
+    return (
+        jax.lax.fori_loop(0, blocks, lambda i, x: add(x, i * rows, rows), into) if blocks else into
+    )
+
+
 class _Algebra(Algebra):
     """Nothing is written in place: XLA decides what shares memory."""
 
     can_skip_rows = False
+    copies = 2
     _last: Sequence[Any] = ()
 
     @property
@@ -67,11 +90,13 @@ class _Algebra(Algebra):
         return getattr(jnp, FOLDS[op])(total, part)
 
     def multiply(self, a: Any, b: Any, into: Any, adds: bool, scratch: int) -> Any:
-        # Left to itself, a GPU would round float32 operands to 11 bits.
-        is_open = a.dtype == jnp.float32 and not jax.config.jax_default_matmul_precision
-        precision = "highest" if is_open else None
-        product = jnp.matmul(a, b, precision=precision, preferred_element_type=into.dtype)
-        return into + product if adds else product
+        if not adds:
+            return _product(a, b, into.dtype)
+        # A GPU adds as it multiplies. The CPU first stores the product, or for a loop, a copy of `a`.
+        if self.library.view(into).device is not None or into.size <= a.size:
+            return into + _product(a, b, into.dtype)
+        rows = scratch * into.shape[-2] // (into.size * into.dtype.itemsize)
+        return _added_in_blocks(a, b, into, max(rows, _FEWEST_ROWS))
 
     def multiply_in_blocks(self, a: Any, b: Any, into: Any, scratch: int) -> Any:
         return self.multiply(a, b, into, False, scratch)  # each block would be unrolled

@@ -12,6 +12,7 @@ from lossc.ir.nodes import Const, Index, Input, Node, Reduce, Symbol, in_order, 
 from lossc.ir.program import Fault, Program, Result
 from lossc.ir.verify import verify
 from lossc.passes.apart import with_reads_apart
+from lossc.passes.bare import with_bare_operands
 from lossc.passes.cells import with_single_cells
 from lossc.passes.chains import with_chained_products
 from lossc.passes.check import check_block, is_static
@@ -19,7 +20,6 @@ from lossc.passes.complements import with_exact_complements
 from lossc.passes.coordinates import with_spelled_coordinates
 from lossc.passes.cuts import with_cuts
 from lossc.passes.differentiate import gradients
-from lossc.passes.divisors import with_late_divisors
 from lossc.passes.entries import with_single_entries
 from lossc.passes.entropies import with_plain_entropies
 from lossc.passes.expand import expand
@@ -99,8 +99,8 @@ class Assembly:
             "picked": lambda program: with_picked_operands(
                 program, lambda p: p.name in variant.products
             ),
-            "divided": lambda program: (
-                program.rewrite(with_late_divisors) if variant.divides_late else program
+            "bared": lambda program: (
+                program.rewrite(with_bare_operands) if variant.has_bare_operands else program
             ),
             "fanned": lambda program: with_fans_last(program, variant.fan),
             "parted": with_reads_apart if parts_reads else lambda program: program,

@@ -25,6 +25,7 @@ class Algebra:
     """For libraries that work like NumPy. Callers use what a method gives, so it may be a copy."""
 
     can_skip_rows = True  # False where finding them would wait for a device
+    copies = 1  # of a tile that exist at once
     wide = "float64"  # the type in which chunks' parts of a sum are added
 
     def __init__(self, library: Library, xp: Any) -> None:

@@ -128,6 +128,13 @@ class Budget:
         return max((math.prod(self.shapes[tile.name][1:]) for tile in tiles), default=0)
 
     @property
+    def most_cells(self) -> int:
+        """Of any one product."""
+        tiles = ((step, tile) for step in self._sweeps() for tile in step.tiles)
+        sizes = (extent(s.size, self._sizes) * math.prod(self.shapes[t.name]) for s, t in tiles)
+        return max(sizes, default=0)
+
+    @property
     def gradient_copies(self) -> int:
         """Their bytes."""
         pulled = {pull.name for step in self._sweeps() for pull in step.pulls}
@@ -265,12 +272,21 @@ class Budget:
     @property
     def needed_bytes(self) -> int:
         """The budget that one row at a time needs, or 0 if this one is enough."""
-        if self.fewest_rows >= 1:
-            return 0
-        return self.fixed + math.ceil(max(map(self.row_bytes, self._sweeps())) * 8 / 7) + 8
+        return 0 if self.fewest_rows >= 1 else self._bytes_for(1)
+
+    def _bytes_for(self, rows: int) -> int:
+        widest = max(map(self.row_bytes, self._sweeps()), default=0)
+        return self.fixed + math.ceil(rows * widest * 8 / 7) + 8
 
     def refuse(self, needed: int) -> None:
-        if needed:
-            raise InputError(
-                f"'memory_budget' is {self.total:,} bytes, but even one row at a time needs {needed:,}"
-            )
+        if not needed:
+            return
+        largest = max(sorted(self.whole), key=self._bytes, default=None)
+        cause = ""
+        if largest and 4 * self._bytes(largest) > needed:
+            cause = f" It must hold a whole {self.stages.dtypes[largest]}{[*self.shapes[largest]]}."
+        quick = max(self._bytes_for(_FEWEST_GOOD_ROWS), needed)
+        raise InputError(
+            f"'memory_budget' is {self.total:,} bytes, which is too little for this call.{cause} "
+            f"Chunks are quick from about {quick:,}, and even one row at a time needs {needed:,}"
+        )

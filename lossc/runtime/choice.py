@@ -18,6 +18,7 @@ from lossc.runtime.sized import are_slight, are_thin
 from lossc.runtime.variant import Variant
 
 MOST_BYTES_UNASKED = 2**30  # of whole arrays, in a way that was chosen only as the faster one
+_MOST_PADDING = 1.5  # of a product that has rows which nothing reads
 
 
 def choose(
@@ -136,7 +137,7 @@ def _built(call: Binding, provider: Provider, wanted: Variant) -> Built:
         wanted = replace(wanted, fan=built.variant.fan)
     if built.stages and call.request.pullbacks:
         built = _within_budget(call, provider, wanted, built)
-    if built.stages and not (call.shard or provider.is_a_package or wanted.divides_late):
+    if built.stages and not (call.shard or provider.is_a_package or wanted.has_bare_operands):
         built = _without_copies(call, provider, wanted, built)
     layout = wanted.layout
     leaner = (
@@ -159,12 +160,13 @@ def _with_a_fan(call: Binding, provider: Provider, plain: Built) -> Built:
 
 
 def _without_copies(call: Binding, provider: Provider, wanted: Variant, plain: Built) -> Built:
-    """Normalising an operand first is as quick, and so stays while its copy leaves room for chunks."""
+    """A normalised or shortened copy of an operand is as quick, while it leaves room for chunks."""
     budget = Budget(call, plain, call.values)
     if not (budget.is_cramped and budget.stores_an_operand):
         return plain
-    other = _built(call, provider, replace(wanted, divides_late=True))
-    return _roomier(call, other, plain)
+    other = _built(call, provider, replace(wanted, has_bare_operands=True))
+    cells = Budget(call, other, call.values).most_cells if other.stages else 0
+    return _roomier(call, other, plain) if cells <= _MOST_PADDING * budget.most_cells else plain
 
 
 def _roomier(call: Binding, other: Built, usual: Built) -> Built:

@@ -133,7 +133,8 @@ class _Run:
         if len(steps := self.budget.in_turns(start)) < 2:
             return 0
         first, heirs = self._sweep(start), self.budget.heirs_among(steps)
-        if not (chunks := cut_samples(first.sample_sizes(), self.budget.rows_in_turns(steps))):
+        most = first.within_the_budget(self.budget.rows_in_turns(steps))
+        if not (chunks := cut_samples(first.sample_sizes(), most)):
             return 0
         sweeps = [first, *(self._sweep(start + i, first) for i in range(1, len(steps)))]
         for sweep in sweeps:

@@ -129,7 +129,7 @@ class Variant:
     reads_early: bool = False  # it forgoes the savings that may need an input after its gradient
     fan: str | int | None = None  # the size of a short dimension of the rows, which no chunk cuts
     unpacks: bool = False  # its arrays and its layout are those of the `unpacked` signature
-    divides_late: bool = False  # an operand's norms divide the product, and not a copy of it
+    has_bare_operands: bool = False  # inputs are multiplied whole, and normalised afterwards
 
     @property
     def may_be_staged(self) -> bool:
