@@ -43,6 +43,11 @@ DISCOUNTS = {
     "log1p": "log(1 + sum(exp(-g[b] * (t - k)) * x[b, k] ** 2 for k in T if k < t))",
     "decay by lag": "sum(exp(-0.3 * l) * x[b, t + l] for l in T if t + l < T)",
     "growth": "sum(exp(0.01 * g[b] * (k - t)) * x[b, k] for k in T if k > t)",
+    "traces": "sum(g[b] ** (k - t) * exp(sum(log(sigmoid(x[b, i])) for i in T if t <= i < k)) * x[b, k]"
+    " for k in T if k >= t)",
+    "gates": "sum(exp(-sum(x[b, i] ** 2 for i in T if k < i <= t)) * x[b, k] for k in T if k < t)",
+    "episodes": "sum(g[b] ** (k - t) * x[b, k] for k in T"
+    " if k >= t and sum(not m[b, i] for i in T if t <= i < k) == 0)",
     "mean": "mean(g[b] ** (t - k) * x[b, k] for k in T if k <= t)",
     "divided": "sum(g[b] ** (t - k) * x[b, k] / t for k in T if k < t and m[b, k])",
 }
@@ -155,6 +160,25 @@ def test_a_long_horizon_keeps_its_digits(shape, backend):
     wanted = (1 - float(rate) ** steps) / (1 - float(rate))
     found = backend(RETURNS, np.ones(shape, "f"), np.array(rate))
     np.testing.assert_allclose(found, np.broadcast_to(wanted, shape), rtol=5e-7)
+
+
+TRACED = lossc.compile("""
+    op f(x: float[B, T], u: float[B, T], done: bool[B, T]):
+        goes_on[b, t in T, k in T] = k >= t and sum(done[b, i] for i if t <= i < k) == 0
+        y[b, t in T] = sum(exp(sum(u[b, i] for i if t <= i < k)) * x[b, k] for k if goes_on[b, t, k])
+        return y[b, t]
+""").f
+
+
+@pytest.mark.parametrize("shape", [(1, 70_001), (200, 21)])
+def test_each_step_may_have_a_discount_of_its_own(shape, backend):
+    x, done = np.ones(shape, "f"), np.zeros(shape, bool)
+    u = np.broadcast_to(np.arange(shape[1]) % 3 * np.float32(-1e-4), shape).astype("f")
+    done[:, -4], x[:, -1] = True, np.nan
+    level = np.cumsum(u[0], dtype=float)[:-3] - u[0, :-3]
+    wanted = np.cumsum(np.exp(level)[::-1])[::-1] / np.exp(level)
+    found = backend(TRACED, x, u, done)
+    np.testing.assert_allclose(found[-1], [*wanted, np.nan, np.nan, np.nan], rtol=1e-6)
 
 
 DECAYED = "sum(exp(-g[b] * (t - k)) * x[b, k] for k in T if k <= t)"

@@ -289,8 +289,8 @@ class Scan(Node):
 
     Besides the ops of `Reduce` there are two sums that follow a monotone level, `args[1]`:
     "decay" weighs a term by exp(its level - the current one), and "segment" starts again whenever
-    the level changes. A "discount" multiplies its sum by `args[1]` at each step, which must not vary
-    along the index. Only "sum" and "peak" may be exclusive.
+    the level changes. A "discount" multiplies its sum by `args[1]` at each step.
+    Only "sum" and "peak" may be exclusive.
     """
 
     op: str

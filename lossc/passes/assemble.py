@@ -133,7 +133,9 @@ class Assembly:
             ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": pin_to_labels,
-            "scanned": lambda program: find_orders(find_scans(program, split), *orders),
+            "scanned": lambda program: find_orders(
+                find_scans(program, split, not self.request.has_hessian), *orders
+            ),
             "chained": lambda program: with_chained_products(
                 program, lambda p: p.name in variant.products
             ),

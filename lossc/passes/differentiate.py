@@ -193,7 +193,10 @@ class Backward:
             levels = (apply("neg", level) for level in node.args[1:])
             return self.transposed_scan(node, node.op, adjoint, *levels)
         if node.op == "discount":
-            return self.transposed_scan(node, node.op, adjoint, node.args[1])
+            after = apply("add", node.index, -1 if node.reverse else 1)
+            return self.transposed_scan(
+                node, node.op, adjoint, substitute(node.args[1], {node.index: after})
+            )
         if node.op == "logsumexp":
             peak = scan("peak", node.index, body, reverse=node.reverse)
             scaled = apply("mul", adjoint, apply("exp", apply("sub", peak, node)))

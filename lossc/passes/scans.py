@@ -26,18 +26,21 @@ from lossc.ir.indexing import fresh_indices, has_product, reduce, scan, substitu
 from lossc.ir.linear import difference, is_nonnegative, isolate, linear
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, Scan, Table, postorder
 from lossc.ir.program import Program, rewrite
-from lossc.passes.discounts import Discount, discounted_scan, discounts
+from lossc.passes.discounts import Discount, count_of_none, discounted_scan, discounts, stepwise
 from lossc.passes.positions import Terms, by_position
 
 _MOST_FACTORS = 32  # a product shares its parts, and so may be vast when it is spelt out
 
 
-def find_scans(program: Program, split: Node | None) -> Program:
-    """A sum along the `split` size stays one, since ranks can merge that."""
+def find_scans(program: Program, split: Node | None, may_vary: bool) -> Program:
+    """A sum along the `split` size stays one, since ranks can merge that.
+
+    With `may_vary`, each step may have a discount of its own.
+    """
 
     def visit(node: Node) -> Node:
         is_split = isinstance(node, Reduce) and any(index.size is split for index in node.over)
-        return node if is_split and not is_quadratic(node) else as_scan(node)
+        return node if is_split and not is_quadratic(node) else as_scan(node, may_vary)
 
     program = program.rewrite(visit, compared_sums(program))
     nodes = list(postorder(program.roots))
@@ -93,12 +96,12 @@ def is_discounted(node: Node, may_overflow: Callable[[Node], bool]) -> bool:
     )
 
 
-def as_scan(node: Node) -> Node:
+def as_scan(node: Node, may_vary: bool = False) -> Node:
     if not (isinstance(node, Reduce) and node.kind == "float" and node.free):
         return node
     if len(node.over) > 1 or node.op == "peak":
         return node
-    for line in _lines(node.op, node.over[0], node.body):
+    for line in _lines(node.op, node.over[0], node.body, may_vary):
         found = line.summed() if node.op == "sum" else line.shifted(node.op)
         if found and not has_product(node):  # a sweep cannot scan across its chunks
             return found
@@ -116,10 +119,12 @@ class _Line:
     test: Node
     kept: Node
     value: Node
+    may_vary: bool
+    ends: tuple[Node, ...]  # filters that stop at an episode's end, where its discount is 0
 
     @property
     def factors(self) -> list[Node]:
-        return factors_of(self.value, {self.index, self.reader})
+        return [*factors_of(self.value, {self.index, self.reader}), *self.ends]
 
     def shifted(self, op: str) -> Node | None:
         """An offset leaves a maximum, a minimum or a logsumexp."""
@@ -141,7 +146,9 @@ class _Line:
 
     def summed(self) -> Node | None:
         match self.value:
-            case Apply(op="div", args=(term, divisor)) if self.index not in divisor.free:
+            case Apply(op="div", args=(term, divisor)) if (
+                not self.ends and self.index not in divisor.free
+            ):
                 found = replace(self, value=term).summed()
                 return found and mask(self._has_terms, apply("div", found, divisor))
         factors = self.factors
@@ -155,6 +162,8 @@ class _Line:
             running = scan("sum", self.index, term, reverse=self.reverse)
         elif len(rates) == len(weights):
             running = discounted_scan(self.index, term, rates, self.reverse)
+            nearest = {x: rate.nearest for x, rate in zip(weights, rates, strict=True)}
+            outside = [nearest.get(factor) or factor for factor in outside]
         elif len(levels) == len(weights):
             running = scan("decay", self.index, term, total(levels), reverse=self.reverse)
         else:
@@ -166,6 +175,9 @@ class _Line:
 
     def discount(self, weight: Node) -> Discount | None:
         """One whose steps grow by 1 as they go back along the line."""
+        line = self.index, self.reader, self.last, self.reverse
+        if self.may_vary and (own := stepwise(weight, *line)):
+            return own
         for discount in discounts(weight, self.index, self.reader):
             solved = isolate(linear(discount.steps), self.index)
             if solved and (solved[0] > 0) == self.reverse:
@@ -182,18 +194,22 @@ class _Line:
         return None
 
 
-def _lines(op: str, index: Index, body: Node) -> Iterator[_Line]:
+def _lines(op: str, index: Index, body: Node, may_vary: bool = False) -> Iterator[_Line]:
     terms = Terms(index, *unmask(body, identity(op, "float")))
     for own, tests, term in [terms, *by_position(terms)] if terms.conditions else ():
+        ends = [t for t in tests if may_vary and op == "sum" and own in t.free and count_of_none(t)]
         for test in tests:
             if not (isinstance(test, Apply) and test.op in ("lt", "le")):
                 continue
             left, right = test.args
             room = difference(right, left, -(test.op == "lt")) if left.kind == "int" else {}
             if solved := isolate(room, own):
-                kept = all_of(other for other in tests if other is not test)
-                for reader in sorted(solved[1].free - kept.free, key=lambda i: i.digest):
-                    yield _Line(own, solved[1], solved[0] > 0, reader, test, kept, term)
+                for reader in sorted(solved[1].free, key=lambda i: i.digest):
+                    cuts = tuple(end for end in ends if reader in end.free)
+                    kept = all_of(other for other in tests if other not in (test, *cuts))
+                    if reader not in kept.free:
+                        way = own, solved[1], solved[0] > 0, reader
+                        yield _Line(*way, test, kept, term, may_vary, cuts)
 
 
 def factors_of(node: Node, both: set[Index]) -> list[Node]:

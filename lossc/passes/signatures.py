@@ -138,7 +138,11 @@ def _signature(entry: Entry, block: s.Block, knowns: Knowns, checked: CheckedBlo
     )
     nodes = list(postorder(_roots(checked)))
     exponents, switches = _options_in(nodes, "pow", 1), _options_in(nodes, "select", 0)
-    scans = [node for node in postorder(map(as_scan, nodes)) if isinstance(node, Scan)]
+    scans = [
+        node
+        for node in postorder(as_scan(n, may_vary=True) for n in nodes)
+        if isinstance(node, Scan)
+    ]
     scanned = [scan.index.size for scan in scans]
     reached = postorder([*nodes, *without_histograms(_roots(checked))])
     folds = [node for node in reached if isinstance(node, Reduce) and node.free]
