@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -93,6 +94,12 @@ def test_an_example_follows_the_native_loss(name, capsys):
 
 def test_the_demo_learns(capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    run = subprocess.run
+
+    def in_this_process(command, **options):  # where C is built unoptimised
+        return main(command[3:]) if command[1:3] == ["-m", "lossc"] else run(command, **options)
+
+    monkeypatch.setattr(subprocess, "run", in_this_process)
     assert runpy.run_path(f"{ROOT}/examples/digits.py")["accuracy"] > 0.95
 
 

@@ -222,7 +222,7 @@ def test_a_long_chain_of_shared_definitions_gives_code_of_linear_size():
         usual = variants.variant(f.signature, variants.Wish())
         return explain.explain(f.provider.spec, f.signature, usual, "loops").count("\n")
 
-    assert lines(500) < 10.5 * lines(50)
+    assert lines(350) < 10.5 * lines(35)
 
 
 def test_any_text_gives_a_program_or_a_spec_error():

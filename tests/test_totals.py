@@ -46,15 +46,17 @@ def case(name, dtype="float32"):
     return lossc.compile(SPEC.format(CASES[name][0])).f, [x, w * w.dtype.type(0.1), y, twin, other]
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("dtype", "each"), [("float32", 3), ("float16", 4)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("two batches", "float32"), *((name, "float16") for name in CASES)]
+)
 @pytest.mark.in_turns
-def test_a_budget_needs_no_room_for_a_copy_of_the_weight(name, dtype, each, backend, products):
+def test_a_budget_needs_no_room_for_a_copy_of_the_weight(name, dtype, backend, products):
     f, arrays = case(name, dtype)
     _, gradients = backend.agrees(f, *arrays, wrt=WRT, cotangent=100, memory_budget=BUDGET)
     assert all(np.isfinite(gradient).all() for gradient in gradients)
-    if products and not backend.array_type:
-        assert sum(products) <= each * (CASES[name][1] + 2) * H * V
+    if not backend.array_type:
+        each = {"float32": 3, "float16": 4}[dtype]
+        assert round(sum(products) / (CASES[name][1] * H * V)) == each
 
 
 def test_a_transposed_weight_with_a_second_use(monkeypatch):

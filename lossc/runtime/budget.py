@@ -266,27 +266,24 @@ class Budget:
         if not self.is_asked:
             rows, fewest = self._fitting_rows(step), -(-_FEWEST_GOOD_ROWS // self._fan(step))
             return max(rows if rows >= fewest else self.spare // self.row_bytes(step), fewest)
-        self.refuse(self.needed_bytes)
+        self.refuse(*self.needs)
         return self._fitting_rows(step)
 
     @property
-    def needed_bytes(self) -> int:
-        """The budget that one row at a time needs, or 0 if this one is enough."""
-        return 0 if self.fewest_rows >= 1 else self._bytes_for(1)
+    def needs(self) -> list[int]:
+        """The budgets for chunks of one row and for quick ones, or zeros if this one is enough."""
+        if self.fewest_rows >= 1:
+            return [0, 0]
+        widest = max(map(self.row_bytes, self._sweeps()))
+        return [self.fixed + math.ceil(n * widest * 8 / 7) + 8 for n in (1, _FEWEST_GOOD_ROWS)]
 
-    def _bytes_for(self, rows: int) -> int:
-        widest = max(map(self.row_bytes, self._sweeps()), default=0)
-        return self.fixed + math.ceil(rows * widest * 8 / 7) + 8
-
-    def refuse(self, needed: int) -> None:
-        if not needed:
+    def refuse(self, least: int, quick: int) -> None:
+        if not least:
             return
-        largest = max(sorted(self.whole), key=self._bytes, default=None)
-        cause = ""
-        if largest and 4 * self._bytes(largest) > needed:
+        largest, cause = max(sorted(self.whole), key=self._bytes, default=None), ""
+        if largest and 4 * self._bytes(largest) > least:
             cause = f" It must hold a whole {self.stages.dtypes[largest]}{[*self.shapes[largest]]}."
-        quick = max(self._bytes_for(_FEWEST_GOOD_ROWS), needed)
         raise InputError(
             f"'memory_budget' is {self.total:,} bytes, which is too little for this call.{cause} "
-            f"Chunks are quick from about {quick:,}, and even one row at a time needs {needed:,}"
+            f"Chunks are quick from about {quick:,}, and even one row at a time needs {least:,}"
         )

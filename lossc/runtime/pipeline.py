@@ -76,8 +76,7 @@ class _Run:
         self.values[SHARES_CORES] = library is NUMPY and self.stages.has_matmul
         self.budget = pipeline.budget(self.values)
         if self.binding.shard and self.budget.is_asked:  # it may suit only the smaller shares
-            needs = self.binding.shard.exchange([self.budget.needed_bytes], self.like)
-            self.budget.refuse(max(needs)[0])
+            self.budget.refuse(*max(self.binding.shard.exchange(self.budget.needs, self.like)))
         self.arrays: dict[str, Any] = {}
         self.kept: dict[str, Any] = {}  # tiles that an earlier sweep left for a later one
         self.taken = set(operands)  # the caller has these, so no further result may view one
