@@ -98,3 +98,20 @@ def test_xla_holds_no_second_gradient_of_the_weight():
     call = lossc.losses.linear_cross_entropy.value_and_grad
     step = jax.jit(lambda *x: call(*x, wrt=("hidden", "weight"), memory_budget=2**22))
     assert step.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2**22 * 1.25
+
+
+def test_jax_hands_on_only_a_tile_that_has_all_rows():
+    image, text = np.random.default_rng(0).normal(size=(2, 256, 16)).astype("f")
+    f = lossc.losses.clip_loss
+    found = f.value_and_grad(*map(jax.numpy.asarray, (image, text)), memory_budget=600_000)
+    assert_close(found, Reference.of(f).value_and_grad(image, text))
+
+
+def test_a_product_that_two_gradients_share_is_taken_once(cpu, products):
+    f = lossc.compile("""
+        loss f(x: float[N, H], u: float[N, H], w: float[V, H]):
+            z[n, v] = sum(x[n, h] * w[v, h] for h) * sum(u[n, h] * w[v, h] for h)
+            return tanh(z[n, v] + sum((x[n, h] + u[n, h]) * w[v, h] for h))
+    """).f
+    cpu.agrees(f, *np.random.default_rng(0).normal(size=(3, N, N)), wrt=("x", "u"))
+    assert len(products) == 6

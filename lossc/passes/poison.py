@@ -17,6 +17,8 @@ def poison(program: Program) -> Program:
     witnesses = [check.node for check in program.checks.values()]
 
     def poisoned(node: Node, indices: tuple[Index, ...]) -> Node:
+        if isinstance(node, Apply) and _is_pulled(node):
+            return apply(node.op, *(poisoned(term, indices) for term in node.args))
         for witness in witnesses if node.kind == "float" and not _is_pulled(node) else ():
             own = reduce("min", witness.free.difference(indices), witness)
             node = select(apply("ne", own, NO_FAULT), const(math.nan), node)
@@ -38,6 +40,7 @@ def poison(program: Program) -> Program:
 
 
 def _is_pulled(node: Node) -> bool:
+    """True for an operand's gradient, and for a sum that has one."""
     if isinstance(node, Apply):
         return node.op in SIGNS and any(map(_is_pulled, node.args))
     return (

@@ -25,6 +25,7 @@ from lossc.runtime.strides import Placed
 from lossc.runtime.teams import SORTED_CELL_BYTES
 from lossc.runtime.variant import BUDGET
 
+COPIES = "$copies"  # of a tile that the array library holds at once
 _DEFAULT_ON_CPU, _DEFAULT_ON_GPU = 2**27, 5 * 2**29
 _FEWEST_GOOD_ROWS = 64  # with fewer, a matrix product waits for memory
 _MOST_SCRATCH_ON_CPU, _MOST_SCRATCH_ON_GPU = 2**22, 2**28
@@ -66,6 +67,7 @@ class Budget:
         assert built.stages
         self.stages, self.real = built.stages, built.variant.real
         self._sizes = sizes = {**values, CHUNK: 1}
+        self._copies: int = values.get(COPIES, 1)
         inputs = {name: flat_shape(binding.placed[name]) for name in binding.views}
         self.shapes = inputs | {
             name: tuple(extent(size, sizes) for size in dims)
@@ -267,7 +269,7 @@ class Budget:
             rows, fewest = self._fitting_rows(step), -(-_FEWEST_GOOD_ROWS // self._fan(step))
             return max(rows if rows >= fewest else self.spare // self.row_bytes(step), fewest)
         self.refuse(*self.needs)
-        return self._fitting_rows(step)
+        return -(-self._fitting_rows(step) // self._copies)
 
     @property
     def needs(self) -> list[int]:
@@ -275,7 +277,8 @@ class Budget:
         if self.fewest_rows >= 1:
             return [0, 0]
         widest = max(map(self.row_bytes, self._sweeps()))
-        return [self.fixed + math.ceil(n * widest * 8 / 7) + 8 for n in (1, _FEWEST_GOOD_ROWS)]
+        rows = 1, _FEWEST_GOOD_ROWS * self._copies
+        return [self.fixed + math.ceil(n * widest * 8 / 7) + 8 for n in rows]
 
     def refuse(self, least: int, quick: int) -> None:
         if not least:

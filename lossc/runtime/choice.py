@@ -219,6 +219,7 @@ def _within_budget(call: Binding, provider: Provider, wanted: Variant, by_rows: 
     """
     budget = Budget(call, by_rows, call.values)
     is_narrow = any(call.views[n].dtype != wanted.real for n in call.request.pullbacks[0].wrt)
-    if not (budget.is_cramped and (is_narrow or 2 * budget.gradient_copies > budget.total)):
+    is_copied = budget.is_asked and 2 * budget.gradient_copies > budget.total
+    if not (budget.is_cramped and (is_narrow or is_copied)):
         return by_rows
     return _roomier(call, provider.built(replace(wanted, chunks="crosswise"), call.device), by_rows)

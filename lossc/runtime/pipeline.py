@@ -9,7 +9,7 @@ from typing import Any
 from lossc.errors import InputError
 from lossc.runtime.arrays import NUMPY, Library, View, dense_view, memory_order
 from lossc.runtime.binding import Binding
-from lossc.runtime.budget import Budget, flat_shape
+from lossc.runtime.budget import COPIES, Budget, flat_shape
 from lossc.runtime.chunks import cut_samples
 from lossc.runtime.cpu import SHARES_CORES
 from lossc.runtime.cuda import is_checking
@@ -74,6 +74,7 @@ class _Run:
         self.like = operands[self.binding.lead]
         self.values = self.binding.values | whole_sizes(self.binding, self.like)
         self.values[SHARES_CORES] = library is NUMPY and self.stages.has_matmul
+        self.values[COPIES] = self.algebra.copies
         self.budget = pipeline.budget(self.values)
         if self.binding.shard and self.budget.is_asked:  # it may suit only the smaller shares
             self.budget.refuse(*max(self.binding.shard.exchange(self.budget.needs, self.like)))
@@ -132,8 +133,7 @@ class _Run:
         if len(steps := self.budget.in_turns(start)) < 2:
             return 0
         first, heirs = self._sweep(start), self.budget.heirs_among(steps)
-        most = first.within_the_budget(self.budget.rows_in_turns(steps))
-        if not (chunks := cut_samples(first.sample_sizes(), most)):
+        if not (chunks := cut_samples(first.sample_sizes(), self.budget.rows_in_turns(steps))):
             return 0
         sweeps = [first, *(self._sweep(start + i, first) for i in range(1, len(steps)))]
         for sweep in sweeps:

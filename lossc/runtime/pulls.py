@@ -33,8 +33,9 @@ class Pulls:
         counts = Counter(pull.name for step in self.budget.stages.steps for pull in step.pulls)
         counts.subtract(pull.name for pull in self.mirrors)
         self.shared = {name for name, count in counts.items() if count > 1}
-        firsts = {pull.name: pull for pull in self.pulls}
-        self.totals = {name: self._start(pull, bool(chunks)) for name, pull in firsts.items()}
+        by_name = {pull.name: pull for pull in self.pulls}
+        self.totals = {name: self._start(pull, bool(chunks)) for name, pull in by_name.items()}
+        self.last_own = {pull.name: pull for pull in self.pulls if pull.is_own}
         self.opposite = {
             pull: self._opposite_rows(pull, ...)
             for pull in self.pulls
@@ -109,7 +110,7 @@ class Pulls:
         with np.errstate(all="ignore"):
             if name in unfinished:
                 summed += unfinished.pop(name).reshape(summed.shape)
-            if pull is not [each for each in self.pulls if each.is_own and each.name == name][-1]:
+            if pull is not self.last_own[name]:
                 unfinished[name] = summed
                 return
             if adds:

@@ -58,13 +58,9 @@ class Sweep:
     def _has_all_in_order(self) -> bool:
         return len(self.rows) == self._pulled == self.count
 
-    def within_the_budget(self, rows: int) -> int:
-        """Fewer rows, if the library copies tiles and the caller has set a budget."""
-        return -(-rows // self.algebra.copies) if self.budget.is_asked else rows
-
     def chunks(self) -> list[slice]:
         """Of `rows`."""
-        most, count = self.within_the_budget(self.budget.rows(self.step)), len(self.rows)
+        most, count = self.budget.rows(self.step), len(self.rows)
         is_aligned = self.budget.stages.has_batches and count == self.count
         return cut_rows(self.shape if is_aligned else (count,), most) if count else []
 

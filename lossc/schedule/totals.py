@@ -16,6 +16,7 @@ class Total:
     pulls: list[Product]
     rest: Table | None  # with its dimensions in the pulls' order
     order: tuple[int, ...]  # the pulls' dimension for each of the table's
+    steps: list[Node]  # from the table down to them. Another reader of one would multiply again.
 
 
 def is_pull(node: Node) -> bool:
@@ -29,15 +30,12 @@ def with_summed_pulls(node: Node) -> Node:
     first, second = node.args
     if not (isinstance(first, Load) and isinstance(second, Load)):
         return node
-    found = [pulls_in(first.tensor), pulls_in(second.tensor)]
-    pulls = found[0] + found[1]
-    forms = {(pull.dims, pull.batch, pull.inner) for pull in pulls}
-    are_apart = len(set(pulls)) == len(pulls)
-    if not (all(found) and are_apart and len(forms) == 1 and first.subscripts == second.subscripts):
+    found, dims = (pulls_in(first.tensor), pulls_in(second.tensor)), first.tensor.dims
+    if not (all(found) and (first.subscripts, dims) == (second.subscripts, second.tensor.dims)):
         return node
-    cell = fresh_indices(first.tensor.dims)
-    body = total(load(pull, cell) for pull in pulls)
-    return load(table("set", first.tensor.dims, cell, cell, body), first.subscripts)
+    cell = fresh_indices(dims)
+    whole = table("set", dims, cell, cell, total(load(pull, cell) for pull in found[0] + found[1]))
+    return load(whole, first.subscripts) if as_total(whole) else node
 
 
 def as_total(whole: Table) -> Total | None:
@@ -57,7 +55,9 @@ def as_total(whole: Table) -> Total | None:
     if len(set(pulls)) < len(pulls) or any(map(is_pull, postorder(others))):
         return None
     rest = table("set", pulls[0].dims, keys, keys, total(others)) if others else None
-    return Total(pulls, rest, tuple(map(cell.index, whole.keys)))
+    below = postorder(reads, lambda node: not isinstance(node, Product))
+    steps: list[Node] = [node for node in below if isinstance(node, Load | Tensor)]
+    return Total(pulls, rest, tuple(map(cell.index, whole.keys)), steps)
 
 
 def _addends(node: Node) -> list[Node]:

@@ -117,6 +117,7 @@ class Units:
             node for node in postorder(roots) if isinstance(node, Product) and is_outer(node)
         ]
         self.readers = Counter[str]()
+        self._uses = Counter([*roots, *(x for node in postorder(roots) for x in node.children)])
         self._names: dict[Tensor, str] = {}
         self._gradients: dict[tuple[Table, int, int], Unit] = {}
         self._along = [dict[Node, frozenset[Places]]() for _ in range(2)]
@@ -172,6 +173,8 @@ class Units:
     def _adds_up(self, name: str, total: Total) -> bool:
         """Crosswise, chunks also add the rest, so that they can round the finished gradient."""
         whole, first = f"$total{len(self.dims)}", total.pulls[0]
+        if any(self._uses[step] > 1 for step in total.steps):
+            return False
         if total.rest:
             side = self._side_of(first)
             rows = self.sides.along(self.outer_of(first), side, first.left.dims)
