@@ -8,6 +8,8 @@ from lossc.ir.build import apply, total
 from lossc.ir.indexing import fresh_indices, load, table
 from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, Tensor, postorder
 
+_DEEPEST = 12  # a sum shares its parts, and so may be vast when it is spelled out
+
 
 @dataclass(frozen=True)
 class Total:
@@ -42,7 +44,8 @@ def as_total(whole: Table) -> Total | None:
     is_dense = tuple(getattr(key, "size", None) for key in whole.keys) == whole.dims
     if not (whole.op == "set" and is_dense and whole.keys == whole.over):
         return None
-    reads = [n for n in _addends(whole.body) if isinstance(n, Load) and pulls_in(n.tensor)]
+    addends = _addends(whole.body)
+    reads = [n for n in addends if isinstance(n, Load) and pulls_in(n.tensor)]
     if len({read.subscripts for read in reads}) != 1:
         return None
     cell, pulls = reads[0].subscripts, [pull for read in reads for pull in pulls_in(read.tensor)]
@@ -51,7 +54,7 @@ def as_total(whole: Table) -> Total | None:
     is_whole = len(cell) == len(whole.keys) and set(keys) == set(whole.keys)
     if not is_whole or [form[0] for form in forms] != [tuple(key.size for key in keys)]:
         return None
-    others = [node for node in _addends(whole.body) if node not in reads]
+    others = [node for node in addends if node not in reads]
     if len(set(pulls)) < len(pulls) or any(map(is_pull, postorder(others))):
         return None
     rest = table("set", pulls[0].dims, keys, keys, total(others)) if others else None
@@ -60,11 +63,12 @@ def as_total(whole: Table) -> Total | None:
     return Total(pulls, rest, tuple(map(cell.index, whole.keys)), steps)
 
 
-def _addends(node: Node) -> list[Node]:
-    if isinstance(node, Apply) and node.op == "add":
-        return [part for arg in node.args for part in _addends(arg)]
-    if isinstance(node, Apply) and node.op == "sub":
-        return [*_addends(node.args[0]), apply("neg", node.args[1])]
+def _addends(node: Node, depth: int = _DEEPEST) -> list[Node]:
+    match node:
+        case Apply(op="add", args=(a, b)) if depth:
+            return _addends(a, depth - 1) + _addends(b, depth - 1)
+        case Apply(op="sub", args=(a, b)) if depth:
+            return [*_addends(a, depth - 1), apply("neg", b)]
     return [node]
 
 

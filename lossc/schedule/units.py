@@ -279,8 +279,8 @@ class Units:
         return Unit(name, table, side, next(iter(places), None), products, needs)
 
     def _stored(self, node: Node) -> Node:
-        is_filled = type(node) is Table and node.op == "set" and has_product(node)
-        if is_filled and isinstance(node, Table) and not (as_view(node) or pulls_in(node)):
+        is_computed = type(node) is Table and not (as_view(node) or pulls_in(node))
+        if isinstance(node, Table) and is_computed and node.op == "set" and has_product(node):
             body = mask(all_of(read_if([node], self.roots)), node.body)
             node = Table(node.kind, node.dims, node.op, node.over, node.keys, body)
         if isinstance(node, Tensor):
