@@ -51,3 +51,20 @@ def test_two_results_that_go_out_during_the_next_block(dtype, monkeypatch):
         twice = 2 * (a * b).sum(-1, keepdims=True)
         np.testing.assert_array_equal(out, (twice * b, twice * a))
         assert np.isnan(memory).sum() == 64
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_far_columns_that_go_out_during_the_next_block(dtype, monkeypatch):
+    monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
+    f, random = lossc.compile(SQUARES).f, np.random.default_rng(0)
+    for classes, pixels in [(2, 1024), (3, 400), (4, 1025), (7, 2048), (8, 640), (21, 1000)]:
+        a, b = random.integers(-3, 4, (2, 3, classes, pixels)).astype(dtype)
+        twice = 2 * (a * b).sum(1, keepdims=True)
+        for shift in (0, 1):
+            memory = np.full(a.size + 32, np.nan, dtype)
+            out = memory[-memory.ctypes.data % 64 // a.itemsize + shift :][: a.size]
+            out = out.reshape(a.shape)
+            np.copyto(out, a)
+            f.value_and_grad(out.mT, b.mT, reduction="sum", out=out.mT)
+            np.testing.assert_array_equal(out, twice * b)
+            assert np.isnan(memory).sum() == 32

@@ -116,7 +116,8 @@ class PanelPrinter(CPrinter):
         name, lane = self.panels[panel], LANE_TYPES[panel.buffer.kind]
         self.line(f"lc_panel {name} = {{{name}_memory, LC_PITCH({lane})}};")
         if len(panel.dims) == 1:
-            self._move(panel, f"{name} = lc_open", f", {int(panel not in self.results)}")
+            ways = f", 0, {name}_streams" if panel in self.results else ", 1, 0"
+            self._move(panel, f"{name} = lc_open", ways)
         elif panel not in self.results:
             self._move(panel, "lc_fill", "")
 
@@ -137,16 +138,17 @@ class PanelPrinter(CPrinter):
             with self.braces(f"if (!{name}_owed && !({name}_streams && {defer}))"):
                 self._move(panel, "lc_drain", f", {name}_streams")
 
+    def _shape(self, panel: Panel) -> str:
+        array = self.block.pointers[panel.buffer], self._across(panel), self._along(panel)[-1]
+        return "p->" + ", ".join([*array, self.block.cells(panel.buffer), self._columns(panel)])
+
     def _has_far_columns(self, panel: Panel) -> str:
-        rows = self.block.extent(self.row.size)
-        return f"lc_is_worth_streaming({self._across(panel)}, {rows}, {self._columns(panel)})"
+        return f"lc_is_worth_streaming({self._shape(panel)})"
 
     def _is_streamed(self, panel: Panel) -> str:
         if panel.buffer.dtype != self.block.schedule.real:
             return self._has_far_columns(panel)
-        array = self.block.pointers[panel.buffer], self._across(panel), self._along(panel)[-1]
-        sizes = self.block.cells(panel.buffer), self._columns(panel)
-        return f"{self._has_far_columns(panel)} || lc_can_stream_rows(p->{', '.join([*array, *sizes])})"
+        return f"{self._has_far_columns(panel)} || lc_can_stream_rows({self._shape(panel)})"
 
     def _row_start(self, panel: Panel) -> str:
         places = tuple(place or ir.Place(None) for place in panel.rows)
@@ -263,11 +265,11 @@ class PanelPrinter(CPrinter):
         for access in self._to_fetch(loop):
             panel, size = panel_of(access, self.kernel), item_bytes(access.buffer)
             across, along = self._across(panel), self._along(panel)[-1]
-            is_crowded = f"{across} == {size} && {self._columns(panel)} >= LC_FEW_COLUMNS"
+            is_far = f"{across} == {size}"
             column = self._column(access, panel, "0")
             ahead = f"lc_tile_share({across}, {along}, {column}, LC_TILE)"
             is_result = panel in self.results
-            ahead += "" if is_result else f" + ({is_crowded} ? 2 : 1) * panel_rows * {across}"
+            ahead += "" if is_result else f" + ({is_far} ? 2 : 1) * panel_rows * {across}"
             tile = f"{self.start(access)}, {ahead}, LC_TILE * {size}"
-            fetch = f"lc_prefetch_tile({tile}, {is_crowded});"
+            fetch = f"lc_prefetch_tile({tile}, {is_far});"
             self.line(f"if (!{self.panels[panel]}_streams) " * is_result + fetch)
