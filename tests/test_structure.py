@@ -43,6 +43,18 @@ def test_a_parameters_gradient_shares_the_one_pass(logit):
     assert sum("x" in explain.summarise(kernel).reads for kernel in schedule.kernels) == 1
 
 
+def test_only_the_labels_angle_is_taken():
+    f = lossc.compile("""
+        loss f(x: float[N, C], y: int[N]):
+            z[n, c] = 30 * cos(acos(x[n, c]) + 0.5 * (c == y[n]))
+            return logsumexp(z[n, c] for c) - z[n, y[n]]
+    """).f
+    (schedule,), _ = compiler.lower(
+        f.provider.spec, f.signature, variants.variant(f.signature, Wish())
+    )
+    assert sum(explain.summarise(kernel).costly.total() for kernel in schedule.kernels) == 1
+
+
 def deepest_nest(body):
     inner = [s for s in ir.walk(body, into_loops=False) if isinstance(s, ir.Loop)]
     return max((1 + deepest_nest(loop.body) for loop in inner), default=0)

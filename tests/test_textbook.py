@@ -170,6 +170,24 @@ def test_a_margin_at_the_label(shape, backend):
 
 
 @pytest.mark.parametrize(
+    "cosine",
+    [
+        "cos(acos(x[c]) + m * (c == y))",
+        "cos(acos(x[c]) + m if c == y else acos(x[c]))",
+        "cos(acos(x[c])) if c != y else cos(acos(x[c]) + m)",
+    ],
+)
+def test_an_angle_without_a_margin_gives_its_cosine_back(cosine, backend):
+    f = lossc.compile(f"op f(x: float[C], y: int[], m: float = 0.5):\n    return {cosine}").f
+    x = np.array([1e-20, -1, 1, 0.3, 1.5, -0.7], np.float32)
+    value, gradient = backend(f.value_and_grad, x, np.array(3))
+    bent = math.acos(0.3) + 0.5
+    np.testing.assert_allclose(value, [1e-20, -1, 1, math.cos(bent), np.nan, -0.7], 1e-6)
+    slope = math.sin(bent) / math.sqrt(0.91)
+    np.testing.assert_allclose(gradient, [1, 1, 1, slope, np.nan, 1], 1e-6)
+
+
+@pytest.mark.parametrize(
     "result",
     [
         "top[n] + log(total[n]) - x[n, y[n]]",

@@ -132,7 +132,7 @@ class Assembly:
                 program if is_second else with_inner_extremes(program, self.rewrites.append)
             ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
-            "pinned": pin_to_labels,
+            "pinned": lambda program: pin_to_labels(program, self.rewrites.append),
             "scanned": lambda program: find_orders(
                 find_scans(program, split, not self.request.has_hessian), *orders
             ),

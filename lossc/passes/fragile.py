@@ -11,11 +11,13 @@ from lossc.passes.complements import COMPLEMENT
 from lossc.passes.contractions import may_contract_exponentials
 from lossc.passes.entropies import ENTROPY
 from lossc.passes.extremes import EXTREME
+from lossc.passes.labels import ANGLE
 from lossc.passes.logarithms import Logarithms
 from lossc.passes.pairings import has_exponential
 from lossc.passes.stabilise import QUOTIENT, Rewrite
 
 _SMALLEST_GUARD = 1e-20  # beside it, the terms that underflow are lost in rounding
+_HARMLESS = (ANGLE, ENTROPY, EXTREME)
 _OPAQUE = ("exp", "sigmoid", "log", "log_sigmoid", "softplus", "logsumexp", "peak")
 
 
@@ -47,7 +49,7 @@ def loses_a_rewrite(stabilised: Program, in_loops: Iterable[Rewrite]) -> bool:
         is_magnified = bool(sums) and any(map(logs.may_overflow, reached))
         return is_magnified or not _is_guarded(reached, opened)
 
-    return any(is_needed(rewrite) for rewrite in in_loops if rewrite.rule not in (ENTROPY, EXTREME))
+    return any(is_needed(rewrite) for rewrite in in_loops if rewrite.rule not in _HARMLESS)
 
 
 def _is_open(node: Node) -> bool:
