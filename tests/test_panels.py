@@ -57,7 +57,7 @@ def test_two_results_that_go_out_during_the_next_block(dtype, monkeypatch):
 def test_far_columns_that_go_out_during_the_next_block(dtype, monkeypatch):
     monkeypatch.setenv("CC", f"{os.environ.get('CC', 'cc')} '-DLC_IS_LARGE(bytes)=1'")
     f, random = lossc.compile(SQUARES).f, np.random.default_rng(0)
-    for classes, pixels in [(2, 1024), (3, 400), (4, 1025), (7, 2048), (8, 640), (21, 1000)]:
+    for classes, pixels in [(2, 1024), (3, 400), (4, 4225), (8, 640), (21, 4097), (130, 4099)]:
         a, b = random.integers(-3, 4, (2, 3, classes, pixels)).astype(dtype)
         twice = 2 * (a * b).sum(1, keepdims=True)
         for shift in (0, 1):

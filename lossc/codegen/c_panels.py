@@ -35,32 +35,37 @@ class PanelPrinter(CPrinter):
     def open_debts(self) -> None:
         for panel in self.payers:
             name = self.panels[panel]
-            self.line(f"char *{name}_owed = NULL;")
+            self.line(f"lc_owed {name}_owed = {{0}};")
             self.line(f"lc_debt {name}_debt = {{0}};")
             self.line(f"lc_real {name}_staged[LC_STAGED + LC_SIDE] LC_ALIGNED;")
 
     def pay_debts(self, loop: ir.Loop) -> None:
         for panel in (panel for panel, payer in self.payers.items() if payer is loop):
             name, row, column = self.panels[panel], self.row.name, loop.counter.name
-            place = f"({row} - {row}_first) * sizeof(lc_real)"
-            to = f"{name}_owed + {column} * {self._along(panel)[0]} + {place} + u * LC_BYTES"
-            tile = get_tile("float", f"{name}_memory + {column} * LC_PITCH(lc_real) + {place}")
-            self.line(f"if ({name}_owed) LC_ALL(lc_stream({to}, {tile}));")
+            tile = f"{self._waiting(panel)}, {column}, {row} - {row}_first, LC_COPIES"
+            self.line(f"if ({name}_owed.to) lc_pay_column({name}_owed, {tile});")
             self.line(f"lc_pay(&{name}_debt, LC_COPIES);")
 
     def settle_debts(self) -> None:
-        self._settle_columns(unless="0")
-        for name in (self.panels[panel] for panel in self.payers):
-            self.line(f"if ({name}_debt.left) lc_settle({name}_debt);")
-
-    def _settle_columns(self, unless: str) -> None:
         for panel in self.payers:
             name = self.panels[panel]
-            array = f"{name}_owed, sizeof(lc_real), {self._along(panel)[0]}"
-            array += f", panel_rows, {self._columns(panel)}"
-            with self.braces(f"if ({name}_owed && !({unless}))"):
-                self.line(f"lc_drain_float_{panel.buffer.dtype}({name}_memory, {array}, 1);")
-                self.line(f"{name}_owed = NULL;")
+            self.line(f"if ({name}_owed.to) {self._settled(panel)};")
+            self.line(f"if ({name}_debt.left) lc_settle({name}_debt);")
+
+    def _waiting(self, panel: Panel) -> str:
+        return f"{self.panels[panel]}_memory, {self._along(panel)[0]}, panel_rows"
+
+    def _settled(self, panel: Panel) -> str:
+        block = f"{self._waiting(panel)}, {self._columns(panel)}"
+        return f"lc_settle_columns({self.panels[panel]}_owed, {block})"
+
+    def _meet_block(self, panel: Panel) -> None:
+        owed, row = f"{self.panels[panel]}_owed", self.row.name
+        with self.braces(f"if ({owed}.to)"):
+            self.line(f"const int64_t {row} = {row}_first;")
+            block = f"{self._row_start(panel)}, {self._waiting(panel)}, {self._columns(panel)}"
+            met = f"lc_meet_block({owed}, {block})"
+            self.line(f"{owed} = is_whole ? {met} : {self._settled(panel)};")
 
     def _sizes(self, panel: Panel) -> list[str]:
         return [self.block.extent(panel.buffer.dims[dim]) for dim in panel.dims]
@@ -79,7 +84,7 @@ class PanelPrinter(CPrinter):
         return [self.block.stride(panel.buffer, dim) for dim in panel.dims]
 
     def text(self) -> str:
-        start = self.own_scratch()
+        start = f"{self.own_scratch()} + 64"  # the first column has a gap before it too
         for panel, name in self.panels.items():
             self.line(f"char *const {name}_memory = {start};")
             start = f"{name}_memory + {self._bytes(panel)}"
@@ -107,7 +112,8 @@ class PanelPrinter(CPrinter):
         self.line(
             f"const int is_whole = {self.row.name}_end - {self.row.name}_first == panel_rows;"
         )
-        self._settle_columns(unless="is_whole")
+        for panel in self.payers:
+            self._meet_block(panel)
         super().steps(loop, head, pieced)
         for panel in self.results:
             self._close(panel)
@@ -134,8 +140,9 @@ class PanelPrinter(CPrinter):
         with self.braces(""):
             self.line(f"const int64_t {row} = {row}_first;")
             is_owed = f"is_whole && {self._has_far_columns(panel)}"
-            self.line(f"{name}_owed = {is_owed} ? lc_if_aligned({start}, {along}) : NULL;")
-            with self.braces(f"if (!{name}_owed && !({name}_streams && {defer}))"):
+            owed = f"(lc_owed){{{is_owed} ? {start} : NULL, {name}_owed.goes_on, 0}}"
+            self.line(f"{name}_owed = {owed};")
+            with self.braces(f"if (!{name}_owed.to && !({name}_streams && {defer}))"):
                 self._move(panel, "lc_drain", f", {name}_streams")
 
     def _shape(self, panel: Panel) -> str:
@@ -143,7 +150,7 @@ class PanelPrinter(CPrinter):
         return "p->" + ", ".join([*array, self.block.cells(panel.buffer), self._columns(panel)])
 
     def _has_far_columns(self, panel: Panel) -> str:
-        return f"lc_is_worth_streaming({self._shape(panel)})"
+        return f"lc_is_worth_streaming({self._shape(panel)}, {int(panel in self.payers)})"
 
     def _is_streamed(self, panel: Panel) -> str:
         if panel.buffer.dtype != self.block.schedule.real:
