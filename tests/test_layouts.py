@@ -127,6 +127,12 @@ def test_labels_and_integers_keep_their_lanes_along_middling_rows(name, labels):
     )
 
 
+def test_a_groups_short_runs_do_not_leave_a_few_classes_the_lanes():
+    f = lossc.compile("loss f(x: float[*N, C]):\n    return logsumexp(x[n, c] for c)").f
+    views = {"x": dense_view("float32", (1000, 3, 10), (0, 2, 1), None)}
+    assert Binding(f.signature, Request("mean"), views, {}).variant().layout.lanes == ("x", 0)
+
+
 def test_a_gradient_that_reads_nothing_still_follows_short_rows():
     f, views = lossc.losses.cumsum, {"x": dense_view("float32", (600, 10), range(2), None)}
     layout = (

@@ -68,3 +68,27 @@ def test_far_columns_that_go_out_during_the_next_block(dtype, monkeypatch):
             f.value_and_grad(out.mT, b.mT, reduction="sum", out=out.mT)
             np.testing.assert_array_equal(out, twice * b)
             assert np.isnan(memory).sum() == 32
+
+
+UNEVEN = {
+    "sliced sequences": lambda b, t, c: ((b, t + 1, c), lambda x: x[:, 1:]),
+    "sliced rows too": lambda b, t, c: ((b, t + 1, c + 2), lambda x: x[:, 1:, 1:-1]),
+    "small images": lambda b, t, c: ((b, c, t), lambda x: x.mT),
+    "every other pixel": lambda b, t, c: ((b, c, 2 * t + 1), lambda x: x[..., :0:-2].mT),
+}
+
+
+@pytest.mark.parametrize("view", UNEVEN)
+def test_a_block_spans_short_runs(view):
+    f, random = lossc.compile(SQUARES).f, np.random.default_rng(0)
+    for shape in [(150, 2, 3), (99, 3, 21), (50, 7, 100), (9, 49, 8), (3, 197, 5), (9, 20, 300)]:
+        whole, cut = UNEVEN[view](*shape)
+        memories = [np.full(whole, np.nan, dtype) for dtype in ("float32", "float16")]
+        a, b = map(cut, memories)
+        a[...], b[...] = random.integers(-1, 2, (2, *shape))
+        dot = (a * b).sum(-1, keepdims=True)
+        wanted = 2 * dot * b, 2 * dot * a
+        value, _ = f.value_and_grad(a, b, wrt=("a", "b"), reduction="none", out=(a, b))
+        np.testing.assert_array_equal(value, dot[..., 0] ** 2)
+        np.testing.assert_array_equal((a, b), wanted)
+        assert [np.isfinite(memory).sum() for memory in memories] == [a.size] * 2

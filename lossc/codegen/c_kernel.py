@@ -77,8 +77,8 @@ class CPrinter(PickPrinter):
         length = self.block_length(loop)
         # A ragged end is a block of its own, unless that would mean a second walk along the rows.
         grain = "1" if any(isinstance(s, ir.Loop) for s in loop.body) else step
-        if self.can_span_runs(loop):
-            run = f"lc_has_short_runs({run}) ? NULL : {run}"
+        if spans_runs := self.spans_runs(loop):
+            run = f"{spans_runs} ? NULL : {run}"
         first, end = f"{name}_first", f"{name}_end"
         ends = f"{first} == {low}", f"{end} == {high}"
         if loop.reverse and scans:

@@ -6,7 +6,7 @@ in long runs, and a large result's go out during the next block's costliest pass
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_kernel import CPrinter
@@ -77,8 +77,7 @@ class PanelPrinter(CPrinter):
         return f"({self._columns(panel)} + LC_SIDE) * LC_PITCH({LANE_TYPES[panel.buffer.kind]})"
 
     def _across(self, panel: Panel) -> str:
-        dim = next(dim for dim, place in enumerate(panel.rows) if place and place.is_lanes)
-        return self.block.stride(panel.buffer, dim)
+        return self.block.stride(panel.buffer, panel.lanes_dim)
 
     def _along(self, panel: Panel) -> list[str]:
         return [self.block.stride(panel.buffer, dim) for dim in panel.dims]
@@ -107,7 +106,9 @@ class PanelPrinter(CPrinter):
         if not loop.counter.is_lanes:
             super().steps(loop, head, pieced)
             return
-        for panel in self.panels:
+        for panel, name in self.panels.items():
+            lane = LANE_TYPES[panel.buffer.kind]
+            self.line(f"lc_panel {name} = {{{name}_memory, LC_PITCH({lane})}};")
             self._open(panel)
         self.line(
             f"const int is_whole = {self.row.name}_end - {self.row.name}_first == panel_rows;"
@@ -119,8 +120,7 @@ class PanelPrinter(CPrinter):
             self._close(panel)
 
     def _open(self, panel: Panel) -> None:
-        name, lane = self.panels[panel], LANE_TYPES[panel.buffer.kind]
-        self.line(f"lc_panel {name} = {{{name}_memory, LC_PITCH({lane})}};")
+        name = self.panels[panel]
         if len(panel.dims) == 1:
             ways = f", 0, {name}_streams" if panel in self.results else ", 1, 0"
             self._move(panel, f"{name} = lc_open", ways)
@@ -157,26 +157,33 @@ class PanelPrinter(CPrinter):
             return self._has_far_columns(panel)
         return f"{self._has_far_columns(panel)} || lc_can_stream_rows({self._shape(panel)})"
 
-    def _row_start(self, panel: Panel) -> str:
-        places = tuple(place or ir.Place(None) for place in panel.rows)
-        access = ir.Access(panel.buffer, places)
-        return self.address(
-            access,
-            lambda dim, place: self._offset(access, dim, place, "0") if place.counter else "0",
-        )
+    def _row_start(self, panel: Panel, without: int | None = None) -> str:
+        access = ir.Access(panel.buffer, tuple(place or ir.Place(None) for place in panel.rows))
+
+        def offset(dim: int, place: ir.Place) -> str:
+            has_one = place.counter and dim != without
+            return self._offset(access, dim, place, "0") if has_one else "0"
+
+        return self.address(access, offset)
 
     def _move(self, panel: Panel, function: str, more: str) -> None:
-        """Copies between a block of rows and its panel, as many columns at once as are evenly spaced."""
+        """Copies between a block of rows and its panel."""
+        row = self.row.name
+        rows = f"{self._across(panel)}, {self._along(panel)[-1]}, {row}_end - {row}"
+        self._by_even_columns(
+            panel, function, lambda at: f"{self._row_start(panel)}{at}, {rows}", more
+        )
+
+    def _by_even_columns(
+        self, panel: Panel, function: str, rows_at: Callable[[str], str], more: str
+    ) -> None:
         row, name = self.row.name, self.panels[panel]
         sizes, along = self._sizes(panel), self._along(panel)
         function += f"_{panel.buffer.kind}_{panel.buffer.dtype}"
-        strides = f"{self._across(panel)}, {along[-1]}, {row}_end - {row}"
         with self.braces(""):
             self.line(f"const int64_t {row} = {row}_first;")
             if len(sizes) == 1:
-                self.line(
-                    f"{function}({name}.start, {self._row_start(panel)}, {strides}, {sizes[0]}{more});"
-                )
+                self.line(f"{function}({name}.start, {rows_at('')}, {sizes[0]}{more});")
                 return
             lists = ", ".join(f"{{{', '.join(reversed(each))}}}" for each in (sizes, along))
             self.line(
@@ -185,10 +192,8 @@ class PanelPrinter(CPrinter):
             dims = f"{len(sizes)}, dims.sizes, dims.strides"
             head = f"int64_t first = 0, run = lc_even_columns({dims})"
             with self.braces(f"for ({head}; first < {self._columns(panel)}; first += run)"):
-                array = f"{self._row_start(panel)} + lc_column_offset({dims}, first)"
-                self.line(
-                    f"{function}({name}.start + first * {name}.pitch, {array}, {strides}, run{more});"
-                )
+                rows = rows_at(f" + lc_column_offset({dims}, first)")
+                self.line(f"{function}({name}.start + first * {name}.pitch, {rows}, run{more});")
 
     def _column(self, access: ir.Access, panel: Panel, lane: str) -> str:
         first, *rest = (self.subscript(access.places[dim], lane) for dim in panel.dims)
@@ -275,8 +280,10 @@ class PanelPrinter(CPrinter):
             is_far = f"{across} == {size}"
             column = self._column(access, panel, "0")
             ahead = f"lc_tile_share({across}, {along}, {column}, LC_TILE)"
-            is_result = panel in self.results
-            ahead += "" if is_result else f" + ({is_far} ? 2 : 1) * panel_rows * {across}"
+            if panel not in self.results:
+                ahead += f" + ({is_far} ? 2 : 1) * panel_rows * {across}"
             tile = f"{self.start(access)}, {ahead}, LC_TILE * {size}"
-            fetch = f"lc_prefetch_tile({tile}, {is_far});"
-            self.line(f"if (!{self.panels[panel]}_streams) " * is_result + fetch)
+            self._fetch(panel, column, f"lc_prefetch_tile({tile}, {is_far});")
+
+    def _fetch(self, panel: Panel, column: str, fetch: str) -> None:
+        self.line(f"if (!{self.panels[panel]}_streams) " * (panel in self.results) + fetch)

@@ -12,9 +12,8 @@ class ProbePrinter(FoldPrinter):
         """A block that spans several runs of a group is always computed."""
         if loop.probe is None:
             return
-        name, group = loop.counter.name, loop.counter.size
-        spans_runs = self.can_span_runs(loop) and f"lc_has_short_runs(&{self.block.pieces(group)})"
-        self.line(f"int {name}_is_wanted = {spans_runs or 0};")
+        name = loop.counter.name
+        self.line(f"int {name}_is_wanted = {self.spans_runs(loop) or 0};")
         more = f"{name} < {name}_end && !{name}_is_wanted"
         with self.braces(f"for (int64_t {name} = {name}_first; {more}; {name} += LC_TILE)"):
             self.line(f"const int64_t live = {name}_end - {name};")

@@ -75,16 +75,21 @@ class StripPrinter(BandPrinter):
             if place.counter is loop.counter and self.block.is_pieced(s.access.buffer, dim)
         ]
 
-    def can_span_runs(self, loop: ir.Loop) -> bool:
-        moves = [move for move, _ in self.pieced_moves(loop)]
-        return bool(moves and loop.counter.is_lanes) and all(
+    def buffered_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
+        return self.pieced_moves(loop)
+
+    def spans_runs(self, loop: ir.Loop) -> str:
+        """The condition on which the loop's blocks span a group's runs, if they ever can."""
+        moves = [move for move, _ in self.buffered_moves(loop)]
+        can = bool(self.pieced_moves(loop) and loop.counter.is_lanes) and all(
             move in loop.body and move.access.is_direct and moves.count(move) == 1 for move in moves
         )
+        return f"lc_has_short_runs(&{self.block.pieces(loop.counter.size)})" if can else ""
 
     @contextlib.contextmanager
     def in_runs(self, loop: ir.Loop) -> Iterator[None]:
         """Around a block's steps, brings uneven arrays into buffers and out of them."""
-        moves = self.pieced_moves(loop) if self.can_span_runs(loop) else []
+        moves = self.buffered_moves(loop) if self.spans_runs(loop) else []
         name, drains = loop.counter.name, []
         for number, (access, dim) in enumerate({m.access: dim for m, dim in moves}.items()):
             run, size = f"{name}_run{number}", item_bytes(access.buffer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lossc.runtime.arrays import View
@@ -138,6 +138,7 @@ def choose_layout(
     limits = _CPU if lead.view.device is None else _GPU
     folded = folded_dims(signature, lead.dims, wrt)
     axes = [_measure(signature, lead, number, merged, folded) for number in range(len(lead.dims))]
+    axes = _with_spanned_runs(axes) if limits is _CPU else axes
     lanes, inner = _choose_lanes(limits, axes), list[_Axis]()
     fastest, *slower = sorted(axes, key=lambda axis: axis.step)
     slower = [axis for axis in slower if axis.step < math.inf]
@@ -269,6 +270,15 @@ def _measure(
         dim.text in signature.sequential_dims,
         dim.text in merged,
     )
+
+
+def _with_spanned_runs(axes: list[_Axis]) -> list[_Axis]:
+    """A block of narrow rows spans a group's short runs, so they count as one."""
+    elements = math.prod(axis.size for axis in axes)
+    return [
+        replace(a, run=a.size) if elements < _CPU.row * a.size and not a.is_sequential else a
+        for a in axes
+    ]
 
 
 def _choose_lanes(limits: _Thresholds, axes: list[_Axis]) -> _Axis:

@@ -251,6 +251,11 @@ class Kernel:
         return [s for s in walk(self.body) if isinstance(s, Loop) and s.counter.chunk is None]
 
     @property
+    def row_loop(self) -> Loop:
+        loops = (s for s in walk(self.body) if isinstance(s, Loop))
+        return next(loop for loop in loops if loop.counter is self.outer[-1])
+
+    @property
     def has_spans(self) -> bool:
         return any(isinstance(s, Loop) and s.span for s in walk(self.body))
 

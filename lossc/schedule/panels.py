@@ -22,6 +22,10 @@ class Panel:
     def dims(self) -> list[int]:
         return [dim for dim, place in enumerate(self.rows) if place is None]
 
+    @property
+    def lanes_dim(self) -> int:
+        return next(dim for dim, place in enumerate(self.rows) if place and place.is_lanes)
+
     def is_spanned_by(self, loop: ir.Loop) -> bool:
         return [self.buffer.dims[dim] for dim in self.dims] == [loop.counter.size]
 
@@ -59,10 +63,8 @@ def find_panels(kernel: ir.Kernel, schedule: ir.Schedule) -> dict[Panel, bool]:
 
 def passes_until_written(panel: Panel, kernel: ir.Kernel) -> list[ir.Loop]:
     """The loops over a result's columns that always run, and find the last block's in its panel."""
-    loops = (s for s in ir.walk(kernel.body) if isinstance(s, ir.Loop))
-    row = next(loop.body for loop in loops if loop.counter is kernel.outer[-1])
     passes = []
-    for loop in (s for s in row if isinstance(s, ir.Loop)):
+    for loop in (s for s in kernel.row_loop.body if isinstance(s, ir.Loop)):
         if panel.is_spanned_by(loop) and not (loop.when or loop.span):
             passes.append(loop)
         writes = (s for s in ir.walk(loop.body) if isinstance(s, ir.Write))

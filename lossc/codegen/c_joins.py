@@ -1,0 +1,83 @@
+"""Prints a kernel with panels whose blocks may span several short runs of a group.
+
+Those come from a small image for each sample, or from short sequences that are sliced.
+"""
+
+from __future__ import annotations
+
+from lossc.codegen.block import STORAGE_TYPES, Block, item_bytes
+from lossc.codegen.c_panels import PanelPrinter
+from lossc.schedule import loops as ir
+from lossc.schedule.panels import Panel, panel_of
+
+
+class JoinPrinter(PanelPrinter):
+    def __init__(self, kernel: ir.Kernel, block: Block) -> None:
+        super().__init__(kernel, block)
+        self.joined = set(self.panels)  # a probe hides those
+        real, buffers = STORAGE_TYPES[block.schedule.real][1], (p.buffer for p in self.panels)
+        # A column must fit its place in the panel before it is converted.
+        self.columns_fit = all(item_bytes(b) <= real or b.kind == "int" for b in buffers)
+        self.can_join = bool(self.spans_runs(kernel.row_loop))
+
+    def buffered_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
+        moves = super().buffered_moves(loop)
+        return [move for move in moves if panel_of(move[0].access, self.kernel) not in self.joined]
+
+    def spans_runs(self, loop: ir.Loop) -> str:
+        return super().spans_runs(loop) if self.columns_fit else ""
+
+    def _group(self, panel: Panel) -> str:
+        strides = self.block.strides(panel.buffer, panel.lanes_dim)
+        return f"&{self.block.pieces(self.row.size)}, {strides}"
+
+    def _runs(self, panel: Panel, first: str, at: str = "") -> str:
+        array, row = self._row_start(panel, without=panel.lanes_dim) + at, self.row.name
+        return f"(lc_runs){{{array}, {self._group(panel)}, {row}_{first}, {row}_end}}"
+
+    def text(self) -> str:
+        for panel in self.panels if self.can_join else ():
+            self.line(f"const int {self._joins(panel)} = lc_needs_buffer({self._group(panel)});")
+        return super().text()
+
+    def _joins(self, panel: Panel) -> str:
+        return f"{self.panels[panel]}_joins"
+
+    def _is_streamed(self, panel: Panel) -> str:
+        is_streamed = super()._is_streamed(panel)
+        return f"!{self._joins(panel)} && ({is_streamed})" if self.can_join else is_streamed
+
+    def _join(self, panel: Panel, function: str) -> None:
+        along = self._along(panel)[-1]
+        self._by_even_columns(
+            panel, function, lambda at: f"{self._runs(panel, 'first', at)}, {along}", ""
+        )
+
+    def _open(self, panel: Panel) -> None:
+        if not self.can_join:
+            super()._open(panel)
+            return
+        name, is_result = self.panels[panel], panel in self.results
+        row_bytes = f"{self._columns(panel)} * {item_bytes(panel.buffer)}"
+        self.line(f"const char *{name}_next = NULL;")
+        with self.braces(f"if (LC_RARELY({self._joins(panel)}))"):
+            ahead = self._runs(panel, "first" if is_result else "end")
+            self.line(f"{name}_next = lc_runs_ahead({ahead}, {row_bytes});")
+            if not is_result:
+                self._join(panel, "lc_fill_runs")
+        with self.braces("else"):
+            super()._open(panel)
+
+    def _close(self, panel: Panel) -> None:
+        if self.can_join:
+            with self.braces(f"if (LC_RARELY({self._joins(panel)}))", " else"):
+                self._join(panel, "lc_drain_runs")
+        super()._close(panel)
+
+    def _fetch(self, panel: Panel, column: str, fetch: str) -> None:
+        if self.can_join:
+            row, size = self.row.name, item_bytes(panel.buffer)
+            place = f"({row} - {row}_first) * {self._columns(panel)} + {column} * LC_TILE"
+            share = f"{self.panels[panel]}_next, ({place}) * {size}, LC_TILE * {size}"
+            self.line(f"if (LC_RARELY({self._joins(panel)})) lc_prefetch({share}); else")
+        super()._fetch(panel, column, fetch)
