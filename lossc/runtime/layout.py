@@ -318,7 +318,9 @@ def _lanes_across_panels(fastest: _Axis, slower: list[_Axis], lanes: _Axis, enou
         if block > _BLOCK or axis.is_group:
             break
     longest = max(within_reach, key=lambda axis: axis.run)
-    return longest if lanes.step > within_reach[-1].step and longest.run >= _HALF_A_TILE else lanes
+    # A cheap fold over both dimensions would lose more by being split than it gains.
+    gains = lanes.step > within_reach[-1].step or (lanes is fastest and not longest.is_folded)
+    return longest if gains and longest.run >= _HALF_A_TILE else lanes
 
 
 def _short_row(axes: list[_Axis], near: list[_Axis], lanes: _Axis) -> list[_Axis]:
