@@ -76,6 +76,15 @@ def test_a_sample_is_skipped_only_if_nothing_reads_it(result, cpu, products):
     assert products[0] == kept.sum() * w.size
 
 
+@pytest.mark.parametrize("op", "*/")
+def test_a_factor_within_the_logarithm_costs_no_product(op, cpu, products):
+    x, w, y, mate = batch()
+    ratio = f"log(exp(p[b, t]) {op} (mate[b] + t + 0.5))"
+    f = lossc.compile(HEAD.format(f"exp(mean({ratio} for t if y[b, t] >= 0))")).f
+    cpu.agrees(f, x, w, y, mate, wrt=("x", "w"))
+    assert sum(products) == 3 * (y >= 0).sum() * w.size
+
+
 def test_long_padded_pairs_fit_by_their_tokens_and_keep_the_budget(products, monkeypatch):
     monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
     f, (x, w, y, _) = copy.copy(losses.dpo_loss), batch(12, 200, 16, 1000)
