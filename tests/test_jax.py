@@ -150,6 +150,27 @@ def test_xla_keeps_a_call_to_its_budget(step):
     assert jax.jit(step).lower(*given).compile().memory_analysis().temp_size_in_bytes <= BUDGET
 
 
+@pytest.mark.parametrize(
+    "logit",
+    [
+        "z[n, v in range(V - 3)] = sum(h[n, d] * w[v, d] for d)",
+        "z[n, v] = sum(h[n, d] * w[v, d] for d) / sqrt(sum(w[v, d] ** 2 for d))",
+    ],
+)
+def test_xla_holds_no_copy_of_a_padded_or_normalised_weight(logit):
+    f = lossc.compile(f"""
+        loss f(h: float[N, H], w: float[V, H]):
+            {logit}
+            return logsumexp(z[n, v] for v)
+    """).f
+    random = np.random.default_rng(0)
+    h, w = random.standard_normal((100, 512), "f") / 20, random.standard_normal((4096, 512), "f")
+    call = functools.partial(f.value_and_grad, wrt=("h", "w"), memory_budget=w.nbytes // 2)
+    built = jax.jit(call).lower(h, w).compile()
+    assert built.memory_analysis().temp_size_in_bytes <= w.nbytes // 2
+    close(built(h, w), call(h, w))
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_empty_batch_whose_mask_reads_the_product():
     f = lossc.compile("""

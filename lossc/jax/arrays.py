@@ -12,7 +12,7 @@ import numpy as np
 from lossc.errors import InputError
 from lossc.jax.ffi import after, invoke
 from lossc.jax.meshes import is_manual, placed_alike, varying, varying_axes
-from lossc.runtime.algebra import FOLDS, Algebra
+from lossc.runtime.algebra import FOLDS, Algebra, Block
 from lossc.runtime.arrays import ITEM_BYTES, Evaluator, Library, View, dense_view
 from lossc.runtime.binding import arithmetic_type
 from lossc.runtime.cuda import BoundCuda, is_checking
@@ -47,19 +47,6 @@ def _product(a: Any, b: Any, dtype: Any) -> Any:
     return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
 
 
-def _added_in_blocks(a: Any, b: Any, into: Any, rows: int) -> Any:
-    def add(total: Any, start: Any, count: int) -> Any:
-        old, own = (jax.lax.dynamic_slice_in_dim(x, start, count, x.ndim - 2) for x in (total, a))
-        new = old + _product(own, b, total.dtype)
-        return jax.lax.dynamic_update_slice_in_dim(total, new, start, total.ndim - 2)
-
-    blocks, rest = divmod(into.shape[-2], rows)
-    into = add(into, blocks * rows, rest)
-    return (
-        jax.lax.fori_loop(0, blocks, lambda i, x: add(x, i * rows, rows), into) if blocks else into
-    )
-
-
 class _Algebra(Algebra):
     """Nothing is written in place: XLA decides what shares memory."""
 
@@ -89,14 +76,32 @@ class _Algebra(Algebra):
     def fold(self, op: str, total: Any, part: Any) -> Any:
         return getattr(jnp, FOLDS[op])(total, part)
 
+    def over_blocks(
+        self, total: Any, count: int, size: int, add: Callable[[Any, Block], Any]
+    ) -> Any:
+        """In a loop of XLA's. Unrolled, the blocks that chunks share would all be kept."""
+        blocks, rest = divmod(count, size)
+        total = add(total, Block(blocks * size, rest))  # under shard_map, it then has its type
+        if not blocks:
+            return total
+        return jax.lax.fori_loop(0, blocks, lambda i, x: add(x, Block(i * size, size)), total)
+
+    def take(self, array: Any, block: Block, axis: int) -> Any:
+        return jax.lax.dynamic_slice_in_dim(array, *block, array.ndim + axis)
+
     def multiply(self, a: Any, b: Any, into: Any, adds: bool, scratch: int) -> Any:
         if not adds:
             return _product(a, b, into.dtype)
         # A GPU adds as it multiplies. The CPU first stores the product, or for a loop, a copy of `a`.
         if self.library.view(into).device is not None or into.size <= a.size:
             return into + _product(a, b, into.dtype)
-        rows = scratch * into.shape[-2] // (into.size * into.dtype.itemsize)
-        return _added_in_blocks(a, b, into, max(rows, _FEWEST_ROWS))
+
+        def add(total: Any, rows: Block) -> Any:
+            new = self.take(total, rows, -2) + _product(self.take(a, rows, -2), b, total.dtype)
+            return jax.lax.dynamic_update_slice_in_dim(total, new, rows.start, total.ndim - 2)
+
+        fitting = scratch * into.shape[-2] // (into.size * into.dtype.itemsize)
+        return self.over_blocks(into, into.shape[-2], max(fitting, _FEWEST_ROWS), add)
 
     def multiply_in_blocks(self, a: Any, b: Any, into: Any, scratch: int) -> Any:
         return self.multiply(a, b, into, False, scratch)  # each block would be unrolled

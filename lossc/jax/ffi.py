@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -96,12 +96,17 @@ def _describe(call: Bound, raises: bool) -> str:
     return key
 
 
+def _is_of_a_tile(gradient: str, source: str) -> bool:
+    return source.startswith("$") and gradient.endswith(f":{source}")
+
+
 def invoke(
-    call: Bound, operands: dict[str, Any], in_place: Container[str], raises: bool
+    call: Bound, operands: dict[str, Any], in_place: dict[str, Any], raises: bool
 ) -> tuple[dict[str, Any], Any]:
     """The results by name, and the bytes of the faults (CPU) or of the working memory (CUDA).
 
-    A gradient that is to be `in_place` may take its input's memory. XLA copies one that it still needs.
+    A gradient that is to be `in_place` may take the memory of its tile, or of the operand that is given
+    for it. XLA copies one that it still needs.
     """
     is_cuda = isinstance(call.launch, BoundCuda)
     extra = (
@@ -116,7 +121,8 @@ def invoke(
     aliases = {
         names.index(source): [*call.results].index(result)
         for result, source in call.plan.overwrites
-        if result in in_place and result.endswith(f":{source}")
+        if result in in_place
+        if in_place[result] is operands[source] or _is_of_a_tile(result, source)
     }
     axes = varying_axes(inputs)
     # JAX would otherwise narrow an int64 result's buffer, behind the kernel's back.

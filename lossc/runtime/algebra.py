@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,11 @@ _TERMS_A_BLOCK = 2**12
 
 def _halves(count: int) -> tuple[slice, slice]:
     return slice(count // 2), slice(count // 2, count)
+
+
+class Block(NamedTuple):
+    start: Any  # JAX traces it
+    size: int
 
 
 class Algebra:
@@ -71,6 +76,18 @@ class Algebra:
             all_others = all_others + xp.where(peak == highest, others, lowered)
             all_ties = all_ties + xp.where(peak == highest, ties, 0)
         return all_others, all_ties
+
+    def over_blocks(
+        self, total: Any, count: int, size: int, add: Callable[[Any, Block], Any]
+    ) -> Any:
+        for start in range(0, count, size):
+            total = add(total, Block(start, size))
+        return total
+
+    def take(self, array: Any, block: Block, axis: int) -> Any:
+        """The axis counts from the end."""
+        cut = slice(block.start, block.start + block.size)
+        return array[(..., cut, *[slice(None)] * (-1 - axis))]
 
     def multiply(self, a: Any, b: Any, into: Any, adds: bool, scratch: int) -> Any:
         """`into` = a @ b, or += with `adds`, in blocks that need at most `scratch` bytes besides."""

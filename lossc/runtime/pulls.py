@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lossc.runtime.algebra import Block
 from lossc.runtime.operands import Operands
 from lossc.runtime.pairings import Pairings
 from lossc.runtime.stages import Pull
@@ -37,7 +38,7 @@ class Pulls:
         self.totals = {name: self._start(pull, bool(chunks)) for name, pull in by_name.items()}
         self.last_own = {pull.name: pull for pull in self.pulls if pull.is_own}
         self.opposite = {
-            pull: self._opposite_rows(pull, ...)
+            pull: self._alive(pull, operands.matrix(pull.operand, pull), ...)
             for pull in self.pulls
             if pull.is_own and (pull.live is None or self.budget.masked_bytes(self.step))
         }
@@ -151,20 +152,25 @@ class Pulls:
         total, scratch = self._wide(pull, gradient), self.budget.scratch // 2
         row_bytes = math.prod(total.shape) // total.shape[-2] * total.dtype.itemsize
         size = max(scratch // max(row_bytes, 1), 1)
-        for start in range(0, max(gradient.shape[-1], 1), size):  # an empty product gives zeros
-            block = slice(start, start + size)
-            rows = self._opposite_rows(pull, (products, block) if pull.batch else block)
-            total = self.algebra.multiply(gradient[..., block], rows, total, start > 0, scratch)
-        return total
+        opposite = self.operands.matrix(pull.operand, pull)[products]
+        algebra, live = self.algebra, self._live(pull)[products]
 
-    def _opposite_rows(self, pull: Pull, where: Any) -> Any:
-        return self._alive(pull, self.operands.matrix(pull.operand, pull)[where], where)
+        def add(total: Any, block: Block) -> Any:
+            rows = self._masked(*(algebra.take(x, block, -2) for x in (opposite, live)))
+            return algebra.multiply(algebra.take(gradient, block, -1), rows, total, True, scratch)
+
+        return algebra.over_blocks(algebra.assign(total, ..., 0), gradient.shape[-1], size, add)
+
+    def _live(self, pull: Pull) -> Any:
+        assert pull.live is not None
+        shape = self.operands.matrix_shape(pull.operand, pull)
+        return self.get_mask(pull.live).reshape(*shape[:-1], 1)
 
     def _alive(self, pull: Pull, rows: Any, where: Any) -> Any:
+        return rows if pull.live is None else self._masked(rows, self._live(pull)[where])
+
+    def _masked(self, rows: Any, live: Any) -> Any:
         """A row that the loss leaves out may hold NaN, which a zero gradient would not cancel."""
-        if pull.live is None:
-            return rows
-        xp, shape = self.algebra.xp, self.operands.matrix_shape(pull.operand, pull)
-        live = self.get_mask(pull.live).reshape(*shape[:-1], 1)[where]
+        xp = self.algebra.xp
         is_harmless = self.operands.can_skip and xp.isfinite(rows[~live[..., 0]]).all()
         return rows if is_harmless else xp.where(live, rows, 0)
