@@ -32,6 +32,10 @@ LINEAR = {
     "stable with itself": f"sum(x[b, j] * u[i] for j if {BEFORE} <= i)",
     "group": "mean(x[b, j] ** 2 for j if g[b, j] == g[b, i] and m[b, j])",
     "float group": "log(1 + sum(exp(x[b, j]) for j if t[b, i] == t[b, j]))",
+    "earlier ties": "1.0 * sum(m[b, j] for j if t[b, j] == t[b, i] and j < i)",
+    "later ties": "1.0 * sum(g[b, j] % 9 - 4 for j if g[b, j] == g[b, i] and j >= i)",
+    "so far": "mean(x[b, j] ** 2 for j if g[b, j] == g[b, i] and j <= i)",
+    "to come": "sum(x[b, j] * u[j] for j if t[b, j] == t[b, i] and j > i and m[b, j])",
     "shared key": "sum(x[b, j] for j if u[j] <= u[i])",
     "folded key": "sum(x[b, j] for j if max(x[c, j] for c) < max(x[c, i] for c))",
     "of each class": "sum(sum(x[b, j] for j if g[b, j] == c and t[b, j] > t[b, i]) ** 2"

@@ -49,6 +49,7 @@ from lossc.passes.separable import with_separate_sides
 from lossc.passes.shard import localise
 from lossc.passes.spreads import with_linear_spreads
 from lossc.passes.stabilise import Rewrite, stabilise, with_a_positive_zero
+from lossc.passes.tallies import with_tallies
 from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
 from lossc.runtime import variant as names
 from lossc.runtime.formula import names_in
@@ -135,6 +136,9 @@ class Assembly:
             "pinned": lambda program: pin_to_labels(program, self.rewrites.append),
             "scanned": lambda program: find_orders(
                 find_scans(program, split, not self.request.has_hessian), *orders
+            ),
+            "tallied": lambda program: (
+                program if variant.may_be_staged else with_tallies(program, variant.dims_in_order)
             ),
             "chained": lambda program: with_chained_products(
                 program, lambda p: p.name in variant.products

@@ -1,0 +1,60 @@
+"""Turns a running sum within each group, `key[j] == key[i] and j <= i`, into scans in sorted order.
+
+It runs after `stabilise`, which does not see into a scan that starts again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+from lossc.ir.build import all_of, apply, const, convert, in_range, mask, select, unmask
+from lossc.ir.comparisons import compared_sums
+from lossc.ir.indexing import has_product, reader_of, scan, substitute
+from lossc.ir.nodes import Apply, Index, Node, Reduce
+from lossc.ir.printer import show
+from lossc.ir.program import Program
+from lossc.ir.sorts import as_number, sort
+
+
+def with_tallies(program: Program, dims: Container[str]) -> Program:
+    def visit(fold: Node) -> Node:
+        match fold:
+            case Reduce(op="sum", over=(index,)) if show(index.size) in dims:
+                return fold if has_product(fold) else next(_tallies(fold, index), fold)
+        return fold
+
+    return program.rewrite(visit, compared_sums(program))
+
+
+def _tallies(fold: Reduce, index: Index) -> Iterator[Node]:
+    conditions, value = unmask(fold.body, const(0, fold.kind))
+    tests = [test for test in conditions if isinstance(test, Apply)]
+    for same in (test for test in tests if test.op == "eq"):
+        for key, other in (same.args, same.args[::-1]):
+            reader = reader_of(key, other, index)
+            for order in (
+                t for t in tests if t.op in ("lt", "le") and {*t.args} == {index, reader}
+            ):
+                term = mask(all_of(c for c in conditions if c not in (same, order)), value)
+                if reader and reader not in term.free | key.free:
+                    found = _running(term, key, index, order.args[0] is reader, order.op == "lt")
+                    yield mask(apply("eq", other, other), substitute(found, {index: reader}))
+
+
+def _running(term: Node, key: Node, index: Index, reverse: bool, exclusive: bool) -> Node:
+    ordered = sort(as_number(key), index, is_stable=True)
+    term, key = (substitute(x, {index: ordered.element_at(index)}) for x in (term, key))
+    before = apply("add", index, 1 if reverse else -1)
+    goes_on = all_of(
+        [in_range(before, index.size), apply("eq", key, substitute(key, {index: before}))]
+    )
+    if term.kind == "float":
+        found = scan("discount", index, term, convert(goes_on, "float"), reverse=reverse)
+        found = mask(goes_on, substitute(found, {index: before})) if exclusive else found
+    else:  # whole numbers lose nothing when the earlier groups are subtracted
+        starts = select(goes_on, index.size if reverse else const(0), index)
+        start = scan("min" if reverse else "max", index, starts, reverse=reverse)
+        earlier = scan("sum", index, term, reverse=reverse, exclusive=True)
+        found = apply("sub", earlier, substitute(earlier, {index: start}))
+        found = found if exclusive else apply("add", found, term)
+    return substitute(found, {index: ordered.place_of(index)})
