@@ -79,5 +79,5 @@ class JoinPrinter(PanelPrinter):
             row, size = self.row.name, item_bytes(panel.buffer)
             place = f"({row} - {row}_first) * {self._columns(panel)} + {column} * LC_TILE"
             share = f"{self.panels[panel]}_next, ({place}) * {size}, LC_TILE * {size}"
-            self.line(f"if (LC_RARELY({self._joins(panel)})) lc_prefetch({share}); else")
+            self.line(f"if (LC_RARELY({self._joins(panel)})) lc_prefetch_tile({share}, 1); else")
         super()._fetch(panel, column, fetch)

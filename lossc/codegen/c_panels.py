@@ -83,7 +83,8 @@ class PanelPrinter(CPrinter):
         return [self.block.stride(panel.buffer, dim) for dim in panel.dims]
 
     def text(self) -> str:
-        start = f"{self.own_scratch()} + 64"  # the first column has a gap before it too
+        # A waiting result needs a gap before its first column too, which a panel ends in.
+        start = self.own_scratch() + " + 64" * (next(iter(self.panels)) in self.payers)
         for panel, name in self.panels.items():
             self.line(f"char *const {name}_memory = {start};")
             start = f"{name}_memory + {self._bytes(panel)}"
