@@ -312,3 +312,15 @@ def test_a_ratio_of_rates_has_its_gradient_long_after_an_event(backend):
     wanted = (1 / (0.3 + weights[:, 0]) - 1 / (1 + weights[:, 0])) @ weights
     f = lossc.compile(DECAY.replace("sum({})", formula)).f
     np.testing.assert_allclose(backend(f.value_and_grad, x, np.ones(1, "f"))[1][0], wanted, 1e-5)
+
+
+def test_the_discounts_may_take_their_own_gradient():
+    f = lossc.compile("""
+        loss f(x: float[T], c: float[T]):
+            y[t in T] = sum(exp(sum(log(c[i]) for i if t <= i < k)) * x[k] for k if k >= t)
+            return y[t] ** 2
+    """).f
+    x, c = np.random.default_rng(0).uniform(0.5, 1, (2, 9))
+    _, wanted = f.value_and_grad(x, c, wrt="c")
+    f.value_and_grad(x, c, wrt="c", out=c)
+    np.testing.assert_allclose(c, wanted, 1e-12)

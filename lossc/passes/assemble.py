@@ -88,6 +88,7 @@ class Assembly:
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None
         is_second = self.request.has_hessian or len(self.request.pullbacks) > 1
+        may_vary = not (self.request.has_hessian or variant.reads_early)
         self.rewrites: list[Rewrite] = []
         self.stages: dict[str, Program] = {}
         passes: dict[str, Callable[[Program], Program]] = {
@@ -134,9 +135,7 @@ class Assembly:
             ),
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": lambda program: pin_to_labels(program, self.rewrites.append),
-            "scanned": lambda program: find_orders(
-                find_scans(program, split, not self.request.has_hessian), *orders
-            ),
+            "scanned": lambda program: find_orders(find_scans(program, split, may_vary), *orders),
             "tallied": lambda program: (
                 program if variant.may_be_staged else with_tallies(program, variant.dims_in_order)
             ),
