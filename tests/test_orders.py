@@ -198,3 +198,12 @@ def test_a_groups_variance_about_its_own_mean(kind, cpu):
     (call,) = f._calls.values()
     program = compiler.assemble(f.provider.spec, f.signature, call.built.variant).program
     assert not any(map(is_quadratic, postorder(program.roots)))
+
+
+@pytest.mark.parametrize("rest", ["{0} - {1}", "1 - {1} / {0}"])
+def test_a_groups_total_less_its_running_sum_ends_at_zero(rest):
+    total = "sum(x[j] for j if g[j] == g[i]{})".format
+    rest = rest.format(total(""), total(" and j <= i"))
+    f = lossc.compile(f"op f(x: float[N], g: int[N]):\n    return {rest}").f
+    x = np.random.default_rng(0).random(1000, np.float32)
+    assert not f(x, np.arange(1000) // 10)[9::10].any()

@@ -79,6 +79,22 @@ UNEVEN = {
 
 
 @pytest.mark.parametrize("view", UNEVEN)
+def test_short_runs_of_wide_integers_under_a_mask(view):
+    f = lossc.compile("""
+        loss f(a: float[*N, C], b: float[*N, C], kept: bool[*N]):
+            return sum(a[n, c] * b[n, c] for c) ** 2 where kept[n]
+    """).f
+    random = np.random.default_rng(0)
+    for shape in [(300, 3, 5), (40, 49, 21)]:
+        whole, cut = UNEVEN[view](*shape)
+        a, b = (cut(random.integers(-3, 4, whole).astype(dtype)) for dtype in ("f", "int64"))
+        kept = (random.random((shape[0], shape[1] + 1)) < 0.005)[:, 1:]
+        wanted = 2 * (a * b).sum(-1, keepdims=True) * b * kept[..., None]
+        f.value_and_grad(a, b, kept, reduction="sum", out=a)
+        np.testing.assert_array_equal(a, wanted)
+
+
+@pytest.mark.parametrize("view", UNEVEN)
 def test_a_block_spans_short_runs(view):
     f, random = lossc.compile(SQUARES).f, np.random.default_rng(0)
     for shape in [(150, 2, 3), (99, 3, 21), (50, 7, 100), (9, 49, 8), (3, 197, 5), (9, 20, 300)]:

@@ -85,6 +85,17 @@ def test_a_factor_within_the_logarithm_costs_no_product(op, cpu, products):
     assert sum(products) == 3 * (y >= 0).sum() * w.size
 
 
+def test_a_float_mask_spares_the_gradient_though_an_output_needs_all_rows(products):
+    f = lossc.compile("""
+        loss f(x: float[B, T, H], w: float[V, H], m: float[B, T]):
+            p[b, t] = logsumexp(sum(x[b, t, h] * w[v, h] for h) for v)
+            return sin(sum(p[b, t] for t if m[b, t] != 0)) * stop_gradient(sum(p[b, t] for t))
+    """).f
+    x, w, _, _ = batch()
+    f.value_and_grad(x, w, np.eye(7, 5), wrt=("x", "w"))
+    assert sum(products) <= (35 + 3 * 5) * w.size
+
+
 def test_long_padded_pairs_fit_by_their_tokens_and_keep_the_budget(products, monkeypatch):
     monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
     f, (x, w, y, _) = copy.copy(losses.dpo_loss), batch(12, 200, 16, 1000)

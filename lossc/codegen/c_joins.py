@@ -5,7 +5,7 @@ Those come from a small image for each sample, or from short sequences that are 
 
 from __future__ import annotations
 
-from lossc.codegen.block import STORAGE_TYPES, Block, item_bytes
+from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_panels import PanelPrinter
 from lossc.schedule import loops as ir
 from lossc.schedule.panels import Panel, panel_of
@@ -15,17 +15,11 @@ class JoinPrinter(PanelPrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
         self.joined = set(self.panels)  # a probe hides those
-        real, buffers = STORAGE_TYPES[block.schedule.real][1], (p.buffer for p in self.panels)
-        # A column must fit its place in the panel before it is converted.
-        self.columns_fit = all(item_bytes(b) <= real or b.kind == "int" for b in buffers)
         self.can_join = bool(self.spans_runs(kernel.row_loop))
 
     def buffered_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
         moves = super().buffered_moves(loop)
         return [move for move in moves if panel_of(move[0].access, self.kernel) not in self.joined]
-
-    def spans_runs(self, loop: ir.Loop) -> str:
-        return super().spans_runs(loop) if self.columns_fit else ""
 
     def _group(self, panel: Panel) -> str:
         strides = self.block.strides(panel.buffer, panel.lanes_dim)

@@ -92,9 +92,7 @@ class CPrinter(PickPrinter):
             steps = f"for (int64_t {name} = {first}; {name} < {end}; {name} += {step})"
         with self.braces(blocks):
             self.line(split)
-            for buffer, dim in pieced:
-                origin = f"{self.block.offset(buffer, dim, first)} - {first} * {self.block.stride(buffer, dim)}"
-                self.line(f"const int64_t {self.origin(buffer, dim, counter)} = {origin};")
+            self.find_origins(loop)
             self.skip_unwanted(loop)
             for fold in folds:
                 self.start_block(fold)

@@ -75,6 +75,14 @@ class StripPrinter(BandPrinter):
             if place.counter is loop.counter and self.block.is_pieced(s.access.buffer, dim)
         ]
 
+    def find_origins(self, loop: ir.Loop) -> None:
+        """Where each array would start if the block's first run went all the way back."""
+        first = f"{loop.counter.name}_first"
+        for buffer, dim in dict.fromkeys((m.access.buffer, d) for m, d in self.pieced_moves(loop)):
+            offset, stride = self.block.offset(buffer, dim, first), self.block.stride(buffer, dim)
+            origin = self.origin(buffer, dim, loop.counter)
+            self.line(f"const int64_t {origin} = {offset} - {first} * {stride};")
+
     def buffered_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
         return self.pieced_moves(loop)
 

@@ -5,12 +5,13 @@ It runs after `stabilise`, which does not see into a scan that starts again.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator
 
 from lossc.ir.build import all_of, apply, const, convert, in_range, mask, select, unmask
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import has_product, reader_of, scan, substitute
-from lossc.ir.nodes import Apply, Index, Node, Reduce
+from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Table, postorder
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.ir.sorts import as_number, sort
@@ -23,7 +24,24 @@ def with_tallies(program: Program, dims: Container[str]) -> Program:
                 return fold if has_product(fold) else next(_tallies(fold, index), fold)
         return fold
 
-    return program.rewrite(visit, compared_sums(program))
+    return program.rewrite(visit, [*compared_sums(program), *_parts_of_totals(program)])
+
+
+def _parts_of_totals(program: Program) -> Iterator[Node]:
+    """A total less its running sum should end at 0, and a scan would add in another order."""
+    for node in postorder(program.roots):
+        match node:
+            case (
+                Apply(op="sub", args=(Const(), Apply(op="div", args=sides)))
+                | Apply(op="sub", args=sides)
+            ):
+                for part, whole in itertools.permutations(sides):
+                    if _is_a_float_sum(part) and any(map(_is_a_float_sum, postorder([whole]))):
+                        yield part
+
+
+def _is_a_float_sum(node: Node) -> bool:
+    return isinstance(node, Reduce | Table) and (node.op, node.kind) == ("sum", "float")
 
 
 def _tallies(fold: Reduce, index: Index) -> Iterator[Node]:

@@ -138,7 +138,8 @@ def choose_layout(
     limits = _CPU if lead.view.device is None else _GPU
     folded = folded_dims(signature, lead.dims, wrt)
     axes = [_measure(signature, lead, number, merged, folded) for number in range(len(lead.dims))]
-    axes = _with_spanned_runs(axes) if limits is _CPU else axes
+    if limits is _CPU and not signature.ordered_groups:  # those are also read at other places
+        axes = _with_spanned_runs(axes)
     lanes, inner = _choose_lanes(limits, axes), list[_Axis]()
     fastest, *slower = sorted(axes, key=lambda axis: axis.step)
     slower = [axis for axis in slower if axis.step < math.inf]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lossc.ir.build import all_in_order
 from lossc.ir.conditions import row_conditions, vanishes, weight_tests
 from lossc.ir.indexing import fresh_indices, substitute
-from lossc.ir.nodes import Apply, Const, Index, Node
+from lossc.ir.nodes import Apply, Const, Index, Input, Node, Tensor, postorder
 from lossc.schedule.units import Unit
-
-Finder = Callable[[Node, tuple[Index, ...], Callable[[Node], bool]], list[Node]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,9 @@ class Term:
     value: Node
     nothing: Node
 
-    def vital(self, dims: tuple[Node, ...], terms: Sequence[Term], find: Finder) -> list[Node]:
+    def vital(
+        self, dims: tuple[Node, ...], terms: Sequence[Term], by_weights: bool, logged: set[Node]
+    ) -> list[Node]:
         """Its conditions on whole rows without which all these terms are nothing."""
         rows, body = tuple(self.places), self.unit.table.body
         if rows != self.unit.places or tuple(index.size for index in rows) != dims:
@@ -33,31 +33,38 @@ class Term:
             in_a_chunk = substitute(condition, self.places)
             return all(vanishes(term.value, term.nothing, in_a_chunk) for term in terms)
 
+        if by_weights:
+            found = weight_tests([body], rows, is_vital)
+        else:
+            masks = (c for c in row_conditions(body, rows) if not _guards_a_log(c, logged))
+            found = list(filter(is_vital, masks))
         cell = dict(zip(rows, fresh_indices(dims), strict=True))
-        return [substitute(condition, cell) for condition in find(body, rows, is_vital)]
+        return [substitute(condition, cell) for condition in found]
 
 
-def _masks(body: Node, rows: tuple[Index, ...], is_vital: Callable[[Node], bool]) -> list[Node]:
-    return [c for c in row_conditions(body, rows) if not _tests_a_weight(c) and is_vital(c)]
+def _is_open(node: Node) -> bool:
+    return not isinstance(node, Tensor)
 
 
-def _weights(body: Node, rows: tuple[Index, ...], is_vital: Callable[[Node], bool]) -> list[Node]:
-    spelled = (c for c in row_conditions(body, rows) if _tests_a_weight(c) and is_vital(c))
-    return [*spelled, *weight_tests([body], rows, is_vital)]
+def _inputs(roots: Iterable[Node]) -> set[Node]:
+    return {node for node in postorder(roots, _is_open) if isinstance(node, Input)}
 
 
-def _tests_a_weight(condition: Node) -> bool:
-    """As the rewrite of `log(p * w)` does, whose gradient alone is then nothing."""
+def _guards_a_log(condition: Node, logged: set[Node]) -> bool:
+    """The rewrite of `log(p * w)` tests `w`, which is seldom 0, and then spares only the gradient."""
     match condition:
-        case Apply(op="ne", args=(Node(kind="float"), Const(value=0))):
-            return True
+        case Apply(op="ne", args=(Node(kind="float") as weight, Const(value=0))):
+            return _inputs([weight]) <= logged
     return False
 
 
 def needed_rows(dims: tuple[Node, ...], own: Sequence[Term], shared: Sequence[Term]) -> Node:
     """Sweeps share tiles only if they skip the same rows, so a weight must spare all those terms."""
     vital: set[Node] = set()
-    for terms, find in ((own, _masks), (shared, _weights)):
-        found = (term.vital(dims, terms, find) for term in terms)
+    nodes = postorder((term.unit.table.body for term in shared), _is_open)
+    logs = (node for node in nodes if getattr(node, "op", "") == "log")
+    logged = _inputs(logs)
+    for terms, by_weights in ((own, False), (shared, True)):
+        found = (term.vital(dims, terms, by_weights, logged) for term in terms)
         vital.update(next(filter(None, found), ()))
     return all_in_order(vital)
