@@ -205,5 +205,7 @@ def test_a_groups_total_less_its_running_sum_ends_at_zero(rest):
     total = "sum(x[j] for j if g[j] == g[i]{})".format
     rest = rest.format(total(""), total(" and j <= i"))
     f = lossc.compile(f"op f(x: float[N], g: int[N]):\n    return {rest}").f
-    x = np.random.default_rng(0).random(1000, np.float32)
-    assert not f(x, np.arange(1000) // 10)[9::10].any()
+    x = np.random.default_rng(0).random((100, 10), np.float32)
+    wanted = x[::-1].cumsum(0, float)[::-1] - x
+    wanted /= 1 if "/" not in rest else x.sum(0, float)
+    np.testing.assert_allclose(f(x.ravel(), np.arange(1000) % 10), wanted.ravel(), 2e-6)

@@ -49,7 +49,7 @@ from lossc.passes.separable import with_separate_sides
 from lossc.passes.shard import localise
 from lossc.passes.spreads import with_linear_spreads
 from lossc.passes.stabilise import Rewrite, stabilise, with_a_positive_zero
-from lossc.passes.tallies import with_tallies
+from lossc.passes.tallies import with_exact_rests, with_tallies
 from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
 from lossc.runtime import variant as names
 from lossc.runtime.formula import names_in
@@ -112,7 +112,7 @@ class Assembly:
                 if variant.may_be_staged
                 else with_cuts(program, variant.layout.counted_dims)
             ),
-            "sorted": lambda program: find_orders(program, *orders),
+            "sorted": lambda program: find_orders(program.rewrite(with_exact_rests), *orders),
             # A second derivative would divide by the square of what underflows.
             "weighed": lambda program: (
                 program

@@ -1,17 +1,16 @@
 """Turns a running sum within each group, `key[j] == key[i] and j <= i`, into scans in sorted order.
 
-It runs after `stabilise`, which does not see into a scan that starts again.
+That follows `stabilise`, which does not see into a scan that starts again.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Container, Iterator
 
 from lossc.ir.build import all_of, apply, const, convert, in_range, mask, select, unmask
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import has_product, reader_of, scan, substitute
-from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Table, postorder
+from lossc.ir.indexing import has_product, reader_of, reduce, scan, substitute
+from lossc.ir.nodes import Apply, Const, Index, Node, Reduce
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.ir.sorts import as_number, sort
@@ -24,24 +23,33 @@ def with_tallies(program: Program, dims: Container[str]) -> Program:
                 return fold if has_product(fold) else next(_tallies(fold, index), fold)
         return fold
 
-    return program.rewrite(visit, [*compared_sums(program), *_parts_of_totals(program)])
+    return program.rewrite(visit, compared_sums(program))
 
 
-def _parts_of_totals(program: Program) -> Iterator[Node]:
-    """A total less its running sum should end at 0, and a scan would add in another order."""
-    for node in postorder(program.roots):
-        match node:
-            case (
-                Apply(op="sub", args=(Const(), Apply(op="div", args=sides)))
-                | Apply(op="sub", args=sides)
-            ):
-                for part, whole in itertools.permutations(sides):
-                    if _is_a_float_sum(part) and any(map(_is_a_float_sum, postorder([whole]))):
-                        yield part
+def with_exact_rests(node: Node) -> Node:
+    """A group's total less its running sum ends at 0 only as a sum of the other terms."""
+    match node:
+        case Apply(op="sub", args=(Const(value=1), Apply(op="div", args=(part, whole)))):
+            rest = _rest(whole, part)
+            return apply("div", rest, whole) if rest else node
+        case Apply(op="sub", args=(whole, part)):
+            return _rest(whole, part) or node
+    return node
 
 
-def _is_a_float_sum(node: Node) -> bool:
-    return isinstance(node, Reduce | Table) and (node.op, node.kind) == ("sum", "float")
+def _rest(whole: Node, part: Node) -> Node | None:
+    match whole, part:
+        case Reduce(op="sum", over=(index,)), Reduce(op="sum", kind="float", over=(other,)):
+            shared, term = unmask(whole.body, const(0.0))
+            own, same = unmask(part.body, const(0.0))
+            if index is not other or term is not same or not {*shared} < {*own}:
+                return None
+            match [test for test in own if test not in shared]:
+                case [Apply(op="lt" | "le", args=(Index(), Index())) as order]:
+                    return reduce(
+                        "sum", [index], mask(all_of([*shared, apply("not", order)]), term)
+                    )
+    return None
 
 
 def _tallies(fold: Reduce, index: Index) -> Iterator[Node]:
