@@ -6,7 +6,7 @@ from typing import Any
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.c_accesses import row_cell_bytes
-from lossc.codegen.c_joins import JoinPrinter
+from lossc.codegen.c_joins import panel_printer
 from lossc.codegen.c_kernel import CPrinter
 from lossc.codegen.printer import (
     header_context,
@@ -71,7 +71,7 @@ def _axes(buffer: ir.Buffer, block: Block) -> list[str]:
 
 def _describe(kernel: ir.Kernel, block: Block) -> dict[str, Any]:
     nests, short = inner_nests(kernel), block.schedule.short if kernel.is_across_rows else ()
-    printer = (JoinPrinter if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
+    printer = (panel_printer if find_panels(kernel, block.schedule) else CPrinter)(kernel, block)
     return {
         "kernel": kernel,
         "cleared_axes": _axes(kernel.clears, block) if kernel.clears else [],

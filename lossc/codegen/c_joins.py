@@ -11,11 +11,15 @@ from lossc.schedule import loops as ir
 from lossc.schedule.panels import Panel, panel_of
 
 
+def panel_printer(kernel: ir.Kernel, block: Block) -> PanelPrinter:
+    joining = JoinPrinter(kernel, block)
+    return joining if joining.spans_runs(kernel.row_loop) else PanelPrinter(kernel, block)
+
+
 class JoinPrinter(PanelPrinter):
     def __init__(self, kernel: ir.Kernel, block: Block) -> None:
         super().__init__(kernel, block)
-        self.joined = set(self.panels)  # a probe hides those
-        self.can_join = bool(self.spans_runs(kernel.row_loop))
+        self.joined = set(self.panels)  # they stay known while a probe hides the panels
 
     def buffered_moves(self, loop: ir.Loop) -> list[tuple[ir.Read | ir.Write, int]]:
         moves = super().buffered_moves(loop)
@@ -30,7 +34,7 @@ class JoinPrinter(PanelPrinter):
         return f"(lc_runs){{{array}, {self._group(panel)}, {row}_{first}, {row}_end}}"
 
     def text(self) -> str:
-        for panel in self.panels if self.can_join else ():
+        for panel in self.panels:
             self.line(f"const int {self._joins(panel)} = lc_needs_buffer({self._group(panel)});")
         return super().text()
 
@@ -38,8 +42,7 @@ class JoinPrinter(PanelPrinter):
         return f"{self.panels[panel]}_joins"
 
     def _is_streamed(self, panel: Panel) -> str:
-        is_streamed = super()._is_streamed(panel)
-        return f"!{self._joins(panel)} && ({is_streamed})" if self.can_join else is_streamed
+        return f"!{self._joins(panel)} && ({super()._is_streamed(panel)})"
 
     def _join(self, panel: Panel, function: str) -> None:
         along = self._along(panel)[-1]
@@ -48,9 +51,6 @@ class JoinPrinter(PanelPrinter):
         )
 
     def _open(self, panel: Panel) -> None:
-        if not self.can_join:
-            super()._open(panel)
-            return
         name, is_result = self.panels[panel], panel in self.results
         row_bytes = f"{self._columns(panel)} * {item_bytes(panel.buffer)}"
         self.line(f"const char *{name}_next = NULL;")
@@ -63,15 +63,13 @@ class JoinPrinter(PanelPrinter):
             super()._open(panel)
 
     def _close(self, panel: Panel) -> None:
-        if self.can_join:
-            with self.braces(f"if (LC_RARELY({self._joins(panel)}))", " else"):
-                self._join(panel, "lc_drain_runs")
+        with self.braces(f"if (LC_RARELY({self._joins(panel)}))", " else"):
+            self._join(panel, "lc_drain_runs")
         super()._close(panel)
 
     def _fetch(self, panel: Panel, column: str, fetch: str) -> None:
-        if self.can_join:
-            row, size = self.row.name, item_bytes(panel.buffer)
-            place = f"({row} - {row}_first) * {self._columns(panel)} + {column} * LC_TILE"
-            share = f"{self.panels[panel]}_next, ({place}) * {size}, LC_TILE * {size}"
-            self.line(f"if (LC_RARELY({self._joins(panel)})) lc_prefetch_tile({share}, 1); else")
+        row, size = self.row.name, item_bytes(panel.buffer)
+        place = f"({row} - {row}_first) * {self._columns(panel)} + {column} * LC_TILE"
+        share = f"{self.panels[panel]}_next, ({place}) * {size}, LC_TILE * {size}"
+        self.line(f"if (LC_RARELY({self._joins(panel)})) lc_prefetch_tile({share}, 1); else")
         super()._fetch(panel, column, fetch)

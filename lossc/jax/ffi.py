@@ -96,17 +96,12 @@ def _describe(call: Bound, raises: bool) -> str:
     return key
 
 
-def _is_of_a_tile(gradient: str, source: str) -> bool:
-    return source.startswith("$") and gradient.endswith(f":{source}")
-
-
 def invoke(
     call: Bound, operands: dict[str, Any], in_place: dict[str, Any], raises: bool
 ) -> tuple[dict[str, Any], Any]:
     """The results by name, and the bytes of the faults (CPU) or of the working memory (CUDA).
 
-    A gradient that is to be `in_place` may take the memory of its tile, or of the operand that is given
-    for it. XLA copies one that it still needs.
+    A result may take the memory of the operand that `in_place` gives it. XLA copies one that it still needs.
     """
     is_cuda = isinstance(call.launch, BoundCuda)
     extra = (
@@ -121,8 +116,7 @@ def invoke(
     aliases = {
         names.index(source): [*call.results].index(result)
         for result, source in call.plan.overwrites
-        if result in in_place
-        if in_place[result] is operands[source] or _is_of_a_tile(result, source)
+        if result in in_place and in_place[result] is operands[source]
     }
     axes = varying_axes(inputs)
     # JAX would otherwise narrow an int64 result's buffer, behind the kernel's back.

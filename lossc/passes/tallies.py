@@ -5,6 +5,7 @@ That follows `stabilise`, which does not see into a scan that starts again.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterator
 
 from lossc.ir.build import all_of, apply, const, convert, in_range, mask, select, unmask
@@ -55,14 +56,17 @@ def _rest(whole: Node, part: Node) -> Node | None:
 def _tallies(fold: Reduce, index: Index) -> Iterator[Node]:
     conditions, value = unmask(fold.body, const(0, fold.kind))
     tests = [test for test in conditions if isinstance(test, Apply)]
-    for same in (test for test in tests if test.op == "eq"):
-        for key, other in (same.args, same.args[::-1]):
+    for same, order in itertools.permutations(tests, 2):
+        sides = (
+            itertools.permutations(same.args)
+            if same.op == "eq" and order.op in ("lt", "le")
+            else ()
+        )
+        for key, other in sides:
             reader = reader_of(key, other, index)
-            for order in (
-                t for t in tests if t.op in ("lt", "le") and {*t.args} == {index, reader}
-            ):
+            if reader and {*order.args} == {index, reader}:
                 term = mask(all_of(c for c in conditions if c not in (same, order)), value)
-                if reader and reader not in term.free | key.free:
+                if reader not in term.free:
                     found = _running(term, key, index, order.args[0] is reader, order.op == "lt")
                     yield mask(apply("eq", other, other), substitute(found, {index: reader}))
 

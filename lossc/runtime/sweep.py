@@ -121,6 +121,8 @@ class Sweep:
             name: self._room(self.budget.in_place.get(name, name), count) for name in gradients
         }
         out = {name: x.reshape(shapes[name]) for name, x in homes.items()}
+        # JAX's tile is a new array, and not the room that it was given.
+        out |= {name: chunk[tile] for name, tile in self.budget.in_place.items() if name in out}
         found = self.launch(chunk, out, shapes)
         for name in step.sliced:
             totals[name] = algebra.assign(totals[name], where, found[name])
