@@ -36,6 +36,13 @@ LINEAR = {
     "later ties": "1.0 * sum(g[b, j] % 9 - 4 for j if g[b, j] == g[b, i] and j >= i)",
     "so far": "mean(x[b, j] ** 2 for j if g[b, j] == g[b, i] and j <= i)",
     "to come": "sum(x[b, j] * u[j] for j if t[b, j] == t[b, i] and j > i and m[b, j])",
+    "strata": "log(1 + sum(exp(x[b, j] - x[b, i]) for j if g[b, j] == g[b, i] and t[b, j] >= t[b, i]))",
+    "weighted strata": "log(1 + sum(u[j] ** 2 * m[b, j] * exp(x[b, j]) for j"
+    " if t[b, j] == t[b, i] and g[b, j] < g[b, i]))",
+    "lists": "clamp(logsumexp(x[b, j] for j if g[b, j] == g[b, i] and j < i and m[b, j]), -9, 9)",
+    "rank in a list": f"1.0 * sum(1 for j if g[b, j] == g[b, i] and ({BEFORE} < i))",
+    "ties in strata": "mean(x[b, j] for j if g[b, j] == g[b, i] and t[b, j] == t[b, i])"
+    " + sum(1 for j if g[b, j] == g[b, i] and t[b, j] == t[b, i] and j < i)",
     "shared key": "sum(x[b, j] for j if u[j] <= u[i])",
     "folded key": "sum(x[b, j] for j if max(x[c, j] for c) < max(x[c, i] for c))",
     "of each class": "sum(sum(x[b, j] for j if g[b, j] == c and t[b, j] > t[b, i]) ** 2"
@@ -209,3 +216,28 @@ def test_a_groups_total_less_its_running_sum_ends_at_zero(rest):
     wanted = x[::-1].cumsum(0, float)[::-1] - x
     wanted /= 1 if "/" not in rest else x.sum(0, float)
     np.testing.assert_allclose(f(x.ravel(), np.arange(1000) % 10), wanted.ravel(), 2e-6)
+
+
+def test_a_running_logsumexp_within_groups_keeps_its_digits():
+    f = lossc.compile("""
+        op f(x: float[N], g: int[N]):
+            return logsumexp(x[j] for j if g[j] == g[i] and j <= i) - x[i]
+    """).f
+    steps = np.arange(100_000)
+    x = np.stack([1e4 + 20 * (steps % 500), -300 + steps * 2.0**-15], 1).astype("f")
+    wanted = np.logaddexp.accumulate(x.astype(float)) - x
+    wanted[:500, 0] = np.log1p((steps[:500] > 0) * np.exp(-20))
+    found = f(x.ravel(), np.arange(x.size) % 2).reshape(x.shape)
+    np.testing.assert_allclose(found[:500, 0], wanted[:500, 0], 1e-6)
+    np.testing.assert_allclose(found[:, 1], wanted[:, 1], 1e-6)
+
+
+def test_the_gradient_of_a_zero_weight_far_above_its_group():
+    f = lossc.compile("""
+        op f(w: float[N], x: float[N], g: int[N]):
+            total[i] = sum(exp(x[j]) for j if g[j] == g[i] and j >= i)
+            return sum(w[j] * exp(x[j]) for j if g[j] == g[i] and j >= i) / total[i]
+    """).f
+    place = np.arange(300)
+    w, x = np.float32(place < 299), np.float32(place == 299) * 100
+    assert f.value_and_grad(w, x, place % 3)[1][-1] == pytest.approx(100)

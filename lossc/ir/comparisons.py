@@ -13,6 +13,7 @@ from lossc.ir.nodes import (
     Reduce,
     Scan,
     Tensor,
+    is_peak,
     postorder,
 )
 from lossc.ir.program import Program
@@ -32,7 +33,7 @@ def exact_tests(program: Program) -> Iterator[Node]:
         if is_sum(node) or isinstance(node, Product) or not with_sums.isdisjoint(node.children):
             with_sums.add(node)
         test = _comparison(node) if node in with_sums else None
-        if test and all(x in with_sums and getattr(x, "op", "") != "peak" for x in test.children):
+        if test and all(x in with_sums and not is_peak(x) for x in test.children):
             yield test
 
 

@@ -138,6 +138,10 @@ class Interpreter:
             running = body.copy()
             for i in range(1, len(body)):
                 running[i] += special.multiply(levels[0][i], running[i - 1])
+        elif node.op == "group_peak":
+            running = np.fmax(body, -np.inf)
+            for i in range(1, len(body)):
+                running[i] = np.fmax(running[i], np.where(levels[0][i], running[i - 1], -np.inf))
         elif levels:
             running, level = body.copy(), levels[0]
             for i in range(1, len(body)):

@@ -290,6 +290,7 @@ class Scan(Node):
     Besides the ops of `Reduce` there are two sums that follow a monotone level, `args[1]`:
     "decay" weighs a term by exp(its level - the current one), and "segment" starts again whenever
     the level changes. A "discount" multiplies its sum by `args[1]` at each step.
+    A "group_peak" starts again wherever `args[1]` is 0, and not 1.
     Only "sum" and "peak" may be exclusive.
     """
 
@@ -313,6 +314,10 @@ def in_order(indices: Iterable[Index]) -> tuple[Index, ...]:
 
 def is_group(dim: Node) -> bool:
     return isinstance(dim, Symbol) and dim.role == "group"
+
+
+def is_peak(node: Node) -> bool:
+    return isinstance(node, Reduce | Scan | Table) and node.op in ("peak", "group_peak")
 
 
 def is_histogram(node: Node) -> bool:

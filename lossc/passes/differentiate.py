@@ -35,6 +35,7 @@ from lossc.ir.nodes import (
     Scan,
     Table,
     Tensor,
+    is_peak,
     postorder,
 )
 from lossc.ir.primitives import PRIMITIVES
@@ -237,8 +238,7 @@ def _once_a_window(adjoint: Node, indices: frozenset[Index]) -> Node:
 def _passes_gradient(node: Node) -> bool:
     if isinstance(node, Apply):
         return node.kind == "float" and PRIMITIVES[node.op].partials is not None
-    is_peak = isinstance(node, Reduce | Scan | Table) and node.op == "peak"
-    return node.kind == "float" and not is_peak
+    return node.kind == "float" and not is_peak(node)
 
 
 def _hit(op: str, body: Node, best: Node) -> Node:

@@ -9,7 +9,7 @@ from lossc.ir.build import apply, const, equals, identity, mask, select
 from lossc.ir.comparisons import sides_that_must_agree
 from lossc.ir.indexing import load, reduce, scan
 from lossc.ir.matching import place_of_term
-from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table, postorder
+from lossc.ir.nodes import Apply, Const, Load, Node, Reduce, Scan, Table, is_peak, postorder
 from lossc.ir.peaks import peak_and_sums
 from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.program import Program, rewrite
@@ -107,7 +107,7 @@ class _Expander:
             case "select", (kept, inner, empty) if inner in self.shifted and empty is _EMPTY:
                 peak, log = self.shifted[inner]
                 self.shifted[node] = mask(kept, peak), select(kept, log, empty)
-            case "add", (peak, Apply(op="log") as log) if _is_peak(peak):
+            case "add", (peak, Apply(op="log" | "log1p") as log) if _holds_a_peak(peak):
                 self.shifted[node] = peak, log
             case "sub", (a, b) if a in self.shifted:
                 peak, log = self.shifted[a]
@@ -234,13 +234,13 @@ class _Expander:
         return const(0.0), node
 
 
-def _is_peak(node: Node) -> bool:
+def _holds_a_peak(node: Node) -> bool:
     """True also for one that is masked, bounded or stored."""
 
     def passes_on(part: Node) -> bool:
         return isinstance(part, Load) or getattr(part, "op", "") in ("select", "max", "set")
 
-    return any(getattr(part, "op", "") == "peak" for part in postorder([node], passes_on))
+    return any(map(is_peak, postorder([node], passes_on)))
 
 
 def _chance(gap: Node, rest: Node) -> Node:

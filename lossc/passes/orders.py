@@ -5,6 +5,7 @@ In the sorted order such a fold is a scan or a histogram.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -24,7 +25,7 @@ def compared_dims(nodes: Iterable[Node]) -> Iterator[Node]:
     for fold in nodes:
         if isinstance(fold, Reduce):
             tests = unmask(fold.body, identity(fold.op, fold.kind))[0]
-            yield from (i.size for i in fold.over for test in tests if any(_orders(test, i)))
+            yield from (i.size for i in fold.over for test in tests if any(orders(test, i)))
 
 
 def find_orders(program: Program, dims: Container[str], sorts: bool = True) -> Program:
@@ -35,6 +36,8 @@ def find_orders(program: Program, dims: Container[str], sorts: bool = True) -> P
             return fold
         long = [index for index in fold.over if show(index.size) in dims]
         for index in long if sorts else ():
+            if joined := _with_one_key(fold, index):
+                return visit(reduce(fold.op, fold.over, joined))
             if found := by_sorting(fold, index):
                 return reduce(fold.op, (i for i in fold.over if i is not index), found)
         return fold if long else unsorted(fold)
@@ -61,7 +64,7 @@ def _weighted_numerators(program: Program) -> Iterator[Node]:
 
 
 @dataclass(frozen=True)
-class _Order:
+class Order:
     """Keeps the terms whose place in the order is "lt", "le", "ge" or "eq" the reader's."""
 
     key: Node
@@ -70,6 +73,40 @@ class _Order:
     is_flipped: bool = False
     is_stable: bool = False
 
+    @property
+    def number(self) -> Node:
+        """An integer to sort by. NaN goes where no reader reaches."""
+        number = as_number(self.key)
+        beyond = const(INT_MIN if self.relation == "ge" else INT_MAX)
+        number = apply("sub", -1, number) if self.is_flipped else number
+        return select(_is_nan(self.key), beyond, number)
+
+    def has_a_key(self, index: Index) -> Node:
+        """A reader whose key is NaN gets no terms."""
+        return apply("not", _is_nan(substitute(self.key, {index: self.reader})))
+
+
+def joint_number(first: Order, second: Order, index: Index) -> Node:
+    """An integer that is ordered by the first key, and then by the second."""
+    outer, inner = (sort(order.number, index).place_of(index) for order in (first, second))
+    return apply("add", apply("mul", outer, index.size), inner)
+
+
+def _with_one_key(fold: Reduce, index: Index) -> Node | None:
+    """The fold's term, if it needs two keys to be equal, as a stratum's ties do."""
+    nothing = identity(fold.op, fold.kind)
+    conditions, value = unmask(fold.body, nothing)
+    groups = {c: order for c in conditions for order in orders(c, index) if order.relation == "eq"}
+    for tests in itertools.combinations(groups, 2):
+        first, second = (groups[test] for test in tests)
+        if first.reader is second.reader:
+            key = sort(joint_number(first, second, index), index).place_of
+            same = apply("eq", key(index), key(first.reader))
+            rest = (c for c in conditions if c not in tests)
+            kept = all_of([same, first.has_a_key(index), second.has_a_key(index), *rest])
+            return select(kept, value, nothing)
+    return None
+
 
 def by_sorting(fold: Reduce, index: Index) -> Node | None:
     """The fold over this index alone, unless its terms depend on the reader in other ways too."""
@@ -77,12 +114,11 @@ def by_sorting(fold: Reduce, index: Index) -> Node | None:
     conditions, value = unmask(fold.body, nothing)
     old = set(postorder([fold.body]))
     for test in conditions:
-        for order in _orders(test, index):
+        for order in orders(test, index):
             term = select(beside(test, conditions), value, nothing)
             found = _sorted(fold, index, term, order)
             if found and not any(is_quadratic(n) for n in postorder([found]) if n not in old):
-                own = substitute(order.key, {index: order.reader})
-                return select(apply("not", _is_nan(own)), found, nothing)
+                return select(order.has_a_key(index), found, nothing)
     return None
 
 
@@ -90,19 +126,19 @@ def _is_nan(key: Node) -> Node:
     return apply("ne", key, key) if key.kind == "float" else FALSE
 
 
-def _orders(test: Node, index: Index) -> Iterator[_Order]:
+def orders(test: Node, index: Index) -> Iterator[Order]:
     match test:
         case Apply(op="lt" | "le" | "eq", args=(a, b)):
             for key, other in ((a, b), (b, a)):
                 if reader := reader_of(key, other, index):
                     relation = "ge" if test.op == "le" else test.op
                     is_flipped = test.op != "eq" and (key is a) == (test.op == "le")
-                    yield _Order(key, reader, relation, is_flipped)
+                    yield Order(key, reader, relation, is_flipped)
         case Apply(op="or", args=(first, second)):
             for strict, tie in ((first, second), (second, first)):
-                for order in _orders(strict, index):
+                for order in orders(strict, index):
                     if order.relation == "lt" and (places := _tie_break(tie, order, index)):
-                        yield _Order(order.key, order.reader, places, order.is_flipped, True)
+                        yield Order(order.key, order.reader, places, order.is_flipped, True)
 
 
 def beside(test: Node, conditions: list[Node]) -> Node:
@@ -114,7 +150,7 @@ def beside(test: Node, conditions: list[Node]) -> Node:
         if not any(
             order.reader is reader and order.relation == "lt"
             for index, reader in _unequal_indices(condition)
-            for order in _orders(test, index)
+            for order in orders(test, index)
         )
     )
 
@@ -128,11 +164,11 @@ def _unequal_indices(condition: Node) -> list[tuple[Index, Index]]:
 
 def stable_order(test: Node, index: Index) -> Node | None:
     """The comparison of keys in a test that gives ties to the earlier element."""
-    is_stable = any(order.is_stable for order in _orders(test, index))
-    return next(part for part in test.children if any(_orders(part, index))) if is_stable else None
+    is_stable = any(order.is_stable for order in orders(test, index))
+    return next(part for part in test.children if any(orders(part, index))) if is_stable else None
 
 
-def _tie_break(tie: Node, order: _Order, index: Index) -> str | None:
+def _tie_break(tie: Node, order: Order, index: Index) -> str | None:
     """The relation between places, if ties go to the earlier element."""
     keys = order.key, substitute(order.key, {index: order.reader})
     for relation in ("lt", "le"):
@@ -149,16 +185,14 @@ def _within_the_group(term: Node, alike: dict[Node, Node]) -> Node:
     return rewrite([term], lambda node: node, closed | alike)[term]
 
 
-def _sorted(fold: Reduce, index: Index, term: Node, order: _Order) -> Node | None:
+def _sorted(fold: Reduce, index: Index, term: Node, order: Order) -> Node | None:
     key, nothing = order.key, identity(fold.op, fold.kind)
-    number = apply("sub", -1, as_number(key)) if order.is_flipped else as_number(key)
-    beyond = const(INT_MIN if order.relation == "ge" else INT_MAX)  # where no reader reaches
-    ordered = sort(select(_is_nan(key), beyond, number), index, order.is_stable)
+    ordered = sort(order.number, index, order.is_stable)
     place_of = ordered.place_of
     if order.relation == "eq":
         (group,) = fresh_indices([index.size], fold.body.free)
         own = substitute(key, {index: order.reader})
-        alike = {place_of(order.reader): group, apply("not", _is_nan(own)): TRUE}
+        alike = {place_of(order.reader): group, order.has_a_key(index): TRUE}
         term = _within_the_group(term, alike | ({own: key} if key.kind == "int" else {}))
         if order.reader in term.free:
             return None

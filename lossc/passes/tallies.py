@@ -1,5 +1,6 @@
-"""Turns a running sum within each group, `key[j] == key[i] and j <= i`, into scans in sorted order.
+"""Turns a running sum or logsumexp within each group into scans in sorted order.
 
+Its filter is `key[j] == key[i]` with `j <= i`, or with an order of other keys, as in a stratified risk set.
 That follows `stabilise`, which does not see into a scan that starts again.
 """
 
@@ -7,20 +8,38 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Container, Iterator
+from dataclasses import dataclass
 
-from lossc.ir.build import all_of, apply, const, convert, in_range, mask, select, unmask
+from lossc.ir.build import (
+    TRUE,
+    all_of,
+    apply,
+    const,
+    convert,
+    identity,
+    mask,
+    product,
+    select,
+    total,
+    unmask,
+)
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import has_product, reader_of, reduce, scan, substitute
+from lossc.ir.indexing import has_product, reduce, substitute
 from lossc.ir.nodes import Apply, Const, Index, Node, Reduce
 from lossc.ir.printer import show
 from lossc.ir.program import Program
-from lossc.ir.sorts import as_number, sort
+from lossc.ir.sorts import Sorted, as_number, sort
+from lossc.passes.orders import Order, beside, joint_number, orders
+from lossc.passes.restarts import Groups
+from lossc.passes.scans import factors_of
+
+_NOTHING = identity("peak", "float")
 
 
 def with_tallies(program: Program, dims: Container[str]) -> Program:
     def visit(fold: Node) -> Node:
         match fold:
-            case Reduce(op="sum", over=(index,)) if show(index.size) in dims:
+            case Reduce(op="sum" | "logsumexp" | "peak", over=(index,)) if show(index.size) in dims:
                 return fold if has_product(fold) else next(_tallies(fold, index), fold)
         return fold
 
@@ -54,37 +73,111 @@ def _rest(whole: Node, part: Node) -> Node | None:
 
 
 def _tallies(fold: Reduce, index: Index) -> Iterator[Node]:
-    conditions, value = unmask(fold.body, const(0, fold.kind))
-    tests = [test for test in conditions if isinstance(test, Apply)]
-    for same, order in itertools.permutations(tests, 2):
-        sides = (
-            itertools.permutations(same.args)
-            if same.op == "eq" and order.op in ("lt", "le")
-            else ()
-        )
-        for key, other in sides:
-            reader = reader_of(key, other, index)
-            if reader and {*order.args} == {index, reader}:
-                term = mask(all_of(c for c in conditions if c not in (same, order)), value)
-                if reader not in term.free:
-                    found = _running(term, key, index, order.args[0] is reader, order.op == "lt")
-                    yield mask(apply("eq", other, other), substitute(found, {index: reader}))
+    nothing = identity(fold.op, fold.kind)
+    conditions, value = unmask(fold.body, nothing)
+    for same, test in itertools.permutations(conditions, 2):
+        kept = beside(test, [c for c in conditions if c is not same])
+        for group in orders(same, index):
+            if group.relation != "eq" or group.reader in kept.free:
+                continue
+            for tally in _sorted_tallies(test, group, index):
+                if found := tally.fold(fold.op, kept, value):
+                    yield select(group.has_a_key(index), found, nothing)
 
 
-def _running(term: Node, key: Node, index: Index, reverse: bool, exclusive: bool) -> Node:
-    ordered = sort(as_number(key), index, is_stable=True)
-    term, key = (substitute(x, {index: ordered.element_at(index)}) for x in (term, key))
-    before = apply("add", index, 1 if reverse else -1)
-    goes_on = all_of(
-        [in_range(before, index.size), apply("eq", key, substitute(key, {index: before}))]
-    )
-    if term.kind == "float":
-        found = scan("discount", index, term, convert(goes_on, "float"), reverse=reverse)
-        found = mask(goes_on, substitute(found, {index: before})) if exclusive else found
-    else:  # whole numbers lose nothing when the earlier groups are subtracted
-        starts = select(goes_on, index.size if reverse else const(0), index)
-        start = scan("min" if reverse else "max", index, starts, reverse=reverse)
-        earlier = scan("sum", index, term, reverse=reverse, exclusive=True)
-        found = apply("sub", earlier, substitute(earlier, {index: start}))
-        found = found if exclusive else apply("add", found, term)
-    return substitute(found, {index: ordered.place_of(index)})
+def _sorted_tallies(test: Node, group: Order, index: Index) -> Iterator[_Tally]:
+    def tally(ordered: Sorted, reverse: bool, exclusive: bool, counts: Node) -> _Tally:
+        key = substitute(group.key, {index: ordered.element_at(index)})
+        return _Tally(ordered, Groups(index, key, reverse), group.reader, exclusive, counts)
+
+    if (
+        isinstance(test, Apply)
+        and test.op in ("lt", "le")
+        and {*test.args} == {index, group.reader}
+    ):
+        ordered = sort(as_number(group.key), index, is_stable=True)
+        yield tally(ordered, test.args[1] is index, test.op == "lt", TRUE)
+    for order in orders(test, index):
+        if order.relation != "eq" and order.reader is group.reader:
+            ordered = sort(joint_number(group, order, index), index, order.is_stable)
+            way = order.relation == "ge", order.relation == "lt"
+            yield tally(ordered, *way, order.has_a_key(index))
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """A reader, if it `counts`, gets the terms of its group up to its own place."""
+
+    ordered: Sorted
+    groups: Groups
+    reader: Index
+    exclusive: bool
+    counts: Node
+
+    def fold(self, op: str, kept: Node, value: Node) -> Node | None:
+        if op == "sum":
+            return self._sum(kept, value)
+        if not (parts := self._own_and_offset(value)):
+            return None
+        own, offset = parts
+        term = self._sorted(select(kept, own, _NOTHING))
+        if op == "peak":
+            found = self._read(self.groups.peak(term))
+        else:
+            peak, rest = map(self._read, self.groups.logsumexp(term))
+            found = apply("add", peak, apply("log1p", rest))
+        has_terms = self._has_terms
+        if offset:
+            found = apply("sub", found, offset)
+            has_terms = apply("lt", 0, self._total(mask(kept, const(1))))
+        return select(has_terms, found, _NOTHING)
+
+    def _sum(self, kept: Node, value: Node) -> Node | None:
+        index = self.groups.index
+        factors = factors_of(value, {index, self.reader})
+        weight = convert(product(x for x in factors if self.reader not in x.free), value.kind)
+        outside = [x for x in factors if self.reader in x.free and index not in x.free]
+        match [x for x in factors if {index, self.reader} <= x.free]:
+            case []:
+                return product([self._total(mask(kept, weight)), *outside])
+            case [Apply(op="exp", args=(x,))] if (parts := self._own_and_offset(x)) and parts[1]:
+                # Zero weights only have gradients, and must not set the level of the others.
+                tests = (apply("and", kept, apply(op, weight, 0)) for op in ("ne", "eq"))
+                both = total(self._weighted_sum(test, weight, parts[0], parts[1]) for test in tests)
+                return product([mask(self._has_terms, both), *outside])
+        return None
+
+    def _weighted_sum(self, kept: Node, weight: Node, log: Node, offset: Node) -> Node:
+        terms = map(self._sorted, (kept, weight, log))
+        running, level = map(self._read, self.groups.weighted_sum(*terms))
+        return apply("mul", running, apply("exp", apply("sub", level, offset)))
+
+    def _own_and_offset(self, value: Node) -> tuple[Node, Node | None] | None:
+        """A term as its own part, less one that is the reader's."""
+        match value:
+            case _ if self.reader not in value.free:
+                return value, None
+            case Apply(op="add" | "sub" | "gap", args=(a, b)):
+                signed = a, (b if value.op == "add" else apply("neg", b))
+                for own, other in (signed, signed[::-1]):
+                    if self.reader not in own.free and self.groups.index not in other.free:
+                        return own, apply("neg", other)
+        return None
+
+    def _total(self, term: Node) -> Node:
+        return mask(self._has_terms, self._read(self.groups.sum(self._sorted(term))))
+
+    def _sorted(self, node: Node) -> Node:
+        return substitute(node, {self.groups.index: self.ordered.element_at(self.groups.index)})
+
+    def _at_the_reader(self, node: Node) -> Node:
+        return substitute(node, {self.groups.index: self.ordered.place_of(self.reader)})
+
+    def _read(self, running: Node) -> Node:
+        last = self.groups.previous if self.exclusive else self.groups.index
+        return substitute(running, {self.groups.index: self._at_the_reader(last)})
+
+    @property
+    def _has_terms(self) -> Node:
+        follows = self._at_the_reader(self.groups.goes_on) if self.exclusive else TRUE
+        return apply("and", self.counts, follows)
