@@ -152,3 +152,17 @@ def test_a_scan_or_a_fold_over_the_others_stays_one(fold):
             return sqrt(s[t, m])
     """).f
     assert not has_nested_loops(f, "T")
+
+
+def test_the_pairs_of_a_heads_classes():
+    f = lossc.compile("""
+        loss f(h: float[N, H], w: float[V, H], q: float[N, V]):
+            z[n, v] = sum(h[n, d] * w[v, d] for d)
+            return sum(q[n, i] * q[n, j] * (z[n, i] - z[n, j]) ** 2 for i, j)
+    """).f
+    random = np.random.default_rng(0)
+    h, w, q = random.normal(size=(9, 4)), random.normal(size=(99, 4)), random.dirichlet([1] * 99, 9)
+    centred = h @ w.T - (q * (h @ w.T)).sum(1, keepdims=True)
+    found = f.value_and_grad(h, w, q, reduction="sum", memory_budget=2**13)
+    assert_close(found, (2 * (q * centred**2).sum(), 4 * (q * centred) @ w))
+    assert not has_nested_loops(f, "V")

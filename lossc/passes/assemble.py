@@ -84,6 +84,7 @@ class Assembly:
         self.block = check_block(entry, knowns)
         self.inputs = self.block.tensors
         orders = variant.dims_in_order, not variant.may_be_staged
+        tallied = () if variant.may_be_staged else variant.dims_in_order
         pullbacks = () if variant.reads_early else self.request.pullbacks
         aligned = {name for pullback in pullbacks for name in pullback.wrt}
         split = self._size(variant.shard) if variant.shard else None
@@ -122,9 +123,7 @@ class Assembly:
             "stabilised": lambda program: stabilise(program, variant.real, self.rewrites.append),
             "separated": with_separate_sides,
             "spread": lambda program: (
-                program
-                if variant.may_be_staged
-                else with_linear_spreads(program, variant.dims_in_order)
+                program if variant.shard else with_linear_spreads(program, tallied)
             ),
             "complemented": lambda program: with_exact_complements(
                 program, self.rewrites.append, self.request.has_hessian
@@ -136,9 +135,7 @@ class Assembly:
             "shared": (lambda program: program) if variant.shard else with_shared_rows,
             "pinned": lambda program: pin_to_labels(program, self.rewrites.append),
             "scanned": lambda program: find_orders(find_scans(program, split, may_vary), *orders),
-            "tallied": lambda program: (
-                program if variant.may_be_staged else with_tallies(program, variant.dims_in_order)
-            ),
+            "tallied": lambda program: with_tallies(program, tallied),
             "chained": lambda program: with_chained_products(
                 program, lambda p: p.name in variant.products
             ),
