@@ -48,6 +48,7 @@ from lossc.passes.witnesses import NO_FAULT, Faults, anywhere, merge, of_ranges,
 
 CONSTANTS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "pi": math.pi}
 FUNCTIONS = [name for name, primitive in PRIMITIVES.items() if primitive.is_public]
+_CLAMPS = "write clamp(x, low, high), or for one bound max(x, low) or min(x, high)"
 # fmt: off
 _OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",
@@ -300,10 +301,9 @@ class Frame:
             raise call.at.error(f"unknown function '{name}'", hint)
         arity = PRIMITIVES[name].arity
         if keywords or len(call.arguments) != arity:
-            raise call.at.error(
-                f"'{name}' takes {arity} argument(s), by position",
-                f"write {name}({', '.join('abc'[:arity])})",
-            )
+            usage = f"write {name}({', '.join('abc'[:arity])})"
+            hint = _CLAMPS if name == "clamp" else usage
+            raise call.at.error(f"'{name}' takes {arity} argument(s), by position", hint)
         arguments = [self.value(argument) for argument in call.children]
         nodes, faults = [a.node for a in arguments], [a.faults for a in arguments]
         if name == "int" and nodes[0].kind == "float":
