@@ -12,6 +12,7 @@ from lossc.cli import main
 from lossc.runtime.pairings import Pairings
 from lossc.tools import variants
 from lossc.tools.explain import explain
+from lossc.tools.reference import Reference
 
 TEXT = """
 op distances(z: float[N, D]):
@@ -172,3 +173,27 @@ def test_behind_a_minimum_only_the_nearest_pairs_are_pulled(batch, library, monk
     assert min(far_rows) <= 32 < 900 <= max(far_rows)
     monkeypatch.setattr("lossc.runtime.partners._LEAST_WORK", np.inf)
     assert_close(found, f.value_and_grad(*arrays, wrt=("x", "codes")))
+
+
+@pytest.mark.parametrize("adopt", [np.asarray, torch.tensor])
+def test_long_rows_go_a_stretch_at_a_time(adopt, tiles, monkeypatch):
+    monkeypatch.setattr("lossc.runtime.pairings._STRETCH", 25)
+    monkeypatch.setattr("lossc.runtime.pairings._BLOCK", 100)
+    f = lossc.compile("""
+        loss f(x: float[N, D], codes: float[M, D], scale: float[M, D]):
+            return logsumexp(-sum(((x[i, k] - codes[j, k]) * scale[j, k]) ** 2 for k) for j)
+    """).f
+    given, wrt = (X, CODES[:157], CODES[200:357] / 9), ("x", "codes", "scale")
+    found = f.value_and_grad(*map(adopt, given), wrt=wrt)
+    assert_close(found, Reference.of(f).value_and_grad(*given, wrt=wrt))
+    assert tiles
+
+
+def test_many_small_sets_take_tiles(cpu, tiles):
+    f = lossc.compile("""
+        loss f(x: float[B, N, D], y: float[B, M, D]):
+            return min(sum((x[b, i, k] - y[b, j, k]) ** 2 for k) for j)
+    """).f
+    x, y = (RANDOM.standard_normal((50, rows, 65), "f") for rows in (37, 39))
+    cpu.agrees(f, x, y, wrt=("x", "y"))
+    assert tiles

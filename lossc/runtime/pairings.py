@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from lossc.runtime.arrays import Library, dense_view
 from lossc.runtime.partners import Share, shares
 from lossc.runtime.stages import (
@@ -21,7 +23,7 @@ from lossc.runtime.stages import (
 Arrays = dict[str, Any]
 # Takes a kernel's number, its inputs, the arrays to write into, and its sizes.
 Execute = Callable[[int, Arrays, Arrays, dict[str, int]], object]
-_BLOCK = 1024
+_BLOCK = _STRETCH = 1024
 
 
 class Pairings:
@@ -33,17 +35,32 @@ class Pairings:
         self.library, self.real, self.forms, self.execute = library, real, forms, execute
 
     def tile(self, kernel: int, near: Any, far: Any, into: Any) -> Any:
-        form, (near, far, tile) = self._form(kernel), _as_batches(near, far, into)
-        own = _slots(NEAR, near, form.near_slots)
-        for block in _blocks(far):
-            rows = self.library.convert(far[:, block], self.real)
-            for halves in _halves(rows.shape[1], form.halves):
-                inputs, out = dict(own), {}
-                for half, some in enumerate(halves):
-                    inputs |= _slots(FAR, rows[:, some], form.far_slots, half)
-                    out[part_name(PAIRED, 0, half)] = tile[..., block][..., some]
-                self._run(kernel, inputs, out)
+        near, far, tile = _as_batches(near, far, into)
+        stretches = _stretches(near.shape[-1] // self._form(kernel).near_slots)
+        for columns in _blocks(far):
+            others = self.library.convert(far[:, columns], self.real)
+            if len(stretches) == 1:
+                self._tile(kernel, near, others, tile[..., columns], *stretches)
+                continue
+            for rows in _blocks(near):
+                part = tile[:, rows, columns]
+                total = np.zeros(part.shape)
+                with np.errstate(all="ignore"):
+                    for terms in stretches:
+                        self._tile(kernel, near[:, rows], others, part, terms)
+                        total += np.asarray(part)
+                    np.asarray(part)[...] = total
         return into
+
+    def _tile(self, kernel: int, near: Any, far: Any, tile: Any, terms: slice) -> None:
+        form = self._form(kernel)
+        own = _slots(NEAR, near, form.near_slots, 0, terms)
+        for halves in _halves(slice(0, far.shape[1]), form.halves):
+            inputs, out = dict(own), {}
+            for half, some in enumerate(halves):
+                inputs |= _slots(FAR, far[:, some], form.far_slots, half, terms)
+                out[part_name(PAIRED, 0, half)] = tile[..., some]
+            self._run(kernel, inputs, out)
 
     def pull(self, kernel: int, upstream: Any, near: Any, far: Any, total: Any) -> Any:
         """Adds to `total`."""
@@ -53,7 +70,8 @@ class Pairings:
 
     def _pull(self, kernel: int, upstream: Any, near: Any, far: Any, sums: Any) -> None:
         form, launches = self._form(kernel), []
-        for halves in _halves(near.shape[-1] // form.near_slots, form.halves):
+        stretches = _stretches(near.shape[-1] // form.near_slots)
+        for halves in (each for terms in stretches for each in _halves(terms, form.halves)):
             own, out = Arrays(), Arrays()
             for half, terms in enumerate(halves):
                 own |= _slots(NEAR, near, form.near_slots, half, terms)
@@ -86,17 +104,24 @@ def _blocks(far: Any) -> list[slice]:
     return [slice(start, start + _BLOCK) for start in range(0, far.shape[1], _BLOCK)]
 
 
-def _halves(size: int, count: int) -> Iterator[list[slice]]:
+def _stretches(terms: int) -> list[slice]:
+    """Each far row reads all the near ones again, so long rows go a stretch at a time."""
+    step = _STRETCH if terms > 2 * _STRETCH else max(terms, 1)
+    return [slice(start, min(start + step, terms)) for start in range(0, max(terms, 1), step)]
+
+
+def _halves(whole: slice, count: int) -> Iterator[list[slice]]:
     """Equal parts for each launch. All parts of a second one are the odd place that is left."""
-    if length := size // count:
-        yield [slice(part * length, (part + 1) * length) for part in range(count)]
-    if size % count:
-        yield [slice(size - 1, size)] * count
+    length, is_odd = divmod(whole.stop - whole.start, count)
+    if length:
+        starts = (whole.start + part * length for part in range(count))
+        yield [slice(start, start + length) for start in starts]
+    if is_odd:
+        yield [slice(whole.stop - 1, whole.stop)] * count
 
 
-def _slots(name: str, array: Any, count: int, half: int = 0, terms: slice | None = None) -> Arrays:
-    width = array.shape[-1] // count
-    first, end, _ = (terms or slice(width)).indices(width)
+def _slots(name: str, array: Any, count: int, half: int, terms: slice) -> Arrays:
+    width, first, end = array.shape[-1] // count, terms.start, terms.stop
     return {
         part_name(name, slot, half): array[..., slot * width + first : slot * width + end]
         for slot in range(count)
