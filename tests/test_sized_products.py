@@ -191,3 +191,40 @@ def test_a_product_of_differences_goes_to_a_devices_library(cuda, as_on_the_cpu)
     x, mu, a = (random.normal(size=shape) / 4 for shape in [(600, 32), (4, 32), (4, 32, 32)])
     cuda.agrees(f, x, mu, a, wrt=("x", "mu", "a"))
     assert staged(f) == [True]
+
+
+CHAIN = """
+loss f(h: float[N, D], p: float[R, D], e: float[V, R], y: int[N]):
+    z[n, v] = sum(h[n, d] * p[r, d] * e[v, r] for {})
+    return logsumexp(z[n, v] for v) - z[n, y[n]] where y[n] >= 0
+"""
+
+
+def chain_arguments(rows, width, rank, classes):
+    random = np.random.default_rng(0)
+    shapes = (rows, width), (rank, width), (classes, rank)
+    return *(random.normal(size=shape) / 4 for shape in shapes), np.arange(rows) % classes
+
+
+@pytest.mark.parametrize("order", ["d, r", "r, d"])
+@pytest.mark.parametrize("sizes", [(20, 100, 3, 400), (400, 60, 50, 5)])
+def test_a_chain_takes_its_cheapest_order_however_it_is_written(order, sizes, products):
+    f, given = lossc.compile(CHAIN.format(order)).f, chain_arguments(*sizes)
+    found = f.value_and_grad(*given, wrt=("h", "p", "e"))
+    assert_close(found, Reference.of(f).value_and_grad(*given, wrt=("h", "p", "e")))
+    n, d, r, v = sizes
+    assert 0 < sum(products) <= 4 * min(n * r * (d + v), d * v * (n + r))
+
+
+def test_a_package_holds_each_order_of_a_chain(tmp_path, monkeypatch, products):
+    (tmp_path / "chained.loss").write_text("""
+op f(h: float[N, D], p: float[R, D], e: float[V, R]):
+    return max(sum(h[n, d] * p[r, d] * e[v, r] for r, d) for v)
+""")
+    command = ["compile", str(tmp_path / "chained.loss"), "-o", str(tmp_path), "--dtype", "float64"]
+    assert main(command) == 0
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CC", "false")
+    h, p, e, _ = chain_arguments(4000, 64, 64, 16)
+    assert_close(importlib.import_module("chained").f(h, p, e), (h @ p.T @ e.T).max(1))
+    assert sum(products) == 64 * 16 * (4000 + 64)

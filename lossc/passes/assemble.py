@@ -264,6 +264,7 @@ def _sizes_in_names(signature: Signature, variant: Variant) -> set[str]:
     for each in signature.sized_products:
         if each.name in variant.products:
             formulas += [*each.sizes, each.copies, each.trailing, each.among, each.fits]
+            formulas += each.rivals
     return set().union(*map(names_in, formulas))
 
 

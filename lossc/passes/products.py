@@ -15,6 +15,7 @@ from lossc.passes.contractions import Contraction, contractions, pairings
 from lossc.passes.coordinates import find_coordinates
 from lossc.passes.folds import fold
 from lossc.passes.formulas import to_formula
+from lossc.passes.routes import routes
 from lossc.runtime.signature import SizedProduct
 
 _ZERO, _ONE = const(0), const(1)
@@ -80,6 +81,10 @@ class ProductFinder:
         stored: Node = _ZERO,
         may_stack: bool = False,
     ) -> Node | None:
+        chains = routes(over, term, outer) if stored is _ZERO else []
+        self.sized |= {choice.name: choice for choice, _ in chains}
+        if chain := next((x for choice, x in chains if choice.name in self.takes_sized), None):
+            return chain
         if not (found := _ways(over, term, outer, may_stack)):
             return None
         ways, rest = found

@@ -126,6 +126,7 @@ class Prebuilt:
         return (
             not built.unpacks,
             -len(built.layout.entries),
+            not any(p.rivals for p in self.signature.sized_products if p.name in built.products),
             -len(built.products),
             -len(built.layout.reaches),
             built.layout.spares_ranks,

@@ -85,6 +85,8 @@ class SizedProduct:
     has_exponentials: bool = False
     follows_a_product: bool = False  # which is its operand, and may then be stored whole
     is_bulky: bool = False  # its operands are stacked, differences, or a pairing's exponentials
+    # For a whole chain, whose first size is its multiplications: those of loops, and of each order.
+    rivals: tuple[Formula, ...] = ()
 
     @property
     def needs_the_host(self) -> bool:
@@ -93,7 +95,7 @@ class SizedProduct:
 
     @property
     def gives_way_first(self) -> bool:
-        return self.has_exponentials or self.follows_a_product or self.is_bulky
+        return bool(self.has_exponentials or self.follows_a_product or self.is_bulky or self.rivals)
 
     @property
     def replaces_loops(self) -> bool:

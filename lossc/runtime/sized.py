@@ -26,10 +26,13 @@ _LARGE_PAIRINGS = (48, 48, 112, 2**21), (128, 128, 32, 2**24)
 _LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
 _NARROW_PAIRING, _NARROW_BULKY_PAIRING = (32, 8, 112, 2**22), (32, 24, 112, 2**22)
 _FEWEST_PAIRS = 48**2  # in each of a batch
+_SMALL_SETS, _FEWEST_PAIRS_IN_SETS = (16, 16, 64, 2**22), 32**2
+_TERMS_FOR_LOOPS = range(257, 2**14)  # in a small set that is paired with itself
 _FEWEST_TANGLED_TERMS = 32
 _FEW_CHANNELS, _SMALL_MATRIX, _MANY_MIXES = 8, 64, 2**12
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
+_SAVING_OF_A_CHAIN = 8  # from which its products need not each be large
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
 _WORK_A_TRANSPOSED_ELEMENT = 40
 
@@ -41,7 +44,7 @@ def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
         if takes_pairings or not each.is_pairing
         if call.device is None or not each.needs_the_host
         if None not in each.sizes
-        if names_in(["mul", *each.sizes, each.fits]) <= call.values.keys()
+        if names_in(["mul", *each.sizes, each.fits, *each.rivals]) <= call.values.keys()
     ]
     large = [each for each in known if _pays(each, call)]
     # Within a sweep, loops would take a few coordinates' distance again and again, across a vector.
@@ -77,6 +80,11 @@ def are_thin(budget: Budget) -> bool:
 
 def _pays(product: SizedProduct, call: Binding) -> bool:
     rows, columns = (extent(formula, call.values) for formula in product.sizes[:2])
+    if product.rivals:
+        in_loops, *orders = (extent(formula, call.values) for formula in product.rivals)
+        least_work = _LEAST_WORK if call.device is None else _LEAST_WORK_ON_GPU
+        saves = in_loops >= max(least_work, _SAVING_OF_A_CHAIN * rows)
+        return saves and rows == min(orders) and _fits(product, call)
     if product.among is not None:
         return rows <= extent(product.among, call.values) and _fits(product, call)
     if product.trailing is not None:
@@ -112,11 +120,15 @@ def _is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
     every, work = call.signature.sized_products, rows * columns * terms * batch
     is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
     kinds = [*_LARGE_PAIRINGS, *_LARGE_SELF_PAIRINGS * is_self_paired]
+    fewest_pairs = _FEWEST_PAIRS
     if not _lies_across(call.views[call.lead], terms):  # else loops have lanes across its rows
         kinds.append(_NARROW_BULKY_PAIRING if pairing.is_bulky else _NARROW_PAIRING)
+        suits_loops = pairing.is_bulky or (is_self_paired and terms in _TERMS_FOR_LOOPS)
+        if rows * columns < fewest_pairs and not suits_loops:
+            kinds, fewest_pairs = [_SMALL_SETS], _FEWEST_PAIRS_IN_SETS
     is_large = any(all(map(operator.ge, (rows, columns, terms, work), least)) for least in kinds)
     outweighs_copies = work >= _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape)
-    return is_large and outweighs_copies and rows * columns >= _FEWEST_PAIRS
+    return is_large and outweighs_copies and rows * columns >= fewest_pairs
 
 
 def _lies_across(view: View, terms: int) -> bool:

@@ -167,6 +167,9 @@ def for_a_package(signature: Signature, wish: Wish) -> Iterator[Variant]:
         while large.products:
             yield large
             large = replace(large, products=signature.fewer_products(large.products))
+        yield from (
+            replace(usual, products=(p.name,)) for p in signature.sized_products if p.rivals
+        )
 
 
 def for_large_arrays(signature: Signature, plain: Variant) -> Variant:
@@ -178,7 +181,8 @@ def for_large_arrays(signature: Signature, plain: Variant) -> Variant:
 
 
 def with_sized_products(signature: Signature, plain: Variant) -> Variant:
-    """As for a call in which they are all large."""
+    """As for a call in which they are all large, and chains go in their written order."""
     is_host = plain.target == "c"
-    taken = (p.name for p in signature.sized_products if is_host or not p.needs_the_host)
+    single = (p for p in signature.sized_products if not p.rivals)
+    taken = (p.name for p in single if is_host or not p.needs_the_host)
     return replace(plain, products=tuple(taken))
