@@ -133,7 +133,7 @@ def _unexpected(source: Source, error: UnexpectedToken, brackets: list[Token]) -
         hint = "give all subscripts in one pair of brackets, as in x[n, c]"
     elif token == "[" and line[: at.column - 1].endswith(")"):
         hint = "only a name takes subscripts: define the tensor first, as in p[n, c] = ..."
-    elif token.type == "COMPARE" and "IN" in expected:
+    elif token.type == "COMPARE" and "FOR" in (error.accepts or ()):
         hint = "a filter follows the indices, as in: for c if c != y[n]"
     elif token == "=" and "COLON" in expected and brackets:
         hint = "a parameter needs a type, as in gamma: float = 2"
