@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from backends import assert_close
+from test_witnesses import has_nested_loops
 
 import lossc
 from lossc import compiler
@@ -241,3 +242,23 @@ def test_the_gradient_of_a_zero_weight_far_above_its_group():
     place = np.arange(300)
     w, x = np.float32(place < 299), np.float32(place == 299) * 100
     assert f.value_and_grad(w, x, place % 3)[1][-1] == pytest.approx(100)
+
+
+def test_efrons_ties_are_linear_with_events_as_floats(cpu):
+    f = lossc.compile("""
+        loss f(x: float[N], t: float[N], event: float[N]):
+            ties[i] = sum(event[j] for j if t[j] == t[i])
+            earlier[i] = sum(event[j] for j if t[j] == t[i] and j < i)
+            tied[i] = sum(event[j] * exp(x[j]) for j if t[j] == t[i])
+            risk[i] = sum(exp(x[j]) for j if t[j] >= t[i])
+            return log(risk[i] - earlier[i] / ties[i] * tied[i]) - x[i] where event[i] > 0
+    """).f
+    random = np.random.default_rng(0)
+    x, t, event = np.float32(
+        [random.normal(size=300) + 200, *random.integers([[40], [2]], size=(2, 300))]
+    )
+    risks, same = np.exp(np.float64(x)), (t == t[:, None]) * event
+    shares = np.tril(same, -1).sum(1) / same.sum(1).clip(1)
+    wanted = np.log((t >= t[:, None]) @ risks - shares * (same @ risks)) - x
+    assert_close(cpu.agrees(f, x, t, event, reduction="none")[0], wanted * event)
+    assert not has_nested_loops(f, "N")

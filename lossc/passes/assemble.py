@@ -113,7 +113,8 @@ class Assembly:
                 if variant.may_be_staged
                 else with_cuts(program, variant.layout.counted_dims)
             ),
-            "sorted": lambda program: find_orders(program.rewrite(with_exact_rests), *orders),
+            "rested": lambda program: with_exact_rests(program, self.rewrites.append),
+            "sorted": lambda program: with_tallies(find_orders(program, *orders), tallied, False),
             # A second derivative would divide by the square of what underflows.
             "weighed": lambda program: (
                 program

@@ -13,6 +13,7 @@ from lossc.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, identit
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import fresh_indices, reader_of, reduce, substitute, unsorted
 from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, postorder
+from lossc.ir.primitives import PRIMITIVES
 from lossc.ir.printer import show
 from lossc.ir.program import Program, rewrite
 from lossc.ir.sorts import as_number, sort
@@ -54,7 +55,11 @@ def _weighted_numerators(program: Program) -> Iterator[Node]:
     def is_open(node: Node) -> bool:
         return isinstance(node, Apply) and node.op not in ("log", "log1p")
 
-    scaled = (n for n in postorder(program.roots) if getattr(n, "op", "") in ("mul", "div"))
+    def may_overflow(node: Node) -> bool:
+        return any(isinstance(n, Apply) and PRIMITIVES[n.op].is_costly for n in postorder([node]))
+
+    products = (n for n in postorder(program.roots) if getattr(n, "op", "") in ("mul", "div"))
+    scaled = (node for node in products if all(map(may_overflow, node.children)))
     for fold in postorder(scaled, is_open):
         if isinstance(fold, Reduce) and (fold.op, fold.kind) == ("sum", "float"):
             term = unmask(fold.body, const(0.0))[1]

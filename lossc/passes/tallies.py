@@ -1,13 +1,14 @@
 """Turns a running sum or logsumexp within each group into scans in sorted order.
 
 Its filter is `key[j] == key[i]` with `j <= i`, or with an order of other keys, as in a stratified risk set.
-That follows `stabilise`, which does not see into a scan that starts again.
+`stabilise` does not see into a scan that starts again, so most folds wait for it. Counts and an input's
+sums go first, since its own tests would make them look compared.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from lossc.ir.build import (
@@ -25,29 +26,46 @@ from lossc.ir.build import (
 )
 from lossc.ir.comparisons import compared_sums
 from lossc.ir.indexing import has_product, reduce, substitute
-from lossc.ir.nodes import Apply, Const, Index, Node, Reduce
+from lossc.ir.nodes import Apply, Const, Index, Input, Load, Node, Reduce
 from lossc.ir.printer import show
 from lossc.ir.program import Program
 from lossc.ir.sorts import Sorted, as_number, sort
 from lossc.passes.orders import Order, beside, joint_number, orders
 from lossc.passes.restarts import Groups
 from lossc.passes.scans import factors_of
+from lossc.passes.stabilise import Rewrite
 
+REST = "a total less its running sum ends at 0 only as the sum of the other terms"
 _NOTHING = identity("peak", "float")
 
 
-def with_tallies(program: Program, dims: Container[str]) -> Program:
+def with_tallies(program: Program, dims: Container[str], is_stable: bool = True) -> Program:
     def visit(fold: Node) -> Node:
         match fold:
             case Reduce(op="sum" | "logsumexp" | "peak", over=(index,)) if show(index.size) in dims:
-                return fold if has_product(fold) else next(_tallies(fold, index), fold)
+                waits = has_product(fold) or not (is_stable or _adds_an_input(fold))
+                return fold if waits else next(_tallies(fold, index), fold)
         return fold
 
     return program.rewrite(visit, compared_sums(program))
 
 
-def with_exact_rests(node: Node) -> Node:
-    """A group's total less its running sum ends at 0 only as a sum of the other terms."""
+def _adds_an_input(fold: Reduce) -> bool:
+    term = unmask(fold.body, const(0, fold.kind))[1]
+    is_read = isinstance(term, Load) and isinstance(term.tensor, Input)
+    return fold.op == "sum" and (is_read or isinstance(term, Const))
+
+
+def with_exact_rests(program: Program, note: Callable[[Rewrite], None]) -> Program:
+    def visit(node: Node) -> Node:
+        if (found := _as_a_rest(node)) is not node:
+            note(Rewrite(REST, node, found))
+        return found
+
+    return program.rewrite(visit)
+
+
+def _as_a_rest(node: Node) -> Node:
     match node:
         case Apply(op="sub", args=(Const(value=1), Apply(op="div", args=(part, whole)))):
             rest = _rest(whole, part)
