@@ -206,7 +206,7 @@ def chain_arguments(rows, width, rank, classes):
     return *(random.normal(size=shape) / 4 for shape in shapes), np.arange(rows) % classes
 
 
-@pytest.mark.parametrize("order", ["d, r", "r, d"])
+@pytest.mark.parametrize("order", ["d, r", "r, d if d > 0 and r > 0"])
 @pytest.mark.parametrize("sizes", [(20, 100, 3, 400), (400, 60, 50, 5)])
 def test_a_chain_takes_its_cheapest_order_however_it_is_written(order, sizes, products):
     f, given = lossc.compile(CHAIN.format(order)).f, chain_arguments(*sizes)
@@ -228,3 +228,19 @@ op f(h: float[N, D], p: float[R, D], e: float[V, R]):
     h, p, e, _ = chain_arguments(4000, 64, 64, 16)
     assert_close(importlib.import_module("chained").f(h, p, e), (h @ p.T @ e.T).max(1))
     assert sum(products) == 64 * 16 * (4000 + 64)
+
+
+def test_a_filtered_sum_of_quotients_is_a_product_and_zero_over_nothing(multiplied):
+    f = lossc.compile("""
+        op f(x: float[B, N, D], known: bool[B, N]):
+            count[b] = sum(known[b, n] for n)
+            return sum(x[b, n, i] * x[b, n, j] / count[b] for n if known[b, n])
+    """).f
+    x, known = (
+        np.random.default_rng(0).normal(size=(2, 300, 64)),
+        np.arange(600).reshape(2, -1) > 400,
+    )
+    wanted = np.stack([np.zeros((64, 64)), x[1, 101:].T @ x[1, 101:] / 199])
+    assert_close(f(x, known), wanted)
+    assert len(multiplied) == 1
+    assert [call.built.stages is not None for call in f._calls.values()] == [True]

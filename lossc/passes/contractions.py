@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, convert, mask, product, total, unmask
-from lossc.ir.indexing import fresh_indices, has_product, load, table
+from lossc.ir.indexing import fresh_indices, has_product, load, reduce, table
 from lossc.ir.nodes import Apply, Index, Load, Node, Product, Table, postorder
 from lossc.passes.pairings import has_exponential, operands_of, paired
 
@@ -39,13 +39,14 @@ def contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> l
     scalings = {op for op, factor in factors if factor.free.isdisjoint(over)}
     if body.kind != "float" or len(factors) > _MOST_FACTORS:
         return []
-    if conditions and "div" in scalings:  # an empty sum would then be 0 / 0
-        return []
-    if (ways := _of_factors(factors, conditions, over, outer)) or not conditions:
-        return ways
-    weights = [("mul", convert(condition, "float")) for condition in conditions]
-    ways = _of_factors(weights + factors, [], over, outer)
-    return [replace(way, is_plain=False, masks_by_zeros=True) for way in ways]
+    if not (ways := _of_factors(factors, conditions, over, outer)) and conditions:
+        weights = [("mul", convert(condition, "float")) for condition in conditions]
+        ways = _of_factors(weights + factors, [], over, outer)
+        ways = [replace(way, is_plain=False, masks_by_zeros=True) for way in ways]
+    if ways and conditions and "div" in scalings:  # an empty sum must not become 0 / 0
+        has_terms = apply("lt", 0, reduce("sum", over, convert(all_of(conditions), "int")))
+        return [replace(way, read=mask(has_terms, way.read)) for way in ways]
+    return ways
 
 
 def _of_factors(

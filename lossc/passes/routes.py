@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from lossc.ir.build import apply, equals, product, total
+from lossc.ir.build import all_of, apply, const, equals, mask, product, total, unmask
 from lossc.ir.nodes import Index, Node, in_order
 from lossc.ir.printer import show
 from lossc.passes.contractions import Contraction, contractions
@@ -49,10 +50,13 @@ def _routes(over: Sequence[Index], term: Node, outer: Sequence[Index]) -> Iterat
 
 def _step(over: Sequence[Index], term: Node, outer: Sequence[Index]) -> Contraction | None:
     """Only such a product as loops have no other reason to keep than its size."""
-    for way in contractions(over, term, outer)[:1]:
+    conditions, value = unmask(term, const(0.0))
+    later = [condition for condition in conditions if condition.free.isdisjoint(over)]
+    own = all_of(condition for condition in conditions if condition not in later)
+    for way in contractions(over, mask(own, value), outer)[:1]:
         is_unusual = way.has_exponentials or way.masks_by_zeros or way.stores_differences
         if way.is_optional and equals(way.copies, 1) and not is_unusual:
-            return way
+            return replace(way, read=mask(all_of(later), way.read))
     return None
 
 
