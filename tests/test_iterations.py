@@ -35,7 +35,7 @@ loss f(x: float[N, C], mix: float[K, C]):
 
 @pytest.mark.parametrize(
     ("rows", "channels", "more", "is_fused"),
-    [(5000, 3, {}, True), (5000, 9, {}, False), (5000, 3, {"memory_budget": 2**24}, False)],
+    [(5000, 3, {}, True), (5000, 12, {}, False), (5000, 3, {"memory_budget": 2**24}, False)],
 )
 def test_a_few_channels_are_mixed_in_loops(rows, channels, more, is_fused, cpu, products):
     x, mix = map(np.random.default_rng(0).standard_normal, [(rows, channels), (channels, channels)])

@@ -160,6 +160,8 @@ def choose_layout(
             lanes = fastest  # as in the table of its keys
         elif is_map and fastest.size < plain_row and slower[0].run >= limits.row:
             lanes, inner = slower[0], [fastest]
+        elif limits is _CPU and _is_paired(signature, lead, fastest, slower[0]):
+            lanes = slower[0]
         elif limits is _CPU and fastest.size < limits.row:
             enough = limits.row if is_all_here else limits.near_row
             lanes = _lanes_across_panels(fastest, slower, lanes, enough)
@@ -302,6 +304,13 @@ def _is_better_in_panels(row: _Axis, slower: list[_Axis]) -> bool:
     is_awkward = row.size < _SCANNED_ROW if row.is_sequential else is_ragged
     are_many = slower[0].run >= _MANY_ROWS and not any(axis.is_folded for axis in slower)
     return row.is_folded and is_awkward and are_many
+
+
+def _is_paired(signature: Signature, lead: Placed, row: _Axis, rows: _Axis) -> bool:
+    """Each vector of a pairing is used so often that even a few are worth transposing."""
+    terms = (each.sizes[2] for each in signature.sized_products if each.is_pairing)
+    is_short = _CPU.plain_row <= row.size < _CPU.row and lead.dims[row.number].size in terms
+    return is_short and rows.run >= _CPU.near_row and not rows.is_sequential
 
 
 def _lanes_across_panels(fastest: _Axis, slower: list[_Axis], lanes: _Axis, enough: int) -> _Axis:

@@ -25,11 +25,12 @@ _SHORTEST_FOLLOWING_SIDE = 8  # the product before it may have to be stored
 _LARGE_PAIRINGS = (48, 48, 112, 2**21), (128, 128, 32, 2**24)
 _LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
 _NARROW_PAIRING, _NARROW_BULKY_PAIRING = (32, 8, 112, 2**22), (32, 24, 112, 2**22)
+_PAIRING_BESIDE_PICKS = 32, 16, 32, 2**21
 _FEWEST_PAIRS = 48**2  # in each of a batch
 _SMALL_SETS, _FEWEST_PAIRS_IN_SETS = (16, 16, 64, 2**22), 32**2
 _TERMS_FOR_LOOPS = range(257, 2**14)  # in a small set that is paired with itself
 _FEWEST_TANGLED_TERMS = 32
-_FEW_CHANNELS, _SMALL_MATRIX, _MANY_MIXES = 8, 64, 2**12
+_FEW_CHANNELS, _SMALL_MATRIX, _MANY_MIXES = 16, 128, 2**12
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _SAVING_OF_A_CHAIN = 8  # from which its products need not each be large
@@ -126,6 +127,8 @@ def _is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
         suits_loops = pairing.is_bulky or (is_self_paired and terms in _TERMS_FOR_LOOPS)
         if rows * columns < fewest_pairs and not suits_loops:
             kinds, fewest_pairs = [_SMALL_SETS], _FEWEST_PAIRS_IN_SETS
+    if pairing.sizes[2] in call.signature.picked_rows:  # loops would add across a vector
+        kinds.append(_PAIRING_BESIDE_PICKS)
     is_large = any(all(map(operator.ge, (rows, columns, terms, work), least)) for least in kinds)
     outweighs_copies = work >= _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape)
     return is_large and outweighs_copies and rows * columns >= fewest_pairs

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _empty_on_host = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 # And what it compares tensors with: all that `key` holds, in a fifth of the time.
 _Guards = torch._C._dynamo.guards.TensorGuards
+_FEW_ROWS = 16
 
 
 @functools.lru_cache(1024)
@@ -61,6 +62,9 @@ class _Algebra(Algebra):
 
     def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
         widening = {} if a.dtype == into.dtype else {"out_dtype": into.dtype}
+        is_thin = into.ndim == 2 and len(into) < _FEW_ROWS <= a.shape[-1] // _FEW_ROWS
+        if is_thin and into.is_cpu and into.stride(-1) > 1:  # MKL would take several times as long
+            return into.add_(a @ b) if adds else into.copy_(a @ b)
         multiply = torch.baddbmm if a.ndim == 3 else torch.addmm
         return multiply(into, a, b, **widening, beta=int(adds), out=into)
 
