@@ -224,6 +224,7 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
         return apply("neg", reduce(op, over, select(all_of(conditions), value.args[0], nothing)))
     fold = _Filtered(op, over, conditions, value)
     found = fold.as_single_read() or fold.as_shifted_back() or fold.as_window() or fold.as_scaled()
+    found = found or fold.as_one_sum()
     if not found and not _has_placeholder(body.free):
         # Under an order or a scan, a histogram would still visit each pair.
         found = None if fold.is_ordered() else fold.as_histogram()
@@ -236,6 +237,12 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
     if canonical != over:
         body = substitute(body, dict(zip(over, canonical, strict=True)))
     return Reduce(body.kind, op, canonical, body)
+
+
+def opened(fold: Reduce, taken: Collection[Index]) -> tuple[tuple[Index, ...], Node]:
+    """Its indices and its term, under names that are not taken."""
+    over = fresh_indices((index.size for index in fold.over), taken)
+    return over, substitute(fold.body, dict(zip(fold.over, over, strict=True)))
 
 
 def unsorted(fold: Reduce) -> Node:
@@ -305,6 +312,19 @@ class _Filtered:
         term = substitute(self._without(test), {index: place})
         term = select(in_range(place, index.size), term, self.nothing)
         return reduce(self.op, (i for i in self.over if i is not index), term)
+
+    def as_one_sum(self) -> Node | None:
+        """A sum over the classes of one over each class's members needs only the members."""
+        inner = self.value
+        if not (type(inner) is Reduce and inner.op == self.op == "sum"):
+            return None
+        members = _Filtered(inner.op, inner.over, *unmask(inner.body, self.nothing))
+        if not any(isinstance(place, Load) for *_, place in members._solutions(self.over)):
+            return None
+        over, body = opened(inner, {*self._without().free, *self.over})
+        return reduce(
+            "sum", [*self.over, *over], select(all_of(self.conditions), body, self.nothing)
+        )
 
     def as_shifted_back(self) -> Node | None:
         """So does one with a circular shift of it. A sweep could not follow that, though."""

@@ -42,6 +42,8 @@ def _is_long(size: Node, place: Node, over: Collection[Index]) -> bool:
 
 def is_cheap_to_fix(over: Collection[Index], index: Index, place: Node) -> bool:
     """False where an index would stay, with no window for it. A histogram then costs less."""
+    if isinstance(place, Load):  # a label, beside which no free index could be a histogram's cell
+        return True
     atoms = (atom for atom in linear(place) if atom and not isinstance(atom, Index))
     hidden = [atom for atom in atoms if not atom.free.isdisjoint(over)]
     # A few taps may stay, as in `t + dilation * u`, but not the groups of `g * K + k`.

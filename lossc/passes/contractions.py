@@ -201,13 +201,33 @@ def _factors(body: Node, inner: Indices) -> list[Factor]:
             case Apply(op="neg", args=(a,)) if inner & node.free:
                 pending += [const(-1.0), a]
             case Apply(op="div", args=(a, b)) if inner & a.free and (
-                not b.free <= a.free or (len(a.free) > 2 and not has_exponential(a))
+                not b.free <= a.free or (len(a.free) > 2 and not _needs_its_divisor(a, inner))
             ):
                 found.append(("div", b))
                 pending.append(a)
             case _:
                 found.append(("mul", node))
     return found + [("mul", node) for node in pending]
+
+
+def _needs_its_divisor(term: Node, inner: Indices) -> bool:
+    """An exponential does, unless it is a factor with a divisor of its own."""
+    factors = (x for _, x in _factors(term, inner) if has_exponential(x))
+    return any(getattr(x, "op", "") != "div" or x is term for x in factors)
+
+
+def with_a_lone_index_summed(over: Sequence[Index], body: Node) -> tuple[list[Index], Node] | None:
+    """One factor's own index needs no product, as in `sum(s[i, k] * a[i, j] for i, j)`."""
+    conditions, term = unmask(body, const(0.0))
+    factors = _factors(term, frozenset(over))
+    for index in over if len(over) > 1 and all_of(conditions).free.isdisjoint(over) else ():
+        match [factor for factor in factors if index in factor[1].free]:
+            case [("mul", x) as own] if x.free < term.free and not has_exponential(x):
+                rest = multiply([f for f in factors if f is not own], reduce("sum", [index], x))
+                return [other for other in over if other is not index], mask(
+                    all_of(conditions), rest
+                )
+    return None
 
 
 def multiply(factors: list[Factor], start: Node | None = None) -> Node:

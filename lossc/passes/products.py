@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
-from lossc.ir.build import apply, const, mask, product, total
-from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Index, Input, Node, postorder
+from lossc.ir.build import all_of, apply, const, mask, product, total, unmask
+from lossc.ir.indexing import opened, reduce
+from lossc.ir.nodes import Index, Input, Node, Reduce, postorder
 from lossc.ir.printer import show
 from lossc.passes.addends import addends
-from lossc.passes.contractions import Contraction, contractions, pairings
+from lossc.passes.contractions import Contraction, contractions, pairings, with_a_lone_index_summed
 from lossc.passes.coordinates import find_coordinates
 from lossc.passes.folds import fold
 from lossc.passes.formulas import to_formula
@@ -49,24 +49,37 @@ class ProductFinder:
         if ways and ways[0].is_plain and function == "sum":
             chosen = next(filter(self._takes, ways[1:]), ways[0])
             return chosen.read if self.takes_plain else None
-        found = self.find_sized(over, term, outer)
+        found = self.find_sized(over, term, outer) or self._with_an_inner_sum(over, term, outer)
         if found and function == "mean":
             return apply("per", found, fold("sum", over, const(1.0), condition))
         return found
+
+    def _with_an_inner_sum(
+        self, over: Sequence[Index], term: Node, outer: Sequence[Index]
+    ) -> Node | None:
+        """A sum of sums that each stay in loops may be one large product."""
+        conditions, inner = unmask(term, const(0.0))
+        if not (isinstance(inner, Reduce) and inner.op == "sum" and inner.free == term.free):
+            return None
+        own, body = opened(inner, {*outer, *over})
+        both, body = [*over, *own], mask(all_of(conditions), body)
+        return self.find_sized(both, body, outer) or self._with_an_inner_sum(both, body, outer)
 
     def find_sized(self, over: Sequence[Index], term: Node, outer: Sequence[Index]) -> Node | None:
         """The whole term, or else each addend that costs as much, or else with stacked operands."""
         if len(term.free) < 3:  # a row, a column and a term
             return None
+        if fewer := with_a_lone_index_summed(over, term):
+            return self.find_sized(*fewer, outer)
         if found := self._sized(over, term, outer):
             return found
         parts = addends(term)
         mixed = [part for part in parts if part.free == term.free]
-        if len(parts) > 1 and mixed and all(_ways(over, x, outer) for x in mixed):
+        if len(parts) > 1 and mixed and all(any(_steps(over, x, outer)) for x in mixed):
             sums = {part: self._sized(over, part, outer) for part in parts}
             is_taken = all(sums[part] for part in mixed)
             return total(sums[x] or reduce("sum", over, x) for x in parts) if is_taken else None
-        if _ways(over, term, outer):
+        if any(_steps(over, term, outer)):
             return None
         # An addend that lacks a side would only take a slot. Several that have both share work.
         parts, core = (parts, mixed[0]) if len(mixed) == 1 else ([term], term)
@@ -85,9 +98,12 @@ class ProductFinder:
         self.sized |= {choice.name: choice for choice, _ in chains}
         if chain := next((x for choice, x in chains if choice.name in self.takes_sized), None):
             return chain
-        if not (found := _ways(over, term, outer, may_stack)):
-            return None
-        ways, rest = found
+        sums = [self._from(*step, outer, stored) for step in _steps(over, term, outer, may_stack)]
+        return next(filter(None, sums), None)
+
+    def _from(
+        self, ways: list[Contraction], rest: list[Index], outer: Sequence[Index], stored: Node
+    ) -> Node | None:
         ways = [replace(way, stored=apply("add", way.stored, stored)) for way in ways]
         taken = list(filter(self._takes, ways))
         first = (taken or ways)[0]
@@ -125,22 +141,24 @@ class ProductFinder:
         return name in self.takes_sized
 
 
-def _ways(
+def _steps(
     over: Sequence[Index], term: Node, outer: Sequence[Index], may_stack: bool = False
-) -> tuple[list[Contraction], list[Index]] | None:
-    """Over all indices at once, or else over one, as within a bilinear form; and those left."""
+) -> Iterator[tuple[list[Contraction], list[Index]]]:
+    """The ways over all indices at once, or else over one, as in a bilinear form; and those left."""
     choices = dict.fromkeys([tuple(over), *((index,) for index in reversed(over))])
     orders = itertools.product((False, True), (contractions, pairings), choices)
+    met: set[tuple[Index, ...]] = set()
     for has_exponentials, recognise, inner in orders:
         rest = [index for index in over if index not in inner]
-        if ways := [
+        ways = [
             way
-            for way in recognise(inner, term, [*outer, *rest])
+            for way in (() if inner in met else recognise(inner, term, [*outer, *rest]))
             if way.has_exponentials == has_exponentials and way.is_optional and not way.trailing
             if may_stack or not way.is_stacked
-        ]:
-            return ways, rest
-    return None
+        ]
+        if ways:
+            yield ways, rest
+            met.update([inner] if rest else choices)
 
 
 def _fits(found: Contraction) -> Node:

@@ -1,4 +1,7 @@
-"""Takes a fold over pairs one side at a time: of `a[i] * b[j]`, or `exp(scale * (a[i] - b[j]))`."""
+"""Takes a fold over pairs one side at a time: of `a[i] * b[j]`, or `exp(scale * (a[i] - b[j]))`.
+
+Under `j <= i`, the inner side is a scan.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ from lossc.ir.comparisons import compared_sums, sides_with_one_source
 from lossc.ir.indexing import reduce
 from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder, reads_data
 from lossc.ir.program import Program
+from lossc.passes.folds import MOST_COORDINATES, literal_length
 from lossc.passes.logarithms import NOTHING
-from lossc.passes.scans import factors_of
+from lossc.passes.scans import factors_of, with_outer_scans
 from lossc.passes.weighted import finite
 
 _DEEPEST = 6
@@ -19,8 +23,10 @@ def with_separate_sides(program: Program) -> Program:
     def visit(fold: Node) -> Node:
         if not (isinstance(fold, Reduce) and fold.op in ("logsumexp", "sum")):
             return fold
-        ways = (way(fold, index) for way in (_by_factors, _by_exponents) for index in fold.over)
-        return next(filter(None, ways), fold)
+        ways = (_by_a_scan, _by_factors, _by_exponents)
+        found = next(filter(None, (way(fold, i) for way in ways for i in fold.over)), fold)
+        has_more = isinstance(found, Reduce) and 1 < len(found.over) < len(fold.over)
+        return visit(found) if has_more else found
 
     # One that meets a term of its own, in a difference or a comparison, must round as that does.
     normalisers = [
@@ -34,9 +40,25 @@ def with_separate_sides(program: Program) -> Program:
     return program.rewrite(visit, normalisers + compared)
 
 
+def _by_a_scan(fold: Reduce, index: Index) -> Node | None:
+    others = set(fold.over) - {index}
+    tests = unmask(fold.body, identity(fold.op, fold.kind))[0]
+    orders = (t for t in tests if getattr(t, "op", "") in ("lt", "le") and not reads_data(t))
+    if not (readers := {i for test in orders if index in test.free for i in test.free & others}):
+        return None
+    old = set(postorder([fold.body]))
+    line = with_outer_scans(reduce(fold.op, [index], fold.body))
+    folds = (n for n in postorder([line]) if isinstance(n, Reduce) and n not in old)
+    return None if any(n.free & readers for n in folds) else reduce(fold.op, others, line)
+
+
 def _by_factors(fold: Reduce, index: Index) -> Node | None:
+    def is_worth_it(other: Index) -> bool:
+        is_long = not 0 < literal_length(other) <= MOST_COORDINATES
+        return other.size is index.size or (len(fold.over) > 1 and is_long)
+
     conditions, term = unmask(fold.body, identity(fold.op, fold.kind))
-    partners = (i for i in in_order(fold.body.free - {index}) if i.size is index.size)
+    partners = filter(is_worth_it, in_order(fold.body.free - {index}))
     for pair in ({index, other} for other in partners if fold.op == "sum"):
         factors = factors_of(term, pair)
         if not any(pair <= part.free for part in conditions + factors):
