@@ -99,7 +99,7 @@ def test_a_distance_that_is_spelled_twice_does_not_outrank_itself():
 def test_short_vectors_stay_in_loops_unless_they_pair_with_themselves(tiles):
     OWN.nearest(X[:, :64], CODES[:, :64], np.ones(600, bool))
     assert not tiles
-    OWN.distances(CODES[:, :64])
+    OWN.distances(CODES[:, :12])
     assert tiles
 
 

@@ -7,34 +7,22 @@ over its least work as the host does to launch the stages.
 from __future__ import annotations
 
 import math
-import operator
 
-from lossc.runtime.arrays import View
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget
 from lossc.runtime.formula import evaluate, extent, names_in
+from lossc.runtime.pair_sizes import is_a_large_pairing, lies_across
 from lossc.runtime.signature import SizedProduct
 from lossc.runtime.stages import Tile
 
 _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK = 4, 16, 2**21
 _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU = 16, 2**28
 _SHORTEST_FOLLOWING_SIDE = 8  # the product before it may have to be stored
-# The fewest rows, columns and terms, and the least work, of each kind of pairing that pays. Loops
-# have lanes across one side's rows while those are short, and are then hard to beat, unless both
-# sides are one dimension.
-_LARGE_PAIRINGS = (48, 48, 112, 2**21), (128, 128, 32, 2**24)
-_LARGE_SELF_PAIRINGS = (48, 48, 32, 2**21), (48, 48, 16, 2**23)
-_NARROW_PAIRING, _NARROW_BULKY_PAIRING = (32, 8, 112, 2**22), (32, 24, 112, 2**22)
-_PAIRING_BESIDE_PICKS = 32, 16, 32, 2**21
-_FEWEST_PAIRS = 48**2  # in each of a batch
-_SMALL_SETS, _FEWEST_PAIRS_IN_SETS = (16, 16, 64, 2**22), 32**2
-_TERMS_FOR_LOOPS = range(257, 2**14)  # in a small set that is paired with itself
 _FEWEST_TANGLED_TERMS = 32
 _FEW_CHANNELS, _SMALL_MATRIX, _MANY_MIXES = 16, 128, 2**12
 _FEWEST_LANES = 32  # a tile's kernel runs along its last dimension
 _MOST_COPIES = 32  # a filter with more cases may be a scan or a histogram, which costs less
 _SAVING_OF_A_CHAIN = 8  # from which its products need not each be large
-_WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
 _WORK_A_TRANSPOSED_ELEMENT = 40
 
 
@@ -106,36 +94,11 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
     if call.device is not None:
         shortest_side, least_work = _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU
     elif product.is_pairing:
-        return _is_a_large_pairing(product, call)
+        return is_a_large_pairing(product, call)
     elif product.follows_a_product:
         shortest_side = _SHORTEST_FOLLOWING_SIDE
-    elif product.has_exponentials and _lies_across(call.views[call.lead], terms):
+    elif product.has_exponentials and lies_across(call.views[call.lead], terms):
         # Loops read it as it lies, and stages would transpose it twice.
         least_work = max(least_work, _WORK_A_TRANSPOSED_ELEMENT * (rows + columns) * terms * batch)
     is_thick = min(rows, columns) >= shortest_side and terms >= fewest_terms
     return is_thick and rows * columns * terms * batch >= least_work
-
-
-def _is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
-    rows, columns, terms, batch = (extent(formula, call.values) for formula in pairing.sizes)
-    every, work = call.signature.sized_products, rows * columns * terms * batch
-    is_self_paired = any(each.is_pairing and each.sizes[0] == each.sizes[1] for each in every)
-    kinds = [*_LARGE_PAIRINGS, *_LARGE_SELF_PAIRINGS * is_self_paired]
-    fewest_pairs = _FEWEST_PAIRS
-    if not _lies_across(call.views[call.lead], terms):  # else loops have lanes across its rows
-        kinds.append(_NARROW_BULKY_PAIRING if pairing.is_bulky else _NARROW_PAIRING)
-        suits_loops = pairing.is_bulky or (is_self_paired and terms in _TERMS_FOR_LOOPS)
-        if rows * columns < fewest_pairs and not suits_loops:
-            kinds, fewest_pairs = [_SMALL_SETS], _FEWEST_PAIRS_IN_SETS
-    if pairing.sizes[2] in call.signature.picked_rows:  # loops would add across a vector
-        kinds.append(_PAIRING_BESIDE_PICKS)
-    is_large = any(all(map(operator.ge, (rows, columns, terms, work), least)) for least in kinds)
-    outweighs_copies = work >= _WORK_AN_ELEMENT * math.prod(call.views[call.lead].shape)
-    return is_large and outweighs_copies and rows * columns >= fewest_pairs
-
-
-def _lies_across(view: View, terms: int) -> bool:
-    """True if its nearest dimension in memory comes before those of the terms, as with channels last."""
-    dims = [dim for dim, size in enumerate(view.shape) if size > 1 and view.strides[dim]]
-    nearest = min(dims, key=lambda dim: abs(view.strides[dim]), default=None)
-    return nearest is not None and nearest != dims[-1] and math.prod(view.shape[nearest:]) > terms
