@@ -81,3 +81,13 @@ def test_a_sum_over_each_classes_members_visits_just_those(members, cpu):
     gaps = (x - centre[y % 300]) * ((y >= 0) & (y < 300))[:, None]
     assert_close(cpu(f.value_and_grad, x, centre, y), ((gaps**2).sum(), 2 * gaps))
     assert not any(call.built.stages for call in f._calls.values())
+
+
+@pytest.mark.parametrize("order", ["k <= t", "k > t"])
+def test_a_triangle_of_exponentials_keeps_its_digits_under_an_offset(order, cpu):
+    f = lossc.compile(f"""
+        loss f(x: float[N, K], r: float[N, K]):
+            return logsumexp(x[n, k] - r[n, t] for t, k if {order})
+    """).f
+    x, r = np.float32(np.random.default_rng(0).normal(size=(2, 5, 70)) + 1e4)
+    cpu.agrees(f, x, r, wrt=("x", "r"), reduction="none")

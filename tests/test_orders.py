@@ -262,3 +262,27 @@ def test_efrons_ties_are_linear_with_events_as_floats(cpu):
     wanted = np.log((t >= t[:, None]) @ risks - shares * (same @ risks)) - x
     assert_close(cpu.agrees(f, x, t, event, reduction="none")[0], wanted * event)
     assert not has_nested_loops(f, "N")
+
+
+def test_a_far_zero_weight_leaves_the_others_in_its_group_their_gradients():
+    f = lossc.compile("""
+        loss f(w: float[N], x: float[N], g: int[N]):
+            return log(sum(w[j] * exp(x[j]) for j if g[j] == g[i] and j <= i)) where w[i] > 0
+    """).f
+    place = np.arange(300)
+    w, x, g = np.float32(place % 7 > 3), np.float32(np.sin(place) + 1e3), place % 2
+    x[:2] += 120, -1e9
+    terms = np.tril(g == g[:, None])[w > 0] * np.exp(np.float64(x) - 1e3)
+    wanted = (terms / (terms @ w)[:, None]).sum(0)
+    assert_close(f.value_and_grad(w, x, g, reduction="sum")[1][1:], wanted[1:])
+
+
+def test_a_groups_total_less_its_sum_up_to_a_time_ends_at_zero():
+    f = lossc.compile("""
+        op f(x: float[N], t: float[N], g: int[N]):
+            whole[i] = sum(x[j] for j if g[j] == g[i])
+            return whole[i] - sum(x[j] for j if g[j] == g[i] and t[j] <= t[i])
+    """).f
+    (x, t), g = np.random.default_rng(0).random((2, 400), np.float32), np.arange(400) % 20
+    t[:2] = np.nan
+    np.testing.assert_allclose(f(x, t, g), ((g == g[:, None]) & ~(t <= t[:, None])) @ x, 2e-6)

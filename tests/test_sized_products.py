@@ -244,3 +244,9 @@ def test_a_filtered_sum_of_quotients_is_a_product_and_zero_over_nothing(multipli
     assert_close(f(x, known), wanted)
     assert len(multiplied) == 1
     assert [call.built.stages is not None for call in f._calls.values()] == [True]
+
+
+def test_a_chain_keeps_its_order_under_a_tight_budget(cpu, products):
+    f, given = lossc.compile(CHAIN.format("d, r")).f, chain_arguments(20, 100, 3, 400)
+    cpu.agrees(f, *given, memory_budget=2**15)
+    assert 0 < sum(products) <= 4 * 20 * 3 * 500

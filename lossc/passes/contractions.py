@@ -29,6 +29,7 @@ class Contraction:
     has_exponentials: bool = False
     follows_a_product: bool = False
     is_stacked: bool = False
+    is_guarded: bool = False  # a filtered sum of quotients, which is 0 over nothing
     stores_differences: bool = False  # an operand has one for each two points, as `x[n] - mean[k]`
 
 
@@ -45,7 +46,7 @@ def contractions(over: Sequence[Index], body: Node, outer: Sequence[Index]) -> l
         ways = [replace(way, is_plain=False, masks_by_zeros=True) for way in ways]
     if ways and conditions and "div" in scalings:  # an empty sum must not become 0 / 0
         has_terms = apply("lt", 0, reduce("sum", over, convert(all_of(conditions), "int")))
-        return [replace(way, read=mask(has_terms, way.read)) for way in ways]
+        return [replace(way, read=mask(has_terms, way.read), is_guarded=True) for way in ways]
     return ways
 
 

@@ -118,6 +118,8 @@ class _Expander:
             case "add", _ if (weighted := self._weighted(node))[1] in self.mixtures:
                 terms, excess = self.mixtures[weighted[1]]
                 self.mixtures[node] = [(apply("add", weighted[0], w), x) for w, x in terms], excess
+            case "add", (a, b) if found := self._offset(a, b) or self._offset(b, a):
+                return found
             case "sub", (a, b) if above := self._above(b, a):
                 return apply("neg", above)
             case "sub", (a, b) if above := self._above(a, b):
@@ -148,6 +150,16 @@ class _Expander:
         whole = apply("add", peak, apply("log1p", rest))
         self.log_sums[whole] = peak, rest
         return whole
+
+    def _offset(self, whole: Node, offset: Node) -> Node | None:
+        """An element may cancel a running logsumexp's peak in a sum, as it does in a difference."""
+        parts = self.log_sums.get(whole) or self.shifted.get(whole)
+        if self.is_compared or not parts or offset.free != whole.free:
+            return None
+        if not any(isinstance(node, Scan) for node in postorder([whole])):
+            return None
+        log = apply("log1p", parts[1]) if whole in self.log_sums else parts[1]
+        return apply("add", apply("add", parts[0], offset), log)
 
     def _log_of_powers(self, fold: Reduce) -> Node | None:
         """Powers of a softmax peak where it does, so its own pass can sum them."""

@@ -124,9 +124,8 @@ class ProductFinder:
         sizes = tuple(map(to_formula, found.sizes))
         limits = to_formula(found.copies), found.trailing and to_formula(found.trailing)
         fits = found.stored is _ZERO or to_formula(_fits(found))
-        is_bulky = (
-            found.is_stacked or found.stores_differences or (found.is_pairing and has_exponentials)
-        )
+        is_bulky = found.is_stacked or found.stores_differences or found.is_guarded
+        is_bulky |= found.is_pairing and has_exponentials
         self.sized[name] = SizedProduct(
             name,
             sizes,

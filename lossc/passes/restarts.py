@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lossc.ir.build import all_of, apply, const, convert, identity, in_range, mask, select
 from lossc.ir.indexing import scan, substitute
-from lossc.ir.nodes import Index, Node
+from lossc.ir.nodes import Const, Index, Node
+from lossc.passes.weighted import finite
 
 _NOTHING = identity("peak", "float")
 
@@ -52,7 +53,11 @@ class Groups:
 
     def weighted_sum(self, kept: Node, weight: Node, log: Node) -> tuple[Node, Node]:
         """The sum of weight * exp(log - level), and that level."""
-        level = apply("floor", self.peak(select(kept, log, _NOTHING)))
+        peak = self.peak(select(apply("and", kept, apply("ne", weight, 0)), log, _NOTHING))
+        if not isinstance(weight, Const):  # the zero weights before the first term have gradients
+            later = select(apply("eq", peak, _NOTHING), _NOTHING, apply("neg", peak))
+            peak = apply("neg", replace(self, reverse=not self.reverse).peak(later))
+        level = apply("floor", finite(peak))
         term = apply("mul", weight, apply("exp", apply("gap", log, level)))
         return self._scaled_sum(mask(kept, term), level), level
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from lossc.ir.build import all_of, apply, const, convert, identity, mask, product, select, unmask
 from lossc.ir.comparisons import compared_sums, sides_with_one_source
 from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Apply, Index, Node, Reduce, in_order, postorder, reads_data
+from lossc.ir.nodes import Apply, Index, Load, Node, Reduce, in_order, postorder, reads_data
 from lossc.ir.program import Program
 from lossc.passes.folds import MOST_COORDINATES, literal_length
 from lossc.passes.logarithms import NOTHING
@@ -47,8 +47,10 @@ def _by_a_scan(fold: Reduce, index: Index) -> Node | None:
     if not (readers := {i for test in orders if index in test.free for i in test.free & others}):
         return None
     old = set(postorder([fold.body]))
-    line = with_outer_scans(reduce(fold.op, [index], fold.body))
-    folds = (n for n in postorder([line]) if isinstance(n, Reduce) and n not in old)
+    line = reduce(fold.op, [index], fold.body)
+    folds = (
+        n for n in postorder([with_outer_scans(line)]) if isinstance(n, Reduce) and n not in old
+    )
     return None if any(n.free & readers for n in folds) else reduce(fold.op, others, line)
 
 
@@ -64,6 +66,10 @@ def _by_factors(fold: Reduce, index: Index) -> Node | None:
         if not any(pair <= part.free for part in conditions + factors):
             (kept, rest), (own, others) = _sides(conditions, index), _sides(factors, index)
             side = reduce("sum", [index], mask(all_of(kept), convert(product(own), fold.kind)))
+            reads = (node for node in postorder([term]) if isinstance(node, Load))
+            is_small = any(side.free <= read.free for read in reads)  # it may be stored
+            if not (is_small or all(other.size is index.size for other in pair)):
+                continue
             line = mask(all_of(rest), product([side, *others]))
             return reduce("sum", set(fold.over) - {index}, line)
     return None

@@ -21,7 +21,6 @@ from lossc.ir.build import (
     mask,
     product,
     select,
-    total,
     unmask,
 )
 from lossc.ir.comparisons import compared_sums
@@ -34,6 +33,7 @@ from lossc.passes.orders import Order, beside, joint_number, orders
 from lossc.passes.restarts import Groups
 from lossc.passes.scans import factors_of
 from lossc.passes.stabilise import Rewrite
+from lossc.passes.weighted import finite
 
 REST = "a total less its running sum ends at 0 only as the sum of the other terms"
 _NOTHING = identity("peak", "float")
@@ -82,11 +82,18 @@ def _rest(whole: Node, part: Node) -> Node | None:
             own, same = unmask(part.body, const(0.0))
             if index is not other or term is not same or not {*shared} < {*own}:
                 return None
+
+            def among(test: Node) -> Node:
+                return reduce("sum", [index], mask(all_of([*shared, test]), term))
+
             match [test for test in own if test not in shared]:
                 case [Apply(op="lt" | "le", args=(Index(), Index())) as order]:
-                    return reduce(
-                        "sum", [index], mask(all_of([*shared, apply("not", order)]), term)
-                    )
+                    return among(apply("not", order))
+                case [Apply(op="lt" | "le", args=(a, b)) as order] if any(orders(order, index)):
+                    key, own_key = (a, b) if index in a.free else (b, a)
+                    later = among(apply("lt" if order.op == "le" else "le", b, a))
+                    rest = apply("add", later, among(apply("ne", key, key)))  # NaN has no place
+                    return select(apply("eq", own_key, own_key), rest, whole)
     return None
 
 
@@ -158,17 +165,14 @@ class _Tally:
         match [x for x in factors if {index, self.reader} <= x.free]:
             case []:
                 return product([self._total(mask(kept, weight)), *outside])
-            case [Apply(op="exp", args=(x,))] if (parts := self._own_and_offset(x)) and parts[1]:
-                # Zero weights only have gradients, and must not set the level of the others.
-                tests = (apply("and", kept, apply(op, weight, 0)) for op in ("ne", "eq"))
-                both = total(self._weighted_sum(test, weight, parts[0], parts[1]) for test in tests)
-                return product([mask(self._has_terms, both), *outside])
+            case [Apply(op="exp", args=(x,))] if parts := self._own_and_offset(x):
+                # Beside anything but their peak, the terms' gradients could overflow too soon.
+                if parts[1] and _is_a_level(parts[1]):
+                    terms = map(self._sorted, (kept, weight, parts[0]))
+                    running, level = map(self._read, self.groups.weighted_sum(*terms))
+                    scale = apply("exp", apply("sub", level, parts[1]))
+                    return product([mask(self._has_terms, running), scale, *outside])
         return None
-
-    def _weighted_sum(self, kept: Node, weight: Node, log: Node, offset: Node) -> Node:
-        terms = map(self._sorted, (kept, weight, log))
-        running, level = map(self._read, self.groups.weighted_sum(*terms))
-        return apply("mul", running, apply("exp", apply("sub", level, offset)))
 
     def _own_and_offset(self, value: Node) -> tuple[Node, Node | None] | None:
         """A term as its own part, less one that is the reader's."""
@@ -199,3 +203,8 @@ class _Tally:
     def _has_terms(self) -> Node:
         follows = self._at_the_reader(self.groups.goes_on) if self.exclusive else TRUE
         return apply("and", self.counts, follows)
+
+
+def _is_a_level(offset: Node) -> bool:
+    """True for the peak under which `stabilise` takes a weighted sum."""
+    return any(offset is finite(peak) for peak in offset.children)

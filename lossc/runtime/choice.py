@@ -71,7 +71,10 @@ def _choose(
     if large and budget and not budget.is_asked and _stores_too_much(call, sized, budget):
         other = _choose(call, provider, has_matmul, fewer, is_second_try, wanted)
         return other if stored_bytes(call, other) < budget.fixed else large
-    if large and budget and not (budget.is_asked and budget.is_cramped):
+    # Any other way through a chain takes many times the multiplications.
+    is_a_chain = any(each.rivals for each in call.signature.sized_products if each.name in sized)
+    has_room = budget and (budget.fewest_rows >= 1 if is_a_chain else not budget.is_cramped)
+    if large and budget and (has_room or not budget.is_asked):
         return large
     if fewer:
         return _choose(call, provider, has_matmul, fewer, is_second_try, wanted)

@@ -84,7 +84,9 @@ class SizedProduct:
     masks_by_zeros: bool = False  # its filter is a factor of one operand, so NaN gets past it
     has_exponentials: bool = False
     follows_a_product: bool = False  # which is its operand, and may then be stored whole
-    is_bulky: bool = False  # its operands are stacked, differences, or a pairing's exponentials
+    is_bulky: bool = (
+        False  # only for speed: stacked, differences, quotients, a pairing's exponentials
+    )
     # For a whole chain, whose first size is its multiplications: those of loops, and of each order.
     rivals: tuple[Formula, ...] = ()
 
