@@ -41,6 +41,7 @@ from lossc.passes.poison import poison
 from lossc.passes.positions import align_with_gradients
 from lossc.passes.products import ProductFinder
 from lossc.passes.remainders import with_exact_remainders
+from lossc.passes.rests import with_exact_rests
 from lossc.passes.rows import with_shared_rows
 from lossc.passes.scans import find_scans
 from lossc.passes.scope import Size
@@ -49,7 +50,7 @@ from lossc.passes.separable import with_separate_sides
 from lossc.passes.shard import localise
 from lossc.passes.spreads import with_linear_spreads
 from lossc.passes.stabilise import Rewrite, stabilise, with_a_positive_zero
-from lossc.passes.tallies import with_exact_rests, with_tallies
+from lossc.passes.tallies import with_tallies
 from lossc.passes.witnesses import Faults, anywhere, merge, of_ranges
 from lossc.runtime import variant as names
 from lossc.runtime.formula import names_in
@@ -114,7 +115,9 @@ class Assembly:
                 else with_cuts(program, variant.layout.counted_dims)
             ),
             "rested": lambda program: with_exact_rests(program, self.rewrites.append),
-            "sorted": lambda program: with_tallies(find_orders(program, *orders), tallied, False),
+            "sorted": lambda program: with_tallies(
+                find_orders(program, *orders), tallied, is_stable=False
+            ),
             # A second derivative would divide by the square of what underflows.
             "weighed": lambda program: (
                 program

@@ -225,9 +225,8 @@ def with_a_lone_index_summed(over: Sequence[Index], body: Node) -> tuple[list[In
         match [factor for factor in factors if index in factor[1].free]:
             case [("mul", x) as own] if x.free < term.free and not has_exponential(x):
                 rest = multiply([f for f in factors if f is not own], reduce("sum", [index], x))
-                return [other for other in over if other is not index], mask(
-                    all_of(conditions), rest
-                )
+                others = [other for other in over if other is not index]
+                return others, mask(all_of(conditions), rest)
     return None
 
 

@@ -48,31 +48,29 @@ def _by_a_scan(fold: Reduce, index: Index) -> Node | None:
         return None
     old = set(postorder([fold.body]))
     line = reduce(fold.op, [index], fold.body)
-    folds = (
-        n for n in postorder([with_outer_scans(line)]) if isinstance(n, Reduce) and n not in old
-    )
-    return None if any(n.free & readers for n in folds) else reduce(fold.op, others, line)
+    new = (node for node in postorder([with_outer_scans(line)]) if node not in old)
+    has_pairs = any(isinstance(node, Reduce) and node.free & readers for node in new)
+    return None if has_pairs else reduce(fold.op, others, line)
 
 
 def _by_factors(fold: Reduce, index: Index) -> Node | None:
-    def is_worth_it(other: Index) -> bool:
-        is_long = not 0 < literal_length(other) <= MOST_COORDINATES
-        return other.size is index.size or (len(fold.over) > 1 and is_long)
-
     conditions, term = unmask(fold.body, identity(fold.op, fold.kind))
-    partners = filter(is_worth_it, in_order(fold.body.free - {index}))
-    for pair in ({index, other} for other in partners if fold.op == "sum"):
-        factors = factors_of(term, pair)
-        if not any(pair <= part.free for part in conditions + factors):
+    for other in in_order(fold.body.free - {index}) if fold.op == "sum" else ():
+        factors = factors_of(term, {index, other})
+        if not any({index, other} <= part.free for part in conditions + factors):
             (kept, rest), (own, others) = _sides(conditions, index), _sides(factors, index)
-            side = reduce("sum", [index], mask(all_of(kept), convert(product(own), fold.kind)))
-            reads = (node for node in postorder([term]) if isinstance(node, Load))
-            is_small = any(side.free <= read.free for read in reads)  # it may be stored
-            if not (is_small or all(other.size is index.size for other in pair)):
-                continue
-            line = mask(all_of(rest), product([side, *others]))
-            return reduce("sum", set(fold.over) - {index}, line)
+            side = mask(all_of(kept), convert(product(own), fold.kind))
+            if other.size is index.size or _is_worth_a_table(fold, side, other):
+                line = mask(all_of(rest), product([reduce("sum", [index], side), *others]))
+                return reduce("sum", set(fold.over) - {index}, line)
     return None
+
+
+def _is_worth_a_table(fold: Reduce, side: Node, other: Index) -> bool:
+    """It spares more than a few coordinates, and its sums take less room than an input."""
+    is_long = not 0 < literal_length(other) <= MOST_COORDINATES
+    reads = (node for node in postorder([side]) if isinstance(node, Load))
+    return len(fold.over) > 1 and is_long and any(side.free <= read.free for read in reads)
 
 
 def _sides(parts: list[Node], index: Index) -> tuple[list[Node], list[Node]]:

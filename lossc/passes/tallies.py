@@ -8,12 +8,11 @@ sums go first, since its own tests would make them look compared.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from lossc.ir.build import (
     TRUE,
-    all_of,
     apply,
     const,
     convert,
@@ -24,7 +23,7 @@ from lossc.ir.build import (
     unmask,
 )
 from lossc.ir.comparisons import compared_sums
-from lossc.ir.indexing import has_product, reduce, substitute
+from lossc.ir.indexing import has_product, substitute
 from lossc.ir.nodes import Apply, Const, Index, Input, Load, Node, Reduce
 from lossc.ir.printer import show
 from lossc.ir.program import Program
@@ -32,10 +31,8 @@ from lossc.ir.sorts import Sorted, as_number, sort
 from lossc.passes.orders import Order, beside, joint_number, orders
 from lossc.passes.restarts import Groups
 from lossc.passes.scans import factors_of
-from lossc.passes.stabilise import Rewrite
 from lossc.passes.weighted import finite
 
-REST = "a total less its running sum ends at 0 only as the sum of the other terms"
 _NOTHING = identity("peak", "float")
 
 
@@ -56,47 +53,6 @@ def _adds_an_input(fold: Reduce) -> bool:
     return fold.op == "sum" and (is_read or isinstance(term, Const))
 
 
-def with_exact_rests(program: Program, note: Callable[[Rewrite], None]) -> Program:
-    def visit(node: Node) -> Node:
-        if (found := _as_a_rest(node)) is not node:
-            note(Rewrite(REST, node, found))
-        return found
-
-    return program.rewrite(visit)
-
-
-def _as_a_rest(node: Node) -> Node:
-    match node:
-        case Apply(op="sub", args=(Const(value=1), Apply(op="div", args=(part, whole)))):
-            rest = _rest(whole, part)
-            return apply("div", rest, whole) if rest else node
-        case Apply(op="sub", args=(whole, part)):
-            return _rest(whole, part) or node
-    return node
-
-
-def _rest(whole: Node, part: Node) -> Node | None:
-    match whole, part:
-        case Reduce(op="sum", over=(index,)), Reduce(op="sum", kind="float", over=(other,)):
-            shared, term = unmask(whole.body, const(0.0))
-            own, same = unmask(part.body, const(0.0))
-            if index is not other or term is not same or not {*shared} < {*own}:
-                return None
-
-            def among(test: Node) -> Node:
-                return reduce("sum", [index], mask(all_of([*shared, test]), term))
-
-            match [test for test in own if test not in shared]:
-                case [Apply(op="lt" | "le", args=(Index(), Index())) as order]:
-                    return among(apply("not", order))
-                case [Apply(op="lt" | "le", args=(a, b)) as order] if any(orders(order, index)):
-                    key, own_key = (a, b) if index in a.free else (b, a)
-                    later = among(apply("lt" if order.op == "le" else "le", b, a))
-                    rest = apply("add", later, among(apply("ne", key, key)))  # NaN has no place
-                    return select(apply("eq", own_key, own_key), rest, whole)
-    return None
-
-
 def _tallies(fold: Reduce, index: Index) -> Iterator[Node]:
     nothing = identity(fold.op, fold.kind)
     conditions, value = unmask(fold.body, nothing)
@@ -115,11 +71,8 @@ def _sorted_tallies(test: Node, group: Order, index: Index) -> Iterator[_Tally]:
         key = substitute(group.key, {index: ordered.element_at(index)})
         return _Tally(ordered, Groups(index, key, reverse), group.reader, exclusive, counts)
 
-    if (
-        isinstance(test, Apply)
-        and test.op in ("lt", "le")
-        and {*test.args} == {index, group.reader}
-    ):
+    places = {index, group.reader}
+    if isinstance(test, Apply) and test.op in ("lt", "le") and {*test.args} == places:
         ordered = sort(as_number(group.key), index, is_stable=True)
         yield tally(ordered, test.args[1] is index, test.op == "lt", TRUE)
     for order in orders(test, index):
