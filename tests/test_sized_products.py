@@ -250,3 +250,14 @@ def test_a_chain_keeps_its_order_under_a_tight_budget(cpu, products):
     f, given = lossc.compile(CHAIN.format("d, r")).f, chain_arguments(20, 100, 3, 400)
     cpu.agrees(f, *given, memory_budget=2**15)
     assert 0 < sum(products) <= 4 * 20 * 3 * 500
+
+
+def test_a_filtered_sum_of_quotients_only_warns_of_its_budget():
+    f = lossc.compile("""
+        loss f(x: float[B, N, D], known: bool[B, N]):
+            count[b] = sum(known[b, n] for n)
+            return sum(x[b, n, i] * x[b, n, j] / count[b] for n if known[b, n]) ** 2
+    """).f
+    x, known = np.ones((2, 300, 64)), np.ones((2, 300), bool)
+    with pytest.warns(RuntimeWarning, match="memory_budget"):
+        assert f.value_and_grad(x, known, memory_budget=2**12)[0] == pytest.approx(1)

@@ -8,7 +8,7 @@ sums go first, since its own tests would make them look compared.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from lossc.ir.build import (
@@ -36,7 +36,7 @@ from lossc.passes.weighted import finite
 _NOTHING = identity("peak", "float")
 
 
-def with_tallies(program: Program, dims: Container[str], is_stable: bool = True) -> Program:
+def with_tallies(program: Program, dims: Collection[str], is_stable: bool = True) -> Program:
     def visit(fold: Node) -> Node:
         match fold:
             case Reduce(op="sum" | "logsumexp" | "peak", over=(index,)) if show(index.size) in dims:
@@ -44,7 +44,7 @@ def with_tallies(program: Program, dims: Container[str], is_stable: bool = True)
                 return fold if waits else next(_tallies(fold, index), fold)
         return fold
 
-    return program.rewrite(visit, compared_sums(program))
+    return program.rewrite(visit, compared_sums(program)) if dims else program
 
 
 def _adds_an_input(fold: Reduce) -> bool:

@@ -62,8 +62,9 @@ class _Algebra(Algebra):
 
     def native(self, a: Any, b: Any, into: Any, adds: bool) -> Any:
         widening = {} if a.dtype == into.dtype else {"out_dtype": into.dtype}
-        is_thin = into.ndim == 2 and len(into) < _FEW_ROWS <= a.shape[-1] // _FEW_ROWS
-        if is_thin and into.is_cpu and into.stride(-1) > 1:  # MKL would take several times as long
+        is_turned = into.is_cpu and into.ndim == 2 and into.stride(-1) > 1
+        # MKL takes several times as long to write a few long sums' rows in that order.
+        if is_turned and len(into) < _FEW_ROWS <= a.shape[-1] // _FEW_ROWS:
             return into.add_(a @ b) if adds else into.copy_(a @ b)
         multiply = torch.baddbmm if a.ndim == 3 else torch.addmm
         return multiply(into, a, b, **widening, beta=int(adds), out=into)
