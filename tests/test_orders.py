@@ -277,6 +277,19 @@ def test_a_far_zero_weight_leaves_the_others_in_its_group_their_gradients():
     assert_close(f.value_and_grad(w, x, g, reduction="sum")[1][1:], wanted[1:])
 
 
+@pytest.mark.parametrize("order", ["t[j] <= t[i]", "j <= i"])
+def test_the_root_of_what_a_running_share_leaves(order):
+    f = lossc.compile(f"""
+        op f(x: float[B, N], t: float[N]):
+            share[b, i in N] = sum(x[b, j] for j if {order}) / sum(x[b, j] for j)
+            return sqrt(1 - share[b, i])
+    """).f
+    x = np.random.default_rng(0).random((50, 300), np.float32) * 0.9 ** np.arange(300, dtype="f")
+    wanted = np.pad(x[:, :0:-1].cumsum(1, float)[:, ::-1], [(0, 0), (0, 1)])
+    wanted /= x.sum(1, float, keepdims=True)
+    np.testing.assert_allclose(f(x, np.arange(300, dtype="f")), wanted**0.5, 2e-6)
+
+
 def test_a_groups_total_less_its_sum_up_to_a_time_ends_at_zero():
     f = lossc.compile("""
         op f(x: float[N], t: float[N], g: int[N]):

@@ -1,12 +1,12 @@
-"""Takes a group's total less its running sum as the sum of the terms that remain."""
+"""Takes a total less its running sum as the sum of the terms that remain."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from lossc.ir.build import all_of, apply, const, mask, select, unmask
-from lossc.ir.indexing import reduce
-from lossc.ir.nodes import Apply, Const, Index, Node, Reduce
+from lossc.ir.indexing import reduce, scan, substitute
+from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Scan
 from lossc.ir.program import Program
 from lossc.passes.orders import orders
 from lossc.passes.stabilise import Rewrite
@@ -33,12 +33,21 @@ def _as_a_rest(node: Node) -> Node:
     return node
 
 
+def _terms(whole: Reduce, index: Index) -> Node | None:
+    """Those of a sum, spelled with this index if it can have that."""
+    if whole.op != "sum" or [i.size for i in whole.over] != [index.size] or index in whole.free:
+        return None
+    return substitute(whole.body, {whole.over[0]: index})
+
+
 def _rest(whole: Node, part: Node) -> Node | None:
     match whole, part:
-        case Reduce(op="sum", over=(index,)), Reduce(op="sum", kind="float", over=(other,)):
-            shared, term = unmask(whole.body, const(0.0))
+        case Reduce(), Scan(op="sum", kind="float", index=i, args=(t,)) if t is _terms(whole, i):
+            return scan("sum", i, t, reverse=not part.reverse, exclusive=not part.exclusive)
+        case Reduce(), Reduce(op="sum", kind="float", over=(index,)) if x := _terms(whole, index):
+            shared, term = unmask(x, const(0.0))
             own, same = unmask(part.body, const(0.0))
-            if index is not other or term is not same or not {*shared} < {*own}:
+            if term is not same or not {*shared} < {*own}:
                 return None
 
             def among(test: Node) -> Node:
