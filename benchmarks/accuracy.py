@@ -1,9 +1,12 @@
-"""Measures the CPU's math functions in ulps: python -m benchmarks.accuracy"""
+"""Measures the math functions in ulps: python -m benchmarks.accuracy [--device cuda]"""
 
 from __future__ import annotations
 
+import argparse
 import functools
 import math
+import operator
+from collections.abc import Callable
 
 import mpmath
 import numpy as np
@@ -65,10 +68,10 @@ def _exact(function, x: float, near: float) -> tuple[float, float]:
         return float(value), float(value - float(value))
 
 
-def worst_ulps(dtype: str, count: int) -> dict[str, float]:
+def worst_ulps(dtype: str, count: int, run: Callable = operator.call) -> dict[str, float]:
     """Infinite if a NaN or an infinity is not where it should be."""
     x, outputs = points(dtype, count), tuple(kernel().signature.outputs)
-    found = kernel()(x, outputs=outputs)[1]
+    found = run(kernel(), x, outputs=outputs)[1]
     wide = Reference.of(kernel())(x.astype("float64"), outputs=outputs)[1]
     worst = {}
     for output, (name, (_, function)) in zip(outputs, FUNCTIONS.items(), strict=True):
@@ -88,10 +91,20 @@ def worst_ulps(dtype: str, count: int) -> dict[str, float]:
     return worst
 
 
+def on_the_gpu(f: lossc.Loss, x: np.ndarray, outputs: tuple[str, ...]) -> tuple:
+    import torch
+
+    value, found = f(torch.from_numpy(x).cuda(), outputs=outputs)
+    return value, {name: each.numpy(force=True) for name, each in found.items()}
+
+
 if __name__ == "__main__":
-    single, double = worst_ulps("float32", 2_000_000), worst_ulps("float64", 6_000)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    is_cuda = parser.parse_args().device == "cuda"
+    run = on_the_gpu if is_cuda else operator.call
+    single, double = worst_ulps("float32", 2_000_000, run), worst_ulps("float64", 6_000, run)
     rows = ([f"`{name}`", f"{single[name]:.2f}", f"{double[name]:.2f}"] for name in FUNCTIONS)
-    print(
-        text := f"{report.machine()}:\n\n{report.table(['Function', 'float32', 'float64'], rows)}"
-    )
-    report.publish("ulps", text, "numerics.md")
+    table = report.table(["Function", "float32", "float64"], rows)
+    print(text := f"{report.machine(is_cuda)}:\n\n{table}")
+    report.publish("cuda ulps" if is_cuda else "ulps", text, "numerics.md")

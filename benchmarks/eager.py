@@ -33,7 +33,9 @@ def row(
         max(float((g - e).norm() / e.norm()) for g, e in zip(run()[1], exact, strict=True))
         for run in runs.values()
     ]
-    ours, theirs = timing.seconds(runs, budget=2, rounds=8).values()
+    ours, theirs = (
+        timing.gpu_seconds(runs, budget=0.2) if inputs[0].is_cuda else timing.seconds(runs, 2, 8)
+    ).values()
     times = map(report.milliseconds, (ours, theirs))
     return [
         f"`{eager.__name__}`",

@@ -89,7 +89,8 @@ def test_a_card_without_asynchronous_copies_has_kernels_too(tmp_path):
 
 
 @needs_nvcc
-def test_the_driver_declarations_match_the_toolkit(tmp_path):
+def test_the_driver_declarations_match_the_toolkit(emulated_driver):
+    ffi = emulated_driver[0].ffi
     names = re.findall(r"int (cu\w+)\(", driver._DECLARATIONS)
     checks = "".join(f"void *p{name} = (void *){name};\n" for name in names)
     for constant, value in [
@@ -97,6 +98,11 @@ def test_the_driver_declarations_match_the_toolkit(tmp_path):
         ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR", driver._MAJOR),
         ("CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR", driver._MINOR),
         ("CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", driver._MOST_SHARED_BYTES),
+        ("CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH", driver._HAS_CLUSTERS),
+        ("CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION", driver._CLUSTER_SHAPE),
+        ("sizeof(CUlaunchAttribute)", ffi.sizeof("attribute")),
+        ("offsetof(CUlaunchAttribute, value.clusterDim.x)", ffi.offsetof("attribute", "x")),
+        ("offsetof(CUlaunchConfig, numAttrs)", ffi.offsetof("configuration", "attribute_count")),
         ("CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES", driver._MAX_DYNAMIC_SHARED_BYTES),
     ]:
         checks += f"static_assert({constant} == {value});\n"
@@ -264,6 +270,18 @@ def test_a_row_is_overwritten_while_the_next_two_inputs_load(width, dtype, cuda,
     assert_close(cuda.fetch(found), wanted)
 
 
+@pytest.mark.parametrize("slices", [1, 2, 8])
+def test_a_cluster_shares_a_row_that_it_overwrites(slices, cuda, monkeypatch):
+    monkeypatch.setattr(teams.Launches, "_tasks", lambda *_: 2)
+    monkeypatch.setattr(teams, "_power_of_two", lambda _, most: slices if most == 8 else 64)
+    f, x = lossc.load("cross_entropy").cross_entropy, RANDOM.standard_normal((5, 60003), "f")
+    y, logits = np.array([0, 60002, -100, 30016, 7]), cuda.send(x.copy())
+    found = f.value_and_grad(logits, cuda.send(y), out=logits)
+    assert_close(cuda.fetch(found), losses.cross_entropy.value_and_grad(x.astype(float), y))
+    (call,) = f._calls.values()
+    assert max(step.slices for step in call.bound.launch.launches.steps) == slices
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_the_peak_of_a_16_bit_row_at_every_place_in_a_vector(dtype, cuda):
     x = np.full((11, 200), -3000, dtype)
@@ -309,7 +327,7 @@ def test_a_call_uses_the_arrays_stream_and_never_waits(emulated, emulated_driver
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("= total;\n  }\n  __syncthreads();", "= total;\n  }"),
+        ("= total;\n  __syncthreads();", "= total;"),
         ("step /= 2", "step /= 4"),
         ("  lc_await_stage();\n      lc_team_barrier();", "  lc_team_barrier();"),
     ],

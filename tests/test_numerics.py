@@ -342,6 +342,12 @@ def test_math_functions_in_ulps(dtype, count, instruction_set, monkeypatch):
     assert max(worst.values()) <= 4, worst
 
 
+def test_the_gpus_own_functions_in_ulps(cuda):
+    worst = worst_ulps("float32", 60_000, cuda)
+    assert worst["log1p"] <= 2
+    assert max(worst[name] for name in ("tanh", "sigmoid", "softplus", "log_sigmoid")) <= 4, worst
+
+
 def test_angles_at_zeros_and_infinities():
     sides = np.float32([0, -0.0, 1, -3, 1e-42, 3e38, inf, -inf, nan])
     up, across = (x.ravel() for x in np.meshgrid(sides, sides))

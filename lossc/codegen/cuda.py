@@ -9,16 +9,17 @@ from lossc.codegen.cuda_batches import BatchPrinter
 from lossc.codegen.cuda_columns import ColumnPrinter
 from lossc.codegen.cuda_rows import ShortRowPrinter
 from lossc.codegen.cuda_scans import ScanPrinter
+from lossc.codegen.cuda_slices import SlicePrinter
 from lossc.codegen.cuda_staging import StagingPrinter
 from lossc.codegen.cuda_threads import ThreadPrinter
 from lossc.codegen.printer import header_context
 from lossc.codegen.templates import render
 from lossc.ir.nodes import SORTS
 from lossc.ir.primitives import PRIMITIVES
-from lossc.runtime.plan import RUNS_A_MERGE, TALLY_BYTES, Plan
+from lossc.runtime.plan import MOST_SLICES, RUNS_A_MERGE, TALLY_BYTES, Plan
 from lossc.schedule import loops as ir
 
-_PRINTERS = (ScanPrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter)
+_PRINTERS = (ScanPrinter, SlicePrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter)
 
 
 def _printer(kernel: ir.Kernel, block: Block) -> ThreadPrinter:
@@ -36,12 +37,15 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     has_carries = any(k.written("carry") for k in schedule.kernels)
     has_whole = not (is_large or sorts or cuts or has_carries)
     largest = max(schedule.arguments, key=lambda b: (b.kind == "float", len(b.dims)), default=None)
+    shapes = tuple(printer.shape() for printer in printers)
     text = render(
         "cuda/program.cu.j2",
         prefix="",
         block=block,
         schedule=schedule,
-        kernels=[(p.kernel, p.largest_team, p.fewest_blocks, p.text()) for p in printers],
+        kernels=[(p.kernel, p.shape(), p.fewest_blocks, p.text()) for p in printers],
+        has_slices=any(shape.can_be_sliced for shape in shapes),
+        most_slices=MOST_SLICES,
         whole=[(k, ThreadPrinter(k, block, True).text()) for k in schedule.kernels if has_whole],
         sorts=sorts,
         cuts=cuts,
@@ -51,5 +55,4 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         is_half=largest and largest.dtype.endswith("float16") and schedule.real == "float32",
         **header_context([schedule]),
     )
-    plan = block.plan(tuple(printer.shape() for printer in printers))
-    return text, replace(plan, has_whole=has_whole)
+    return text, replace(block.plan(shapes), has_whole=has_whole)

@@ -114,7 +114,10 @@ class StagingPrinter(StreamPrinter):
 
     def _row_span(self, name: str, counter: ir.Counter, given: Given) -> None:
         is_even = f"{self.block.pieces(counter.size)}.count == 1" if is_group(counter.size) else "1"
-        self._span(self.row_moves, counter, ("0", self.size(counter), is_even), name, given)
+        self._span(self.row_moves, counter, (*self.row_bounds(counter), is_even), name, given)
+
+    def row_bounds(self, counter: ir.Counter) -> tuple[str, str]:
+        return "0", self.size(counter)
 
     def _start_refill(self, counter: ir.Counter) -> None:
         """In the last pass, the next row takes each vector's place as soon as that is free."""

@@ -54,6 +54,8 @@ class ThreadPrinter(KernelPrinter):
     vector = 1  # elements that a thread takes at a time
     largest_team = 1024
     fewest_blocks = 1  # of that size on a multiprocessor, which bounds a thread's registers
+    across = "lc_across_each"  # folds over all the threads of a task
+    is_first_thread = "threadIdx.x == 0"  # of those
 
     def __init__(self, kernel: ir.Kernel, block: Block, is_tiny: bool = False) -> None:
         super().__init__(kernel, block)
@@ -173,7 +175,7 @@ class ThreadPrinter(KernelPrinter):
             for pair in (folds[start : start + 2] for start in range(0, len(folds), 2)):
                 name, parts = f"{pair[0].var.name}_team", [own[fold] for fold in pair]
                 self.line(f"decltype({parts[0]}) {name}[] = {{{', '.join(parts)}}};")
-                self.line(f"lc_across_each({name}, {neutral(op, kind)}, lc_{op}_of());")
+                self.line(f"{self.across}({name}, {neutral(op, kind)}, lc_{op}_of());")
                 totals |= {fold: f"{name}[{place}]" for place, fold in enumerate(pair)}
         return totals
 
@@ -314,7 +316,7 @@ class ThreadPrinter(KernelPrinter):
     def write(self, write: ir.Write) -> None:
         access, buffer, value = write.access, write.access.buffer, write.value.name
         is_shared = not access.is_varying and buffer.role != "row"
-        guards = ["threadIdx.x == 0"] if is_shared else ["live"] * self.is_in_lanes
+        guards = [self.is_first_thread] if is_shared else ["live"] * self.is_in_lanes
         guards += self.in_range(access, self.subscript)
         guards += ["sweep"] * self.waits_for_last_sweep(access)
         if is_shared and self.is_in_lanes:

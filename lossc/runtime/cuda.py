@@ -13,8 +13,8 @@ from typing import Any
 from lossc.runtime import driver as cuda
 from lossc.runtime.arrays import Library, View
 from lossc.runtime.kernel import Kernel, Launch, Pointers, pointed
-from lossc.runtime.plan import Plan
-from lossc.runtime.teams import MOST_SWEEPS, Launches
+from lossc.runtime.plan import MOST_SLICES, Plan
+from lossc.runtime.teams import Launches
 
 _CHECKING = contextvars.ContextVar("checking", default=False)
 _WORD = struct.Struct("Q")
@@ -52,17 +52,17 @@ class BoundCuda:
         pointers: Pointers,
     ) -> None:
         self.kernel, self.words, self.device, self.pointers = kernel, words, device, pointers
-        self.driver = cuda.driver()
+        self.driver = driver = cuda.driver()
+        most_slices = MOST_SLICES if driver.has_clusters(device) else 1
         self.launches = Launches(
-            kernel.plan, values, self.driver.shared_bytes(device), self.driver.processors(device)
+            kernel.plan, values, driver.shared_bytes(device), driver.processors(device), most_slices
         )
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
         self._allocate: Callable[[Any], Any] | None = None
-        self._sweeps = self.driver.ffi.new("int[]", list(range(MOST_SWEEPS)))
         count = len(pointers or kernel.plan.arguments) + 2 * len(self.launches.slots)
         self._addresses = struct.Struct(f"{count}Q")
         self._tail = struct.pack(f"{len(self.launches.tail)}Q", *self.launches.tail)
-        self._steps: dict[int, list[tuple[tuple[int, ...], Any]]] = {}  # for each context
+        self._launchers: dict[int, list[cuda.Launcher]] = {}  # for each context
 
     def __call__(
         self, addresses: list[int], library: Library, like: Any, is_wanted: int = 0
@@ -87,16 +87,15 @@ class BoundCuda:
         fields = self.words, self._addresses.pack(*numbers), self._tail, _WORD.pack(is_wanted)
         block = driver.ffi.from_buffer(b"".join(fields))
         with driver.context(device) as context:
-            for shape, sweep in self._steps.get(context) or self._load(context, device):
-                driver.call("cuLaunchKernel", *shape, stream, [block, sweep], driver.ffi.NULL)
+            for launch in self._launchers.get(context) or self._load(context, device):
+                launch(stream, block)
 
-    def _load(self, context: int, device: int) -> list[tuple[tuple[int, ...], Any]]:
-        steps: list[tuple[tuple[int, ...], Any]] = []
-        for step in self.launches.steps:
-            function = self.kernel.function(context, step.function, device)
-            shape = function, step.blocks, 1, 1, step.team, step.teams, 1, step.shared_bytes
-            steps.append((shape, self._sweeps + step.sweep))
-        return self._steps.setdefault(context, steps)
+    def _load(self, context: int, device: int) -> list[cuda.Launcher]:
+        launchers = [
+            self.driver.launcher(self.kernel.function(context, step.function, device), step)
+            for step in self.launches.steps
+        ]
+        return self._launchers.setdefault(context, launchers)
 
     def witnesses(self, workspace: int) -> list[int]:
         found, cell = [], self.driver.ffi.new("int64_t *")

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lossc.errors import BuildError
+from lossc.runtime.teams import Step
 
+Launcher = Callable[[int, Any], None]
 CURRENT_CONTEXT = -1  # in place of a device's number
 
 _DECLARATIONS = """
@@ -31,10 +33,20 @@ int cuModuleGetFunction(handle *, handle, const char *);
 int cuFuncSetAttribute(handle, int, int);
 int cuLaunchKernel(handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                    handle, void **, void **);
+typedef struct { int64_t id; unsigned x, y, z, unused[13]; } attribute;
+typedef struct {
+  unsigned blocks[3], threads[3], shared_bytes;
+  handle stream;
+  attribute *attributes;
+  unsigned attribute_count;
+} configuration;
+int cuLaunchKernelEx(configuration *, handle, void **, void **);
 int cuStreamSynchronize(handle);
 int cuMemcpyDtoH_v2(void *, uint64_t, size_t);
 """
-_PROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97  # CUdevice_attribute
+# Of CUdevice_attribute
+_PROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES, _HAS_CLUSTERS = 16, 75, 76, 97, 120
+_CLUSTER_SHAPE = 4  # CUlaunchAttributeID
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _STATIC_SHARED_BYTES = 2048  # more than any kernel declares
 
@@ -78,6 +90,9 @@ class Driver:
     def processors(self, device: int) -> int:
         return self._attribute(_PROCESSORS, device)
 
+    def has_clusters(self, device: int) -> bool:
+        return bool(self._attribute(_HAS_CLUSTERS, device))
+
     def shared_bytes(self, device: int) -> int:
         """The dynamic shared memory that a block may have."""
         return self._attribute(_MOST_SHARED_BYTES, device) - _STATIC_SHARED_BYTES
@@ -114,6 +129,22 @@ class Driver:
             "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, self.shared_bytes(device)
         )
         return function
+
+    def launcher(self, function: int, step: Step) -> Launcher:
+        """Takes a stream and the parameter block."""
+        ffi, call = self.ffi, self.call
+        blocks, threads = (step.blocks, 1, 1), (step.team, step.teams, 1)
+        shape, sweep = (*blocks, *threads, step.shared_bytes), ffi.new("int *", step.sweep)
+        cluster = ffi.new("attribute *", [_CLUSTER_SHAPE, step.slices, 1, 1])
+
+        def plainly(stream: int, block: Any) -> None:
+            call("cuLaunchKernel", function, *shape, stream, [block, sweep], ffi.NULL)
+
+        def in_clusters(stream: int, block: Any) -> None:
+            fields = [blocks, threads, step.shared_bytes, stream, cluster, 1]
+            call("cuLaunchKernelEx", [fields], function, [block, sweep], ffi.NULL)
+
+        return in_clusters if step.slices > 1 else plainly
 
 
 @functools.cache

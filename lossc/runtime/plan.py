@@ -10,6 +10,7 @@ MAX_PIECES = 16
 NO_FAULT = 2**63 - 1  # the witness of a check that passed
 C_ENTRY = "lossc_run"
 LARGEST_TEAM = 1024  # the most threads that share a row on a GPU
+MOST_SLICES = 8  # of a row: the largest cluster of blocks that every device with clusters has
 RUNS_A_MERGE = 4  # in a sort on a GPU
 TALLY_BYTES = 8 * (2 + 256)  # for each long row whose k-th key a GPU finds
 
@@ -70,6 +71,7 @@ class KernelShape:
     folds_columns: bool = False  # down the rows, into a table that has a slot for each part of them
     has_long_lanes: bool = False  # so each team must be a block, of whole warps
     lanes: tuple[Formula, ...] = ()  # of each nest's iterations, those along its innermost loop
+    can_be_sliced: bool = False  # the blocks of a cluster may share each row
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 from lossc.runtime.formula import extent
 from lossc.runtime.plan import LARGEST_TEAM, RUNS_A_MERGE, TALLY_BYTES, KernelShape, Plan
 
-MOST_SWEEPS = 32
+_MOST_SWEEPS = 32
 _WARP = 32
 _TEAM_ACROSS_ROWS = 256
 _TEAM_ALONG_A_ROW = 1024
@@ -22,6 +22,8 @@ _TASKS_A_PROCESSOR = 48
 _FEWEST_RESIDENT = 512  # threads on a multiprocessor
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
 _MOST_IDLE = 1.05
+_SLICES_A_PROCESSOR = 3  # so that some load while others compute
+_SLICED_SHARE = 1.0
 _BLOCK_BYTES = 1664  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one warp
@@ -42,6 +44,7 @@ class Step:
     teams: int  # in a block
     shared_bytes: int = 0
     sweep: int = 1
+    slices: int = 1  # blocks in a cluster
 
 
 def _power_of_two(at_least: float, most: int) -> int:
@@ -68,10 +71,16 @@ class Launches:
     """`offsets` and `slots` are by temporary. `tail` is the end of the parameter block."""
 
     def __init__(
-        self, plan: Plan, values: Mapping[str, Any], shared_bytes: int, processors: int
+        self,
+        plan: Plan,
+        values: Mapping[str, Any],
+        shared_bytes: int,
+        processors: int,
+        most_slices: int = 1,
     ) -> None:
         self.plan, self.values = plan, values
         self.shared_bytes, self.processors = shared_bytes, processors
+        self.most_slices = most_slices
         self.cells = [math.prod(extent(d, values) for d in t.dims) for t in plan.temporaries]
         self.cell_bytes = [temporary.cell_bytes for temporary in plan.temporaries]
         self.slots = [1] * len(self.cells)
@@ -127,7 +136,9 @@ class Launches:
         is_wide = is_map and sizes[-1] / shape.vector >= _WARP * _STEPS_A_SETUP
         return is_wide and math.prod(sizes[:-1]) >= self.processors * _TASKS_A_PROCESSOR
 
-    def _tasks(self, shape: KernelShape, sizes: list[int], team: int, shared_bytes: int) -> int:
+    def _tasks(
+        self, shape: KernelShape, sizes: list[int], team: int, shared_bytes: int, slices: int
+    ) -> int:
         """A few whole waves of the teams that the device holds at once."""
         if self.is_tiny:
             return LARGEST_TEAM // _WARP
@@ -143,8 +154,14 @@ class Launches:
             return _MOST_TASKS
         threads = shape.largest_team // team
         fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), threads)
-        resident = self.processors * fitting
+        resident = max(self.processors * fitting // slices, 1)
         return resident * (_waves(sizes[0], resident) if len(sizes) == 1 else _WAVES)
+
+    def _slices(self, shape: KernelShape, row: int) -> int:
+        share = row * shape.staged_bytes / self.shared_bytes
+        if self.is_tiny or not shape.can_be_sliced or share <= _SLICED_SHARE:
+            return 1
+        return _power_of_two(share * _SLICES_A_PROCESSOR, self.most_slices)
 
     def _staged(self, shape: KernelShape, row: int, teams: int) -> int:
         """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
@@ -158,8 +175,10 @@ class Launches:
         works = [extent(size, self.values) for size in shape.inner]
         rows = [extent(size, self.values) for size in shape.lanes] or works
         work, row = max(zip(works, rows, strict=True), default=(0, 0))
-        team, teams = _block(self._team(shape, sizes, work, row), shape.has_long_lanes)
-        row = max(rows, default=0)
+        slices = self._slices(shape, row)
+        wanted = self._team(shape, sizes, work // slices, row // slices)
+        team, teams = _block(max(wanted, 2 * _WARP * (slices > 1)), shape.has_long_lanes)
+        row = -(-max(rows, default=0) // slices) + 15 * (slices > 1)
         staged = self._staged(shape, row, teams)
         if staged and shape.kept_bytes:
             for i in own:
@@ -167,7 +186,7 @@ class Launches:
         shared = teams * (
             staged * (shape.staged_bytes + shape.kept_bytes) + team * shape.thread_bytes
         )
-        cuts = self._cut(shape, own, sizes, team, self._tasks(shape, sizes, team, shared))
+        cuts = self._cut(shape, own, sizes, team, self._tasks(shape, sizes, team, shared, slices))
         tasks = math.prod(parts for parts, _ in cuts)
         self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
         merged = []
@@ -183,8 +202,9 @@ class Launches:
             if temporary.role == "carry" or (temporary.role == "partial" and self.slots[i] > 1):
                 merged.append(i)
         sweeps = (0, 1) if any(self.plan.temporaries[i].role == "carry" for i in own) else (1,)
+        blocks = -(-tasks // teams) * slices
         for sweep in sweeps:
-            self.steps.append(Step(shape.name, -(-tasks // teams), team, teams, shared, sweep))
+            self.steps.append(Step(shape.name, blocks, team, teams, shared, sweep, slices))
             if merged and sweep == sweeps[0]:
                 self.steps.append(self._merge(shape, merged))
         for i in own:
@@ -211,7 +231,7 @@ class Launches:
     def _sort(self, number: int) -> None:
         length = extent(self.plan.temporaries[number].dims[-1], self.values)
         self.cell_bytes[number] = SORTED_CELL_BYTES
-        merges = next(n for n in range(1, MOST_SWEEPS, 2) if RUNS_A_MERGE**n >= length)
+        merges = next(n for n in range(1, _MOST_SWEEPS, 2) if RUNS_A_MERGE**n >= length)
         grid = -(-self.cells[number] // _SORTING_TEAM), _SORTING_TEAM, 1
         self.steps += [Step(f"sort{number}_merge", *grid, sweep=n) for n in range(merges)]
         self.steps.append(Step(f"sort{number}_rank", *grid))

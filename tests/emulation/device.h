@@ -1,16 +1,22 @@
 // Just enough of CUDA C++ to compile lossc's kernels for the host. See driver.cpp.
 #include <math.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
+constexpr unsigned kCluster = 5;  // in place of a mask, since no team has this one
 struct Dim { unsigned x, y; };
+struct Mail { int16_t bytes; bool is_expected, parity; };  // an mbarrier for one thread
 struct Machine {
   Dim thread, block, block_size, grid_size;
   char *shared;
+  unsigned slices;  // blocks in a cluster
+  char (*mailboxes)[512];
   void (*barrier)(unsigned warp_mask);  // 0 for the whole block
   uint64_t (*exchange)(unsigned warp_mask, uint64_t own, int source_lane);
   void (*fail)(const char *);
   void (*start_copy)(char *to, const char *from), (*await_copies)();
+  void (*await_parity)(const Mail *, unsigned parity);
 };
 
 #ifndef DRIVER
@@ -70,6 +76,28 @@ static inline bool __all_sync(unsigned mask, bool holds) {
   for (int step = 16; step; step /= 2) holds &= __shfl_xor_sync(mask, holds, step);
   return holds;
 }
+static inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+static inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
+static inline int __ffs(unsigned word) { return __builtin_ffs(word); }
+
+static inline unsigned lc_slices() { return machine->slices; }
+static inline unsigned lc_slice() { return blockIdx.x % machine->slices; }
+static inline struct lc_mailbox *lc_own_mailbox() { return (lc_mailbox *)machine->mailboxes[lc_slice()]; }
+static inline void lc_set_up(uint64_t *barrier) { *barrier = 0; }
+static inline void lc_cluster_barrier() { machine->barrier(kCluster); }
+static inline void settle(Mail *mail, int bytes, bool is_expected) {
+  if (is_expected && mail->is_expected) machine->fail("a mailbox is expected twice");
+  mail->bytes += bytes, mail->is_expected |= is_expected;
+  if (mail->is_expected && !mail->bytes) *mail = {0, false, !mail->parity};
+}
+static inline void lc_send(unsigned slice, int64_t *cell, int64_t word, uint64_t *barrier) {
+  const ptrdiff_t away = machine->mailboxes[slice] - machine->mailboxes[lc_slice()];
+  *(int64_t *)((char *)cell + away) = word;
+  settle((Mail *)((char *)barrier + away), -8, false);
+}
+static inline void lc_expect(uint64_t *barrier, int bytes) { settle((Mail *)barrier, bytes, true); }
+static inline void lc_await_mail(uint64_t *barrier, unsigned parity) { machine->await_parity((Mail *)barrier, parity); }
+
 template <class T> static T atomicAdd(T *cell, T value) { T old = *cell; *cell += value; return old; }
 template <class T> static T atomicCAS(T *cell, T expected, T wanted) {
   T old = *cell;
