@@ -277,11 +277,10 @@ def test_a_far_zero_weight_leaves_the_others_in_its_group_their_gradients():
     assert_close(f.value_and_grad(w, x, g, reduction="sum")[1][1:], wanted[1:])
 
 
-@pytest.mark.parametrize("order", ["t[j] <= t[i]", "j <= i"])
-def test_the_root_of_what_a_running_share_leaves(order):
-    f = lossc.compile(f"""
+def test_the_root_of_what_a_share_up_to_a_time_leaves():
+    f = lossc.compile("""
         op f(x: float[B, N], t: float[N]):
-            share[b, i in N] = sum(x[b, j] for j if {order}) / sum(x[b, j] for j)
+            share[b, i in N] = sum(x[b, j] for j if t[j] <= t[i]) / sum(x[b, j] for j)
             return sqrt(1 - share[b, i])
     """).f
     x = np.random.default_rng(0).random((50, 300), np.float32) * 0.9 ** np.arange(300, dtype="f")

@@ -1,12 +1,15 @@
-"""Takes a total less its running sum as the sum of the terms that remain."""
+"""Takes a total less its running sum as the sum of the terms that remain.
+
+A plain scan stays as it is, since a second one could double the time, and a head could not chunk it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from lossc.ir.build import all_of, apply, const, mask, select, unmask
-from lossc.ir.indexing import reduce, scan, substitute
-from lossc.ir.nodes import Apply, Const, Index, Node, Reduce, Scan
+from lossc.ir.indexing import reduce, substitute
+from lossc.ir.nodes import Apply, Const, Index, Node, Reduce
 from lossc.ir.program import Program
 from lossc.passes.orders import orders
 from lossc.passes.stabilise import Rewrite
@@ -42,8 +45,6 @@ def _terms(whole: Reduce, index: Index) -> Node | None:
 
 def _rest(whole: Node, part: Node) -> Node | None:
     match whole, part:
-        case Reduce(), Scan(op="sum", kind="float", index=i, args=(t,)) if t is _terms(whole, i):
-            return scan("sum", i, t, reverse=not part.reverse, exclusive=not part.exclusive)
         case Reduce(), Reduce(op="sum", kind="float", over=(index,)) if x := _terms(whole, index):
             shared, term = unmask(x, const(0.0))
             own, same = unmask(part.body, const(0.0))
