@@ -282,6 +282,18 @@ def test_a_cluster_shares_a_row_that_it_overwrites(slices, cuda, monkeypatch):
     assert max(step.slices for step in call.bound.launch.launches.steps) == slices
 
 
+@pytest.mark.parametrize("wrt", [("t",), ("x", "t")])
+def test_a_gradient_overwrites_the_number_that_skips_its_row(wrt, cuda):
+    f = lossc.compile("""
+        loss f(x: float[N, C], t: float[N]):
+            return (logsumexp(x[n, c] for c) - t[n]) ** 2 where t[n] >= 0
+    """).f
+    x, t = RANDOM.standard_normal((3, 70001), "f"), np.float32([-1, 2, -1])
+    wanted, given = f.value_and_grad(x, t, wrt=wrt), {"x": cuda.send(x), "t": cuda.send(t)}
+    found = f.value_and_grad(**given, wrt=wrt, out=tuple(map(given.get, wrt)))
+    assert_close(cuda.fetch(found), wanted)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_the_peak_of_a_16_bit_row_at_every_place_in_a_vector(dtype, cuda):
     x = np.full((11, 200), -3000, dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_staging import StagingPrinter
-from lossc.codegen.cuda_threads import in_lanes, lanes_loops
+from lossc.codegen.cuda_threads import in_lanes, lanes_loops, may_overwrite_a_scalar
 from lossc.codegen.cuda_vectors import streams_of
 from lossc.codegen.printer import folds_of
 from lossc.runtime.plan import KernelShape
@@ -45,6 +45,8 @@ class SlicePrinter(StagingPrinter):
         if kernel.written("row") or not super().suits(kernel, block):
             return False
         # One block must not touch an element that another may be writing.
+        if any(may_overwrite_a_scalar(s, block.schedule) for s in ir.walk(kernel.body)):
+            return False
         shapes = {move.access.buffer.dims for move in streams_of(in_lanes(kernel))}
         apart = {*in_lanes(kernel), *_early_reads(kernel.body)}
         moves = (s for s in ir.walk(kernel.body) if isinstance(s, ir.Read | ir.Write))

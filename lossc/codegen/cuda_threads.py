@@ -23,10 +23,12 @@ from lossc.ir.nodes import Kind
 from lossc.passes.formulas import to_formula
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
+from lossc.schedule.overwrite import can_overwrite
 
 Given = Mapping[ir.Counter, str]
 NOTHING_GIVEN: Given = {}
 TYPES = {"float": "lc_real", "int": "int64_t", "bool": "bool"}
+_BEFORE_A_RESULT = "lc_team_barrier(); // a result may overwrite what others still read"
 
 
 def lanes_loops(kernel: ir.Kernel) -> list[ir.Loop]:
@@ -35,6 +37,14 @@ def lanes_loops(kernel: ir.Kernel) -> list[ir.Loop]:
 
 def in_lanes(kernel: ir.Kernel) -> list[ir.Statement]:
     return [s for loop in lanes_loops(kernel) for s in ir.walk(loop.body)]
+
+
+def may_overwrite_a_scalar(statement: ir.Statement, schedule: ir.Schedule) -> bool:
+    """True for one thread's write to a cell that all threads may be reading as an input."""
+    if not isinstance(statement, ir.Write) or statement.access.is_varying:
+        return False
+    result, inputs = statement.access.buffer, {*schedule.arguments} - {*schedule.results}
+    return result in schedule.results and any(can_overwrite(schedule, result, x) for x in inputs)
 
 
 def is_float_sum(fold: ir.Fold) -> bool:
@@ -131,7 +141,7 @@ class ThreadPrinter(KernelPrinter):
     def loop(self, loop: ir.Loop) -> None:
         counter, folds, scans = loop.counter, self.own_folds(loop), scans_of(loop)
         if counter.chunk is None and not self.kernel.is_across_rows and _writes_results(loop):
-            self.line("lc_team_barrier(); // a result may overwrite what others still read")
+            self.line(_BEFORE_A_RESULT)
         self.open_folds(folds, counter)
         for scan in scans:
             carried = f"sweep ? *(lc_state *)({self.at(scan.carry)}) : " if scan.carry else ""
@@ -319,6 +329,8 @@ class ThreadPrinter(KernelPrinter):
         guards = [self.is_first_thread] if is_shared else ["live"] * self.is_in_lanes
         guards += self.in_range(access, self.subscript)
         guards += ["sweep"] * self.waits_for_last_sweep(access)
+        if may_overwrite_a_scalar(write, self.block.schedule):
+            self.line(_BEFORE_A_RESULT)
         if is_shared and self.is_in_lanes:
             nothing = neutral(buffer.op, buffer.kind)
             term = f"({self.type_of(write.value)})(live ? {value} : {nothing})"

@@ -48,6 +48,7 @@ int cuMemcpyDtoH_v2(void *, uint64_t, size_t);
 _PROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES, _HAS_CLUSTERS = 16, 75, 76, 97, 120
 _CLUSTER_SHAPE = 4  # CUlaunchAttributeID
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_FEWEST_FOR_CLUSTERS = 64  # multiprocessors; a small card or partition may hold no whole cluster
 _STATIC_SHARED_BYTES = 2048  # more than any kernel declares
 
 
@@ -91,7 +92,8 @@ class Driver:
         return self._attribute(_PROCESSORS, device)
 
     def has_clusters(self, device: int) -> bool:
-        return bool(self._attribute(_HAS_CLUSTERS, device))
+        is_large = self.processors(device) >= _FEWEST_FOR_CLUSTERS
+        return is_large and bool(self._attribute(_HAS_CLUSTERS, device))
 
     def shared_bytes(self, device: int) -> int:
         """The dynamic shared memory that a block may have."""

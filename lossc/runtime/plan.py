@@ -10,7 +10,7 @@ MAX_PIECES = 16
 NO_FAULT = 2**63 - 1  # the witness of a check that passed
 C_ENTRY = "lossc_run"
 LARGEST_TEAM = 1024  # the most threads that share a row on a GPU
-MOST_SLICES = 8  # of a row: the largest cluster of blocks that every device with clusters has
+MOST_SLICES = 8  # of a row: the largest cluster that a kernel may ask for
 RUNS_A_MERGE = 4  # in a sort on a GPU
 TALLY_BYTES = 8 * (2 + 256)  # for each long row whose k-th key a GPU finds
 

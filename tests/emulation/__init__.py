@@ -72,6 +72,7 @@ def build_driver(folder):
 def install(monkeypatch, emulated_driver):
     _precompiled()  # before threads could each make one
     monkeypatch.setattr(driver, "driver", lambda: emulated_driver)
+    monkeypatch.setattr(driver, "_FEWEST_FOR_CLUSTERS", 1)
     monkeypatch.setattr(toolchain, "compile_cuda", compile_for_host)
     monkeypatch.setitem(arrays.ADAPTERS, "emulation", "emulation")
 
