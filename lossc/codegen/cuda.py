@@ -44,7 +44,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         block=block,
         schedule=schedule,
         kernels=[(p.kernel, p.shape(), p.fewest_blocks, p.text()) for p in printers],
-        has_slices=any(shape.can_be_sliced for shape in shapes),
+        has_slices=any(shape.most_slices > 1 for shape in shapes),
         most_slices=MOST_SLICES,
         whole=[(k, ThreadPrinter(k, block, True).text()) for k in schedule.kernels if has_whole],
         sorts=sorts,

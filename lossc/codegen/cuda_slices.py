@@ -10,8 +10,12 @@ from lossc.codegen.cuda_staging import StagingPrinter
 from lossc.codegen.cuda_threads import in_lanes, lanes_loops, may_overwrite_a_scalar
 from lossc.codegen.cuda_vectors import streams_of
 from lossc.codegen.printer import folds_of
-from lossc.runtime.plan import KernelShape
+from lossc.runtime.plan import MOST_SLICES, KernelShape
 from lossc.schedule import loops as ir
+
+_MOST_LIGHT_WORK = (
+    200  # statements for a vector; more need the processors that large clusters leave out
+)
 
 
 def _early_reads(body: list[ir.Statement]) -> Iterator[ir.Read]:
@@ -54,7 +58,9 @@ class SlicePrinter(StagingPrinter):
         return is_safe and StagingPrinter(kernel, block).staged_bytes > 0
 
     def shape(self) -> KernelShape:
-        return replace(super().shape(), can_be_sliced=True)
+        work = max(len(loop.body) for loop in lanes_loops(self.kernel)) * self.vector
+        most = MOST_SLICES if work <= _MOST_LIGHT_WORK else MOST_SLICES // 2
+        return replace(super().shape(), most_slices=most)
 
     def text(self) -> str:
         size = self.size(lanes_loops(self.kernel)[0].counter)

@@ -13,7 +13,6 @@ from lossc.ir.nodes import is_group
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
-_MOST_LIGHT_WORK = 200  # a vector with more statements is worth twice the registers
 _LONELY_BYTES = 112 * 2**10  # two longer rows do not fit one multiprocessor
 # How much L2 is asked for: of the row beyond shared memory, and of the next row.
 _REST_BYTES, _COMING_BYTES = 256 * 2**10, 96 * 2**10
@@ -28,8 +27,7 @@ class StagingPrinter(StreamPrinter):
         self.staged_bytes = max(
             sum(item_bytes(access.buffer) for access in self._reread(body)) for body in bodies
         )
-        work = max(len(loop.body) for loop in lanes_loops(kernel)) * self.vector
-        if self.staged_bytes and work > _MOST_LIGHT_WORK:
+        if self.staged_bytes:  # with half the registers, spills would reach the device's memory
             self.largest_team = 512
 
     def shape(self) -> KernelShape:

@@ -80,6 +80,7 @@ class ThreadPrinter(KernelPrinter):
 
     def shape(self) -> KernelShape:
         kernel, nests = self.kernel, inner_nests(self.kernel)
+        has_short_lanes = kernel.is_across_rows and any(loop.span for loop in lanes_loops(kernel))
         return KernelShape(
             kernel.name,
             tuple(to_formula(counter.size) for counter in kernel.outer),
@@ -87,7 +88,7 @@ class ThreadPrinter(KernelPrinter):
             tuple(to_formula(product(extent(counter.size) for counter in nest)) for nest in nests),
             self.vector,
             staged_bytes=0,
-            needs_one_warp=any(map(self.joins_team, in_lanes(kernel))),
+            needs_one_warp=has_short_lanes or any(map(self.joins_team, in_lanes(kernel))),
             largest_team=self.largest_team,
             has_long_lanes=kernel.has_long_lanes,
             lanes=tuple(to_formula(nest[-1].size) for nest in nests),

@@ -24,6 +24,7 @@ from lossc.ir.nodes import Const
 from lossc.schedule import loops as ir
 
 Move = ir.Read | ir.Write
+GUESS = True
 
 
 def is_streamed(statement: ir.Statement) -> bool:
@@ -177,7 +178,7 @@ class VectorPrinter(ThreadPrinter):
             is_poison = isinstance(sources[1], Const) and math.isnan(sources[1].value)
             return (args[2].name, args[0].name) if is_poison else None
         fixed = [arg.name for arg in args if not arg.is_varying]
-        if let.op in ("eq", "ne") and self.loops[-1].counter in sources and fixed:
+        if GUESS and let.op in ("eq", "ne") and self.loops[-1].counter in sources and fixed:
             is_inside = f"lc_is_below(lc_isub({fixed[0]}, first), {self.vector})"
             return str(let.op == "ne").lower(), is_inside
         return None

@@ -13,7 +13,7 @@ from typing import Any
 from lossc.runtime import driver as cuda
 from lossc.runtime.arrays import Library, View
 from lossc.runtime.kernel import Kernel, Launch, Pointers, pointed
-from lossc.runtime.plan import MOST_SLICES, Plan
+from lossc.runtime.plan import Plan
 from lossc.runtime.teams import Launches
 
 _CHECKING = contextvars.ContextVar("checking", default=False)
@@ -53,10 +53,8 @@ class BoundCuda:
     ) -> None:
         self.kernel, self.words, self.device, self.pointers = kernel, words, device, pointers
         self.driver = driver = cuda.driver()
-        most_slices = MOST_SLICES if driver.has_clusters(device) else 1
-        self.launches = Launches(
-            kernel.plan, values, driver.shared_bytes(device), driver.processors(device), most_slices
-        )
+        limits = driver.shared_bytes(device), driver.processors(device), driver.has_clusters(device)
+        self.launches = Launches(kernel.plan, values, *limits)
         self.workspace = View("uint8", (self.launches.workspace_bytes,), (1,), device)
         self._allocate: Callable[[Any], Any] | None = None
         count = len(pointers or kernel.plan.arguments) + 2 * len(self.launches.slots)

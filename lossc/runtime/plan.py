@@ -71,7 +71,7 @@ class KernelShape:
     folds_columns: bool = False  # down the rows, into a table that has a slot for each part of them
     has_long_lanes: bool = False  # so each team must be a block, of whole warps
     lanes: tuple[Formula, ...] = ()  # of each nest's iterations, those along its innermost loop
-    can_be_sliced: bool = False  # the blocks of a cluster may share each row
+    most_slices: int = 1  # blocks of a cluster that may share each row
 
 
 @dataclass(frozen=True)

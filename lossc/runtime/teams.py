@@ -19,11 +19,12 @@ _STEPS_A_THREAD = 4
 _STEPS_ALONG_A_ROW = 16
 _STEPS_A_SETUP = 8
 _TASKS_A_PROCESSOR = 48
+_TASK_ELEMENTS = 2**14
 _FEWEST_RESIDENT = 512  # threads on a multiprocessor
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
 _MOST_IDLE = 1.05
 _SLICES_A_PROCESSOR = 3  # so that some load while others compute
-_SLICED_SHARE = 1.0
+_WAVES_OF_CLUSTERS = 12  # large ones fit only some multiprocessors, so no wave is known to be whole
 _BLOCK_BYTES = 1920  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one warp
@@ -76,11 +77,11 @@ class Launches:
         values: Mapping[str, Any],
         shared_bytes: int,
         processors: int,
-        most_slices: int = 1,
+        has_clusters: bool = False,
     ) -> None:
         self.plan, self.values = plan, values
         self.shared_bytes, self.processors = shared_bytes, processors
-        self.most_slices = most_slices
+        self.has_clusters = has_clusters
         self.cells = [math.prod(extent(d, values) for d in t.dims) for t in plan.temporaries]
         self.cell_bytes = [temporary.cell_bytes for temporary in plan.temporaries]
         self.slots = [1] * len(self.cells)
@@ -155,13 +156,16 @@ class Launches:
         threads = shape.largest_team // team
         fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), threads)
         resident = max(self.processors * fitting // slices, 1)
+        if slices > 2:
+            return resident * _WAVES_OF_CLUSTERS
         return resident * (_waves(sizes[0], resident) if len(sizes) == 1 else _WAVES)
 
     def _slices(self, shape: KernelShape, row: int) -> int:
         share = row * shape.staged_bytes / self.shared_bytes
-        if self.is_tiny or not shape.can_be_sliced or share <= _SLICED_SHARE:
+        if self.is_tiny or not self.has_clusters or shape.most_slices == 1 or share <= 1:
             return 1
-        return _power_of_two(share * _SLICES_A_PROCESSOR, self.most_slices)
+        wanted = share * _SLICES_A_PROCESSOR
+        return _power_of_two(wanted, shape.most_slices) if wanted <= shape.most_slices else 2
 
     def _staged(self, shape: KernelShape, row: int, teams: int) -> int:
         """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
@@ -176,7 +180,7 @@ class Launches:
         rows = [extent(size, self.values) for size in shape.lanes] or works
         work, row = max(zip(works, rows, strict=True), default=(0, 0))
         slices = self._slices(shape, row)
-        wanted = self._team(shape, sizes, work // slices, row // slices)
+        wanted = self._team(shape, [slices, *sizes], work // slices, row // slices)
         team, teams = _block(max(wanted, 2 * _WARP * (slices > 1)), shape.has_long_lanes)
         row = -(-max(rows, default=0) // slices) + 15 * (slices > 1)
         staged = self._staged(shape, row, teams)
@@ -186,7 +190,11 @@ class Launches:
         shared = teams * (
             staged * (shape.staged_bytes + shape.kept_bytes) + team * shape.thread_bytes
         )
-        cuts = self._cut(shape, own, sizes, team, self._tasks(shape, sizes, team, shared, slices))
+        tasks = self._tasks(shape, sizes, team, shared, slices)
+        if shape.is_across_rows and all(self.cells[i] == 1 for i in own):
+            # Memory is fastest where the tasks under way lie close together.
+            tasks = max(tasks, min(math.prod(sizes) * max(work, 1) // _TASK_ELEMENTS, _MOST_TASKS))
+        cuts = self._cut(shape, own, sizes, team, tasks)
         tasks = math.prod(parts for parts, _ in cuts)
         self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
         merged = []

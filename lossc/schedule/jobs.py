@@ -58,6 +58,18 @@ def _cells(table: Table) -> Rows:
     return Rows(key for key in table.keys if isinstance(key, Index))
 
 
+def with_summed_rows_inside(outer: tuple[Index, ...], jobs: list[Job]) -> tuple[Index, ...]:
+    """Over pairs, a GPU's thread then keeps a cell's sum in a register, and finds its span once."""
+    cells = {_cells(job.table) for job in jobs}
+    is_plain = all(job.rows is None and job.domain == {*outer} and not job.chain for job in jobs)
+    if len(outer) < 3 or len(cells) > 1 or not is_plain or outer[-1] not in (kept := cells.pop()):
+        return outer
+    tables = [job.table for job in jobs]
+    if any(len(t.keys) > len(kept) or _is_within_a_read(Rows(outer), t.body) for t in tables):
+        return outer
+    return *sorted(outer[:-1], key=lambda index: index not in kept), outer[-1]
+
+
 def rows_of(fold: Reduce | Scan) -> Rows:
     return fold.free - {fold.index} if isinstance(fold, Scan) else fold.free
 

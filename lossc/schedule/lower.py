@@ -35,7 +35,7 @@ from lossc.schedule import loops as ir
 from lossc.schedule.cost import SLOW
 from lossc.schedule.demand import Demand, costly_branches, demands, row_shortcut
 from lossc.schedule.fuse import Group
-from lossc.schedule.jobs import following, surface
+from lossc.schedule.jobs import following, surface, with_summed_rows_inside
 from lossc.schedule.probes import wanted_rows
 from lossc.schedule.scopes import (
     Cell,
@@ -59,6 +59,8 @@ class Lowering:
         self.rows, self.chain = group.rows, group.jobs[0].chain
         self.stored = {fold: table for job in group.jobs for fold, table in job.stored.items()}
         self.outer = memory.nest(group.rows)
+        if not self.is_cpu:
+            self.outer = with_summed_rows_inside(self.outer, group.jobs)
         if self.chain:
             self.outer = (*(i for i in self.outer if i is not self.chain.index), self.chain.index)
         self.sinks: list[Sink] = []
