@@ -57,6 +57,11 @@ SPEC = lossc.compile("""
     loss spread_out(x: float[N, C]):
         return logsumexp(x[n, c] for c)
 
+    loss agreement(x: float[N, C], y: float[N, C]):
+        p[n, c] = exp(x[n, c]) / sum(exp(x[n, k]) for k)
+        q[n, c] = exp(y[n, c]) / sum(exp(y[n, k]) for k)
+        return sum(p[n, c] * log((p[n, c] + q[n, c]) / 2) * sigmoid(x[n, c] * y[n, c]) for c)
+
     loss biased(x: float[N, C], bias: float[C]):
         return sin(x[n, c] + bias[c])
 
@@ -150,6 +155,29 @@ def longest_launch(f, sizes):
     call = large_call(f, sizes)
     launches = Launches(generated(f, call)[1], call.values, SHARED_BYTES, PROCESSORS)
     return max(launches.steps, key=lambda step: step.blocks * step.teams * step.team)
+
+
+def test_a_cells_sum_over_pairs_has_its_loop_inside():
+    plan = generated(SPEC.nearest, large_call(SPEC.nearest, dict(LARGE)["nearest"]))[1]
+    assert [k.folds_columns for k in plan.kernels if k.outer == ("C", "N", "D")] == [True]
+
+
+@pytest.mark.parametrize(
+    ("f", "width", "slices"),
+    [
+        (SPEC.spread_out, 50_000, 1),
+        (SPEC.spread_out, 65_536, 4),
+        (SPEC.spread_out, 131_072, 8),
+        (SPEC.spread_out, 262_144, 2),
+        (SPEC.agreement, 65_536, 2),
+    ],
+)
+def test_how_many_blocks_share_a_row(f, width, slices):
+    call = large_call(f, {"N": 4096, "C": width})
+    plan = generated(f, call)[1]
+    for has_clusters in (False, True):
+        steps = Launches(plan, call.values, SHARED_BYTES, PROCESSORS, has_clusters).steps
+        assert max(step.slices for step in steps) == (slices if has_clusters else 1)
 
 
 @pytest.mark.parametrize("width", [40, 64, 100])

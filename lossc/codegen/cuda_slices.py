@@ -13,10 +13,6 @@ from lossc.codegen.printer import folds_of
 from lossc.runtime.plan import MOST_SLICES, KernelShape
 from lossc.schedule import loops as ir
 
-_MOST_LIGHT_WORK = (
-    200  # statements for a vector; more need the processors that large clusters leave out
-)
-
 
 def _early_reads(body: list[ir.Statement]) -> Iterator[ir.Read]:
     """Those that a fold follows, so that all blocks are past them before any writes a result."""
@@ -58,9 +54,8 @@ class SlicePrinter(StagingPrinter):
         return is_safe and StagingPrinter(kernel, block).staged_bytes > 0
 
     def shape(self) -> KernelShape:
-        work = max(len(loop.body) for loop in lanes_loops(self.kernel)) * self.vector
-        most = MOST_SLICES if work <= _MOST_LIGHT_WORK else MOST_SLICES // 2
-        return replace(super().shape(), most_slices=most)
+        """Much arithmetic needs the multiprocessors that the largest clusters leave out."""
+        return replace(super().shape(), most_slices=MOST_SLICES // (1 if self.is_light else 2))
 
     def text(self) -> str:
         size = self.size(lanes_loops(self.kernel)[0].counter)

@@ -13,6 +13,7 @@ from lossc.ir.nodes import is_group
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
+_MOST_LIGHT_WORK = 200  # a vector with more statements is worth more registers
 _LONELY_BYTES = 112 * 2**10  # two longer rows do not fit one multiprocessor
 # How much L2 is asked for: of the row beyond shared memory, and of the next row.
 _REST_BYTES, _COMING_BYTES = 256 * 2**10, 96 * 2**10
@@ -27,8 +28,10 @@ class StagingPrinter(StreamPrinter):
         self.staged_bytes = max(
             sum(item_bytes(access.buffer) for access in self._reread(body)) for body in bodies
         )
-        if self.staged_bytes:  # with half the registers, spills would reach the device's memory
-            self.largest_team = 512
+        work = max(len(loop.body) for loop in lanes_loops(kernel)) * self.vector
+        self.is_light = work <= _MOST_LIGHT_WORK
+        if self.staged_bytes:  # 1024 threads would spill registers, as far as the device's memory
+            self.largest_team = min(self.largest_team, 768 if self.is_light else 512)
 
     def shape(self) -> KernelShape:
         return replace(super().shape(), staged_bytes=self.staged_bytes)

@@ -64,7 +64,7 @@ class KernelShape:
     vector: int  # elements that a thread takes at a time
     staged_bytes: int  # shared memory for each element of a row that stays on the chip
     needs_one_warp: bool
-    largest_team: int = 1024
+    largest_team: int = 1024  # as many threads as a multiprocessor has the registers for
     kept_bytes: int = 0  # like `staged_bytes`, but of use only if the whole row fits
     has_scan: bool = False  # along the team
     thread_bytes: int = 0  # shared memory for each thread

@@ -110,7 +110,7 @@ class Launches:
 
     def _team(self, shape: KernelShape, sizes: list[int], work: int, row: int) -> int:
         """For the nest that has the most `work`, whose lanes run along a `row`."""
-        most = _WARP if shape.needs_one_warp else shape.largest_team
+        most = _WARP if shape.needs_one_warp else 1 << shape.largest_team.bit_length() - 1
         if self.is_tiny:
             return _WARP
         if shape.is_across_rows:
