@@ -179,7 +179,8 @@ def test_only_what_gains_from_it_leaves_the_usual_launch(emulated):
 def test_two_rows_that_fill_the_shared_memory_get_enough_threads(emulated):
     x = np.ones((8, 16384), "f")
     step = launches_of(losses.distillation_loss, x, x).steps[1]
-    assert (step.shared_bytes // 1024, step.team) == (128, 512)
+    assert (step.shared_bytes // 1024, step.team) == (64, 256)
+    assert step.slices == 2
 
 
 def test_a_few_tall_columns_are_scanned_and_folded_by_many_threads(emulated):

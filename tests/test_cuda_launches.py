@@ -165,7 +165,8 @@ def test_a_cells_sum_over_pairs_has_its_loop_inside():
 @pytest.mark.parametrize(
     ("f", "width", "slices"),
     [
-        (SPEC.spread_out, 50_000, 1),
+        (SPEC.spread_out, 25_000, 1),
+        (SPEC.spread_out, 32_768, 2),
         (SPEC.spread_out, 65_536, 4),
         (SPEC.spread_out, 131_072, 8),
         (SPEC.spread_out, 262_144, 2),

@@ -24,7 +24,7 @@ from lossc.ir.nodes import Const
 from lossc.schedule import loops as ir
 
 Move = ir.Read | ir.Write
-GUESS = True
+_MOST_LABELS = 2  # with more, too many of a warp's steps would meet one and be computed again
 
 
 def is_streamed(statement: ir.Statement) -> bool:
@@ -177,10 +177,21 @@ class VectorPrinter(ThreadPrinter):
         if let.op == "select" and not args[0].is_varying:
             is_poison = isinstance(sources[1], Const) and math.isnan(sources[1].value)
             return (args[2].name, args[0].name) if is_poison else None
-        fixed = [arg.name for arg in args if not arg.is_varying]
-        if GUESS and let.op in ("eq", "ne") and self.loops[-1].counter in sources and fixed:
-            is_inside = f"lc_is_below(lc_isub({fixed[0]}, first), {self.vector})"
-            return str(let.op == "ne").lower(), is_inside
+        counter = self.loops[-1].counter
+        if label := self._label(let, counter):
+            labels = {self._label(s, counter) for s in ir.walk(self.kernel.body)} - {None}
+            is_inside = f"lc_is_below(lc_isub({label.name}, first), {self.vector})"
+            return (str(let.op == "ne").lower(), is_inside) if len(labels) <= _MOST_LABELS else None
+        return None
+
+    def _label(self, s: ir.Statement, counter: ir.Counter) -> ir.Var | None:
+        """What it tests the counter against, if that is the same all along the row."""
+        if (
+            isinstance(s, ir.Let)
+            and s.op in ("eq", "ne")
+            and counter in map(self.givens.get, s.args)
+        ):
+            return next((arg for arg in s.args if not arg.is_varying), None)
         return None
 
     def _scan(self, scan: ir.ScanStep) -> None:

@@ -24,7 +24,9 @@ _FEWEST_RESIDENT = 512  # threads on a multiprocessor
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
 _MOST_IDLE = 1.05
 _SLICES_A_PROCESSOR = 3  # so that some load while others compute
-_WAVES_OF_CLUSTERS = 12  # large ones fit only some multiprocessors, so no wave is known to be whole
+_SHORT_WAVES = (
+    12  # where several teams share a multiprocessor, they end more evenly with short tasks
+)
 _BLOCK_BYTES = 1920  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one warp
@@ -156,13 +158,13 @@ class Launches:
         threads = shape.largest_team // team
         fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), threads)
         resident = max(self.processors * fitting // slices, 1)
-        if slices > 2:
-            return resident * _WAVES_OF_CLUSTERS
+        if fitting > 1:
+            return min(resident * _SHORT_WAVES, _MOST_TASKS)
         return resident * (_waves(sizes[0], resident) if len(sizes) == 1 else _WAVES)
 
     def _slices(self, shape: KernelShape, row: int) -> int:
         share = row * shape.staged_bytes / self.shared_bytes
-        if self.is_tiny or not self.has_clusters or shape.most_slices == 1 or share <= 1:
+        if self.is_tiny or not self.has_clusters or shape.most_slices == 1 or share <= 0.5:
             return 1
         wanted = share * _SLICES_A_PROCESSOR
         return _power_of_two(wanted, shape.most_slices) if wanted <= shape.most_slices else 2
@@ -171,7 +173,8 @@ class Launches:
         """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
         element_bytes = shape.staged_bytes + shape.kept_bytes
         fitting = self.shared_bytes // (teams * element_bytes) if element_bytes else 0
-        staged = min(row + shape.vector + 15, fitting) // 16 * 16
+        grain = 64 if shape.has_long_lanes else 16  # copies are faster to whole 128s of bytes
+        staged = min(row + shape.vector + grain - 1, fitting) // grain * grain
         return 0 if shape.kept_bytes and staged < row else staged
 
     def _kernel(self, shape: KernelShape, own: list[int]) -> None:
