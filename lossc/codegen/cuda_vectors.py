@@ -186,13 +186,9 @@ class VectorPrinter(ThreadPrinter):
 
     def _label(self, s: ir.Statement, counter: ir.Counter) -> ir.Var | None:
         """What it tests the counter against, if that is the same all along the row."""
-        if (
-            isinstance(s, ir.Let)
-            and s.op in ("eq", "ne")
-            and counter in map(self.givens.get, s.args)
-        ):
-            return next((arg for arg in s.args if not arg.is_varying), None)
-        return None
+        sides = s.args if isinstance(s, ir.Let) and s.op in ("eq", "ne") else ()
+        fixed = (side for side in sides if not side.is_varying)
+        return next(fixed, None) if counter in map(self.givens.get, sides) else None
 
     def _scan(self, scan: ir.ScanStep) -> None:
         arrays = []

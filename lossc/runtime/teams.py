@@ -19,14 +19,12 @@ _STEPS_A_THREAD = 4
 _STEPS_ALONG_A_ROW = 16
 _STEPS_A_SETUP = 8
 _TASKS_A_PROCESSOR = 48
-_TASK_ELEMENTS = 2**14
+_TASK_ELEMENTS = 2**14  # memory is fastest if the tasks under way lie close together
 _FEWEST_RESIDENT = 512  # threads on a multiprocessor
 _WAVES = 3  # with several rows each, a team loads one while it finishes the last
 _MOST_IDLE = 1.05
 _SLICES_A_PROCESSOR = 3  # so that some load while others compute
-_SHORT_WAVES = (
-    12  # where several teams share a multiprocessor, they end more evenly with short tasks
-)
+_SHORT_WAVES = 12  # teams that share a multiprocessor end more evenly with short tasks
 _BLOCK_BYTES = 1920  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
 _MOST_CARRIES = 2**10  # these are merged by one warp
@@ -112,7 +110,7 @@ class Launches:
 
     def _team(self, shape: KernelShape, sizes: list[int], work: int, row: int) -> int:
         """For the nest that has the most `work`, whose lanes run along a `row`."""
-        most = _WARP if shape.needs_one_warp else 1 << shape.largest_team.bit_length() - 1
+        most = _WARP if shape.needs_one_warp else 1 << (shape.largest_team.bit_length() - 1)
         if self.is_tiny:
             return _WARP
         if shape.is_across_rows:
@@ -170,10 +168,10 @@ class Launches:
         return _power_of_two(wanted, shape.most_slices) if wanted <= shape.most_slices else 2
 
     def _staged(self, shape: KernelShape, row: int, teams: int) -> int:
-        """How many elements of a row stay on the chip: whole 16s, which keeps vectors aligned."""
+        """How many elements of a row stay on the chip: whole grains, which keep vectors aligned."""
         element_bytes = shape.staged_bytes + shape.kept_bytes
         fitting = self.shared_bytes // (teams * element_bytes) if element_bytes else 0
-        grain = 64 if shape.has_long_lanes else 16  # copies are faster to whole 128s of bytes
+        grain = 64 if shape.has_long_lanes else 16  # copies are faster on multiples of 128 bytes
         staged = min(row + shape.vector + grain - 1, fitting) // grain * grain
         return 0 if shape.kept_bytes and staged < row else staged
 
@@ -184,8 +182,10 @@ class Launches:
         work, row = max(zip(works, rows, strict=True), default=(0, 0))
         slices = self._slices(shape, row)
         wanted = self._team(shape, [slices, *sizes], work // slices, row // slices)
-        team, teams = _block(max(wanted, 2 * _WARP * (slices > 1)), shape.has_long_lanes)
-        row = -(-max(rows, default=0) // slices) + 15 * (slices > 1)
+        row = max(rows, default=0)
+        if slices > 1:  # as `lc_across_slices` and `lc_slice_start` have it
+            wanted, row = max(wanted, 2 * _WARP), -(-row // slices) + 15
+        team, teams = _block(wanted, shape.has_long_lanes)
         staged = self._staged(shape, row, teams)
         if staged and shape.kept_bytes:
             for i in own:
@@ -195,7 +195,6 @@ class Launches:
         )
         tasks = self._tasks(shape, sizes, team, shared, slices)
         if shape.is_across_rows and all(self.cells[i] == 1 for i in own):
-            # Memory is fastest where the tasks under way lie close together.
             tasks = max(tasks, min(math.prod(sizes) * max(work, 1) // _TASK_ELEMENTS, _MOST_TASKS))
         cuts = self._cut(shape, own, sizes, team, tasks)
         tasks = math.prod(parts for parts, _ in cuts)
