@@ -43,7 +43,7 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
         prefix="",
         block=block,
         schedule=schedule,
-        kernels=[(p.kernel, p.shape(), p.fewest_blocks, p.text()) for p in printers],
+        kernels=[(p, shape, p.text()) for p, shape in zip(printers, shapes, strict=True)],
         has_slices=any(shape.most_slices > 1 for shape in shapes),
         most_slices=MOST_SLICES,
         whole=[(k, ThreadPrinter(k, block, True).text()) for k in schedule.kernels if has_whole],
