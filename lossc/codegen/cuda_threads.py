@@ -360,6 +360,8 @@ def _operation(let: ir.Let) -> str:
         return f"(lc_real){names[0]}" if op == "float" else f"lc_truncate({names[0]})"
     if let.args[0].kind == "int":
         return integer_operation(op, names)
+    if op in ("div", "ratio") and let.is_last_fixed:
+        return f"lc_{op}_by_fixed({', '.join(names)})"
     if symbol := (ARITHMETIC | COMPARISONS | {"and": "&&", "or": "||"}).get(op):
         return f"{names[0]} {symbol} {names[1]}"
     if op in ("neg", "not"):

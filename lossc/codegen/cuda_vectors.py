@@ -180,7 +180,8 @@ class VectorPrinter(ThreadPrinter):
         counter = self.loops[-1].counter
         if label := self._label(let, counter):
             labels = {self._label(s, counter) for s in ir.walk(self.kernel.body)} - {None}
-            is_inside = f"lc_is_below(lc_isub({label.name}, first), {self.vector})"
+            # The low halves may agree by chance, which only costs time.
+            is_inside = f"((unsigned){label.name} - (unsigned)first < {self.vector})"
             return (str(let.op == "ne").lower(), is_inside) if len(labels) <= _MOST_LABELS else None
         return None
 

@@ -109,6 +109,7 @@ class Let:
     op: str
     args: tuple[Var, ...]
     when: Var | None = None
+    is_last_fixed: bool = False  # its last operand is the same throughout the call
 
 
 @dataclass(eq=False)

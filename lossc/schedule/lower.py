@@ -463,7 +463,8 @@ class Lowering:
         if isinstance(node, Apply):
             demand = self.demand.get(node, Demand()) if is_costly else Demand()
             when = self._when(demand | self.branches.get(node, Demand()), scope)
-            return ir.Let(self._var(node.op, node, scope), node.op, args, when)
+            is_last_fixed = not node.args[-1].free
+            return ir.Let(self._var(node.op, node, scope), node.op, args, when, is_last_fixed)
         assert isinstance(node, Scan)
         carry = None
         if node is self.chain:
