@@ -58,6 +58,21 @@ def test_random_spans(seed, backend, monkeypatch):
     backend.agrees(lossc.compile(text).f, **arguments, wrt=("x", "y"))
 
 
+def test_a_segments_length_needs_no_loop(backend):
+    f = lossc.compile("""
+        op f(x: float[N], low: int[G], high: int[G]):
+            closed[g] = sum(1 for i in N if low[g] <= i <= high[g])
+            between[g] = sum(0.5 for i in N if low[g] < i and 2 <= i and high[g] > i)
+            return 100 * closed[g] + between[g]
+    """).f
+    ends = np.array([-(2**63), -1, 0, 1, 4, 8, 9, 2**63 - 1])
+    low, high, i = ends.repeat(8)[:, None], np.tile(ends, 8)[:, None], np.arange(9)
+    wanted = 100 * ((low <= i) & (i <= high)) + 0.5 * ((low < i) & (i >= 2) & (high > i))
+    assert_close(backend(f, np.zeros(9), low[:, 0], high[:, 0]), wanted.sum(1))
+    (kernel,) = schedule_of(f).kernels
+    assert not kernel.inner_loops
+
+
 @pytest.mark.optimised
 def test_the_pairs_within_a_million_elements():
     x = random.standard_normal((2**17, 8), "f")

@@ -40,7 +40,13 @@ from lossc.ir.nodes import (
     postorder,
     reads_data,
 )
-from lossc.ir.windows import Shorter, effort_after_fixing, find_window, is_cheap_to_fix
+from lossc.ir.windows import (
+    Shorter,
+    effort_after_fixing,
+    find_window,
+    is_cheap_to_fix,
+    length_within,
+)
 
 
 def fresh_indices(sizes: Iterable[Node], taken: Collection[Index] = ()) -> tuple[Index, ...]:
@@ -224,7 +230,7 @@ def reduce(op: str, indices: Iterable[Index], body: Node) -> Node:
         return apply("neg", reduce(op, over, select(all_of(conditions), value.args[0], nothing)))
     fold = _Filtered(op, over, conditions, value)
     found = fold.as_single_read() or fold.as_shifted_back() or fold.as_window() or fold.as_scaled()
-    found = found or fold.as_one_sum()
+    found = found or fold.as_one_sum() or fold.as_a_length()
     if not found and not _has_placeholder(body.free):
         # Under an order or a scan, a histogram would still visit each pair.
         found = None if fold.is_ordered() else fold.as_histogram()
@@ -351,6 +357,14 @@ class _Filtered:
             place = apply("add", place, over[-1])
         term = substitute(self._without(), {window.index: place})
         return reduce(self.op, over, select(in_range(place, window.index.size), term, self.nothing))
+
+    def as_a_length(self) -> Node | None:
+        """The count of a range whose ends are read from data needs no loop."""
+        is_a_count = self.op == "sum" and self.value.free.isdisjoint(self.over)
+        if not is_a_count or len(self.over) > 1 or not any(map(reads_data, self.conditions)):
+            return None
+        length = length_within(self.over[0], self.conditions)
+        return length and apply("mul", length, self.value)
 
     def as_scaled(self) -> Node | None:
         """A factor with indices of its own leaves the sum, which then is needed less often."""

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lossc.ir.build import apply, const, total
+from lossc.ir.build import apply, const, extent, total
 from lossc.ir.linear import Linear, combine, difference, from_linear, linear
 from lossc.ir.nodes import Apply, Const, Index, Load, Node, Symbol, elementwise, postorder
 
@@ -138,6 +138,23 @@ def _extreme(centre: Node, sign: int) -> Node:
 
 def _divided_up(number: Node, step: int) -> Node:
     return number if step == 1 else apply("floordiv", apply("add", number, step - 1), step)
+
+
+def length_within(index: Index, tests: Iterable[Node]) -> Node | None:
+    """How many of its values pass, if each test compares just the index with a bound."""
+    low, high = const(0), extent(index.size)
+    for test in tests:
+        is_a_bound = isinstance(test, Apply) and test.op in ("lt", "le") and index in test.args
+        if not is_a_bound or all(index in side.free for side in test.children):
+            return None
+        left, right = test.children
+        is_end = left is index
+        step = int(is_end == (getattr(test, "op", "") == "le"))
+        # Clipped before the step, so that no integer wraps around.
+        bound = apply("max", right if is_end else left, -step)
+        bound = apply("add", apply("min", bound, apply("sub", extent(index.size), step)), step)
+        low, high = (low, apply("min", high, bound)) if is_end else (apply("max", low, bound), high)
+    return apply("max", apply("sub", high, low), 0)
 
 
 def stencil_widths(node: Node) -> Counter[Node]:
