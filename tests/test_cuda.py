@@ -137,6 +137,21 @@ def test_short_rows_across_memory_and_their_column_sums(classes, cuda):
     cuda.agrees(losses.cross_entropy, x, y, RANDOM.random(classes, "f"), axis=1)
 
 
+@pytest.mark.parametrize("classes", [3, 10])
+def test_zero_wins_in_a_few_short_rows_that_are_overwritten(classes, cuda):
+    f = lossc.compile("""
+        loss f(x: float[N, C], bias: float[C]):
+            log_p[n, c] = x[n, c] + bias[c] - logsumexp(x[n, k] + bias[k] for k)
+            return sum(exp(log_p[n, c]) * log_p[n, c] for c)
+    """).f
+    x, bias = RANDOM.standard_normal((22001, classes), "f"), RANDOM.standard_normal(classes, "f")
+    x[::100, 1] = -np.inf
+    wanted = f.value_and_grad(np.float64(x), bias, wrt=("x", "bias"))
+    x, bias = cuda.send(x), cuda.send(bias)
+    found = f.value_and_grad(x, bias, wrt=("x", "bias"), out=(x, cuda.send(np.zeros(classes, "f"))))
+    assert_close(cuda.fetch(found), wanted)
+
+
 @pytest.mark.parametrize("width", [40, 2500, 29000])  # part of a warp; a block; off the chip
 def test_scans_along_a_row(width, cuda):
     x = RANDOM.standard_normal((2, width), "f")

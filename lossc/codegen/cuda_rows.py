@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
+from typing import TypeGuard
 
 from lossc.codegen.block import Block, item_bytes
 from lossc.codegen.cuda_threads import TYPES, ThreadPrinter, lanes_loops, pack_of, storage
-from lossc.codegen.printer import neutral, scans_of
+from lossc.codegen.printer import folds_of, neutral, scans_of
 from lossc.runtime.plan import KernelShape
 from lossc.schedule import loops as ir
 
@@ -28,6 +30,10 @@ def _short_loops(kernel: ir.Kernel, block: Block) -> list[ir.Loop]:
         if isinstance(inner, ir.Loop) and inner.counter.size in block.schedule.sizes
         if not any(isinstance(s, ir.Loop) for s in inner.body)
     ]
+
+
+def _is_retry(statement: ir.Statement) -> TypeGuard[ir.Retry]:
+    return isinstance(statement, ir.Retry)
 
 
 class ShortRowPrinter(ThreadPrinter):
@@ -53,6 +59,10 @@ class ShortRowPrinter(ThreadPrinter):
                 move.access, f"{block.pointers[move.access.buffer]}_{len(self.names)}"
             )
         self.loaded = {m.access: c for m, c in self.along.items() if isinstance(m, ir.Read)}
+        self.folded = {m.access: c for m, c in self.along.items() if not m.access.is_varying}
+        writes = (move for move in self.along if isinstance(move, ir.Write))
+        self.written = {write: f"written{number}" for number, write in enumerate(writes)}
+        self.is_redoing = False
         self.singles = [
             s for s in lanes_loops(kernel)[0].body if isinstance(s, ir.Read) and s.access.is_direct
         ]
@@ -94,23 +104,28 @@ class ShortRowPrinter(ThreadPrinter):
         return f"{pack_of(access.buffer, self._count(counter))}({where}, live, {room}"
 
     def lanes(self, loop: ir.Loop, low: str, high: str) -> None:
-        folded = {m.access: c for m, c in self.along.items() if not m.access.is_varying}
-        for access, counter in folded.items():
-            buffer = access.buffer
-            nothing = ", ".join([neutral(buffer.op, buffer.kind)] * self._count(counter))
-            wide = "double" if buffer.kind == "float" else "int64_t"
-            self.line(f"{wide} {self.names[access]}_own[] = {{{nothing}}};")
+        for access, counter in self.folded.items():
+            wide = "double" if access.buffer.kind == "float" else "int64_t"
+            self._declare_totals(wide, "own", access, counter)
         with self.braces(f"for (int64_t start = {low}, stop; start < {high}; start = stop)"):
             self._run(loop, high)
-        for access, counter in folded.items():
-            name, op, kind = counter.name, access.buffer.op, access.buffer.kind
-            self.line("#pragma unroll")
-            with self.braces(f"for (int {name} = 0; {name} < {self._count(counter)}; ++{name})"):
-                own = f"{self.names[access]}_own[{name}]"
+        for access, counter in self.folded.items():
+            op, kind = access.buffer.op, access.buffer.kind
+            with self._each(counter):
+                own = f"{self.names[access]}_own[{counter.name}]"
                 self.line(
                     f"const auto total = lc_across({own}, {neutral(op, kind)}, lc_{op}_of());"
                 )
                 self.line(f"if (threadIdx.x == 0) lc_fold_{op}_{kind}({self.at(access)}, total);")
+
+    def _declare_totals(self, of: str, role: str, access: ir.Access, counter: ir.Counter) -> None:
+        nothing = [neutral(access.buffer.op, access.buffer.kind)] * self._count(counter)
+        self.line(f"{of} {self.names[access]}_{role}[] = {{{', '.join(nothing)}}};")
+
+    def _each(self, counter: ir.Counter) -> contextlib.AbstractContextManager[None]:
+        name = counter.name
+        self.line("#pragma unroll" + " 1" * self.is_redoing)
+        return self.braces(f"for (int {name} = 0; {name} < {self._count(counter)}; ++{name})")
 
     def _run(self, loop: ir.Loop, high: str) -> None:
         """Rows that are evenly spaced. Where few are, each thread has a run of one row."""
@@ -118,20 +133,32 @@ class ShortRowPrinter(ThreadPrinter):
         pieces = self.block.pieces(loop.counter.size) if pieced else ""
         self.line(f"const bool is_even = {f'lc_has_long_runs({pieces})' if pieced else 'true'};")
         end = f"lc_run_end({pieces}, start, {high})" if pieced else high
-        self.line(f"stop = is_even ? {end} : lc_imin(start + blockDim.x, {high});")
+        self.line(
+            f"stop = lc_imin(is_even ? {end} : {high}, start + (is_even ? 1 << 30 : blockDim.x));"
+        )
         self.line("const int64_t anchor = lc_imin(start + threadIdx.x, stop - 1);")
         for name, strides in pieced.items():
-            origin = f"lc_offset(&{pieces}, {strides}, anchor) - anchor * {strides}[0]"
-            self.line(f"const int64_t {name}_origin = {origin};")
-        with self.braces(self.tiles(loop, "start", "stop")):
+            self.line(f"const int64_t {name}_origin = lc_offset(&{pieces}, {strides}, anchor);")
+        self.line("const unsigned rows = stop - start;")
+        with self.braces(
+            f"for (unsigned tile = 0; tile < rows; tile += {self.vector} * blockDim.x)"
+        ):
+            for access, counter in self.folded.items():
+                self._declare_totals(TYPES[access.buffer.kind], "part", access, counter)
             self._rows(loop)
+            for access, counter in self.folded.items():
+                own, part = (f"{self.names[access]}_{x}[{counter.name}]" for x in ("own", "part"))
+                with self._each(counter):
+                    self.line(
+                        f"{own} = lc_join_{access.buffer.op}_{access.buffer.kind}({own}, {part});"
+                    )
 
     def locate(self, loop: ir.Loop) -> None:
         if not loop.counter.is_lanes:
             super().locate(loop)
             return
         for name, strides in self.pieced(loop).items():
-            self.line(f"const int64_t {name} = {name}_origin + {loop.counter.name} * {strides}[0];")
+            self.line(f"const int64_t {name} = {name}_origin + ahead * {strides}[0];")
         self.located.add(loop.counter)
 
     def _rows(self, loop: ir.Loop) -> None:
@@ -143,9 +170,9 @@ class ShortRowPrinter(ThreadPrinter):
         for is_loading in (True, False):
             self.line("#pragma unroll")
             with self.braces(f"for (int r = 0; r < {self.vector}; ++r)"):
-                self.line("const int64_t wanted = tile + r * blockDim.x + threadIdx.x;")
-                self.line("const bool live = wanted < stop;")
-                self.line(f"const int64_t {loop.counter.name} = live ? wanted : anchor;")
+                self.line("const bool live = tile + r * blockDim.x + threadIdx.x < rows;")
+                self.line("const unsigned ahead = live ? tile + r * blockDim.x : 0;")
+                self.line(f"const int64_t {loop.counter.name} = anchor + ahead;")
                 if not is_loading:
                     self.body(loop)
                     continue
@@ -159,32 +186,53 @@ class ShortRowPrinter(ThreadPrinter):
 
     def serial(self, loop: ir.Loop, low: str, high: str) -> None:
         writes = [s for s in loop.body if isinstance(s, ir.Write) and s in self.along]
-        stored = [write.access for write in writes if write.access.is_varying]
-        for access in stored:
+        for write in writes:
             count = self._count(loop.counter)
-            self.line(f"{TYPES[access.buffer.kind]} {self.names[access]}_each[{count}];")
-        super().serial(loop, low, high)
-        for access in stored:
-            pack = f"lc_pack_{storage(access.buffer)}({self.names[access]}_each)"
-            self.line(f"lc_write_row{self._row(access, loop.counter)}, {pack});")
+            self.line(f"{TYPES[write.access.buffer.kind]} {self.written[write]}[{count}];")
+        effects = [s for s in loop.body if isinstance(s, ir.Write | ir.ScanStep)]
+        if loop in self.short and effects == writes and any(map(_is_retry, loop.body)):
+            self._retry_as_a_whole(loop, writes)
+        else:
+            super().serial(loop, low, high)
+        for write in writes:
+            access, each = write.access, self.written[write]
+            if access.is_varying:
+                pack = f"lc_pack_{storage(access.buffer)}({each})"
+                self.line(f"lc_write_row{self._row(access, loop.counter)}, {pack});")
+                continue
+            part, term = (f"{x}[{loop.counter.name}]" for x in (f"{self.names[access]}_part", each))
+            with self._each(loop.counter):
+                self.line(f"if (live) {part} = lc_{access.buffer.op}_of()({part}, {term});")
+
+    def _retry_as_a_whole(self, loop: ir.Loop, writes: list[ir.Write]) -> None:
+        """nvcc would issue each element's retry. This one is rolled, and reads from memory."""
+        with self.braces(""):
+            self.line("bool has_nan = false;")
+            with self._each(loop.counter):
+                self.body(replace(loop, body=[s for s in loop.body if not _is_retry(s)]))
+                for var in (var for s in loop.body if _is_retry(s) for var in s.suspects):
+                    self.line(f"has_nan |= {var.name} != {var.name};")
+            with self.braces("if (LC_RARELY(has_nan))"):
+                for fold in folds_of(loop):
+                    self.line(f"{fold.var.name}_all = {neutral(fold.op, fold.var.kind)};")
+                self.is_redoing = True
+                with self._each(loop.counter):
+                    self.body(loop)
+                    for write in writes:
+                        self.line(f"lc_rotate({self.written[write]});")
+                self.is_redoing = False
 
     def read(self, read: ir.Read) -> str:
         if read in self.singles:
             return f"{read.var.name}_rows[r]"
-        if read not in self.along:
+        if read not in self.along or self.is_redoing:
             return super().read(read)
         item = f"{self.names[read.access]}_rows[r].get({self.along[read].name})"
         return f"lc_decode_{storage(read.access.buffer)}({item})"
 
     def write(self, write: ir.Write) -> None:
-        if write not in self.along:
-            super().write(write)
-            return
-        name, place, buffer = self.names[write.access], self.along[write].name, write.access.buffer
-        if write.access.is_varying:
-            self.line(f"{name}_each[{place}] = {write.value.name};")
+        if write in self.along:
+            place = "0" if self.is_redoing else self.along[write].name
+            self.line(f"{self.written[write]}[{place}] = {write.value.name};")
         else:
-            own = f"{name}_own[{place}]"
-            self.line(
-                f"if (live) {own} = lc_join_{buffer.op}_{buffer.kind}({own}, {write.value.name});"
-            )
+            super().write(write)

@@ -321,7 +321,8 @@ class ThreadPrinter(KernelPrinter):
     def read(self, read: ir.Read) -> str:
         access = read.access
         value = f"lc_get_{storage(access.buffer)}({self.at(access)})"
-        guards = ["live"] * self.is_in_lanes + self.in_range(access, self.subscript)
+        guards = ["live"] * (self.is_in_lanes and access.is_varying)
+        guards += self.in_range(access, self.subscript)
         return f"{' && '.join(guards)} ? {value} : 0" if guards else value
 
     def write(self, write: ir.Write) -> None:

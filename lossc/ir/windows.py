@@ -142,7 +142,8 @@ def _divided_up(number: Node, step: int) -> Node:
 
 def length_within(index: Index, tests: Iterable[Node]) -> Node | None:
     """How many of its values pass, if each test compares just the index with a bound."""
-    low, high = const(0), extent(index.size)
+    low: Node = const(0)
+    high = extent(index.size)
     for test in tests:
         is_a_bound = isinstance(test, Apply) and test.op in ("lt", "le") and index in test.args
         if not is_a_bound or all(index in side.free for side in test.children):
