@@ -162,8 +162,9 @@ def lower(
             except UnchunkableError:
                 continue
             paired = [schedule(*pair_program(kernel, variant)) for kernel in pairings]
-            paired = [replace(each, fuses_sums=True) for each in paired]
-            stages = replace(stages, pair_forms=tuple(map(pair_form, pairings)))
+            paired = [replace(each, is_pairing=True) for each in paired]
+            forms = tuple(pair_form(kernel, variant.target) for kernel in pairings)
+            stages = replace(stages, pair_forms=forms)
             is_unusual = spelling is not program or len(variant.request.pullbacks) > 1
             if not variant.shard:
                 is_fragile = _may_leave_range(spec, signature, assembly)

@@ -23,11 +23,16 @@ from lossc.tools import variants
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 RANDOM = np.random.default_rng(0)
+NEAREST = lossc.compile("""
+    loss f(x: float[N, D], centre: float[K, D]):
+        return min(sum((x[n, d] - centre[k, d]) ** 2 for d) for k)
+""").f
 
 
 def sources(name, dtype="float32", layout=None):
-    f = getattr(losses, name)
+    f = NEAREST if name == "nearest" else getattr(losses, name)
     variant = variants.variant(f.signature, variants.Wish("cuda", dtype), layout=layout)
+    variant = variants.with_sized_products(f.signature, variant)
     return [source for source, _ in compiler.generate(f.provider.spec, f.signature, variant)[0]]
 
 
@@ -48,7 +53,8 @@ def nvcc(texts, folder, *flags):
 @pytest.mark.parametrize("share", range(3))
 def test_library_kernels_compile(share, tmp_path, request):
     step = 3 if request.config.getoption("--thorough") else 9  # the emulation compiles them all
-    texts = [source for name in library_names()[share::step] for source in sources(name)]
+    names = [*library_names()[share::step], *["nearest"] * (share == 1)]
+    texts = [source for name in names for source in sources(name)]
     name, dtype = [("cross_entropy", "bfloat16"), ("cumsum", "float64"), ("dice_loss", "float16")][
         share
     ]

@@ -9,6 +9,7 @@ from backends import assert_close
 
 import lossc
 from lossc.cli import main
+from lossc.runtime import sized
 from lossc.runtime.pairings import Pairings
 from lossc.tools import variants
 from lossc.tools.explain import explain
@@ -55,6 +56,19 @@ def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypat
     assert value[0, -1] == value[7, 7] == 0
     assert np.isfinite(gradient).all()
     assert tiles == [(300, 300)]
+
+
+def test_a_gpu_takes_them_in_patches(cuda, monkeypatch):
+    monkeypatch.setattr(sized, "_LEAST_WORK_ON_GPU", 0)
+    monkeypatch.setattr("lossc.runtime.pairings._DEVICE_CELLS", 200 * 37)
+    f = lossc.compile(TEXT).distances
+    z = np.concatenate([1000 + CODES[:269, :37] / 10, 1000 + CODES[:1, :37] / 10], dtype="f")
+    value, gradient = cuda.agrees(f, z, cotangent=RANDOM.standard_normal((270, 270), "f"))
+    assert value[0, -1] == value[7, 7] == 0
+    assert np.isfinite(gradient).all()
+    (call,) = f._calls.values()
+    paired = call.built.kernels[len(call.built.stages.steps) :]
+    assert [kernel.plan.kernels[0].patch for kernel in paired] == [64, 64, 64]
 
 
 @pytest.mark.parametrize(

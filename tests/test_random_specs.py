@@ -121,8 +121,7 @@ def test_random_spec_over_a_batch_of_products(seed, backend, monkeypatch, any_si
     most = [1, 7, 40, 1000][seed % 4]
     monkeypatch.setattr(Budget, "rows", lambda *_: most)
     backend.agrees(f, *arrays, wrt=wrt)
-    built = next(iter(f._calls.values())).built
-    assert built.stages or (is_pairing and built.variant.target == "cuda")
+    assert next(iter(f._calls.values())).built.stages
 
 
 def test_random_spec_means_what_it_says(seed):

@@ -50,7 +50,7 @@ class SumPrinter(HaloPrinter):
                 if isinstance(step, ir.Let) and step.op == "times":
                     products[step.var] = ", ".join(map(self.name, step.args))
             elif isinstance(step, ir.Fold):
-                is_fused = self.block.schedule.fuses_sums and step.value in products
+                is_fused = self.block.schedule.is_pairing and step.value in products
                 head = (
                     f"lc_fma({products[step.value]}"
                     if is_fused

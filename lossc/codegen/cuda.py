@@ -7,6 +7,7 @@ from dataclasses import replace
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_batches import BatchPrinter
 from lossc.codegen.cuda_columns import ColumnPrinter
+from lossc.codegen.cuda_patches import PatchPrinter
 from lossc.codegen.cuda_rows import ShortRowPrinter
 from lossc.codegen.cuda_scans import ScanPrinter
 from lossc.codegen.cuda_slices import SlicePrinter
@@ -19,7 +20,14 @@ from lossc.ir.primitives import PRIMITIVES
 from lossc.runtime.plan import MOST_SLICES, RUNS_A_MERGE, TALLY_BYTES, Plan
 from lossc.schedule import loops as ir
 
-_PRINTERS = (ScanPrinter, SlicePrinter, StagingPrinter, ColumnPrinter, ShortRowPrinter)
+_PRINTERS = (
+    PatchPrinter,
+    ScanPrinter,
+    SlicePrinter,
+    StagingPrinter,
+    ColumnPrinter,
+    ShortRowPrinter,
+)
 
 
 def _printer(kernel: ir.Kernel, block: Block) -> ThreadPrinter:
@@ -31,7 +39,9 @@ def generate(schedule: ir.Schedule) -> tuple[str, Plan]:
     block = Block(schedule)
     printers = [_printer(kernel, block) for kernel in schedule.kernels]
     # Launches are what a tiny call waits for, so it gets all the kernels in one.
-    is_large = schedule.sizes or any(k.has_long_lanes for k in schedule.kernels)
+    is_large = (
+        schedule.sizes or schedule.is_pairing or any(k.has_long_lanes for k in schedule.kernels)
+    )
     sorts = {i: buffer for i, buffer in enumerate(block.writers) if buffer.op in SORTS}
     cuts = {i: buffer for i, buffer in enumerate(block.writers) if buffer.among}
     has_carries = any(k.written("carry") for k in schedule.kernels)

@@ -1,6 +1,6 @@
 """Writes the kernels that stand in for the library's matrix products where a sum is a pairing.
 
-All have lanes across the rows of `NEAR`, and so no sum is added across a vector.
+On the CPU all have lanes across the rows of `NEAR`, and so no sum is added across a vector.
 """
 
 from __future__ import annotations
@@ -33,11 +33,11 @@ _BATCH, _NEAR, _FAR, _TERM = fresh_indices(Symbol("int", name, "size") for name 
 _SEED = load(Input("float", (), "$seed"), ())
 
 
-def pair_form(kernel: PairKernel) -> PairForm:
+def pair_form(kernel: PairKernel, target: str) -> PairForm:
     """One tile of sums would leave a cheap step waiting for the last, and its loads unshared."""
     counts = [len(slots_of(operand)) for operand in stand_ins(kernel.term)]
     near, far = counts[kernel.side], counts[1 - kernel.side]
-    is_cheap = not any(map(_is_slow, postorder([kernel.term])))
+    is_cheap = target == "c" and not any(map(_is_slow, postorder([kernel.term])))
     return PairForm(near, far, 2 if is_cheap and (near == 1 or not kernel.is_pull) else 1)
 
 
@@ -53,12 +53,14 @@ def pair_program(kernel: PairKernel, variant: Variant) -> tuple[Program, Variant
     stable = stabilise(written, variant.real, lambda _: None)
     term = with_exact_remainders(stable, variant.real, lambda _: None).results[PAIRED]
     results: dict[str, Result] = {}
-    for half in range(pair_form(kernel).halves):
+    for half in range(pair_form(kernel, variant.target).halves):
         results |= _pull(kernel, term, half) if kernel.is_pull else _tile(kernel, term, half)
     program = expand(Program(results, {}))
     inputs = (node.name for node in postorder(program.roots) if isinstance(node, Input))
     dtypes = {name: kernel.dtype if name.startswith(NEAR) else variant.real for name in inputs}
     layout = Layout((SO_FAR if kernel.is_pull else NEAR, 1), inner=(2,))
+    if variant.target == "cuda":  # tasks share a pull's sums, of which there may be few
+        layout = Layout((UPSTREAM, 2), split=(2,)) if kernel.is_pull else Layout((NEAR, 2))
     return program, replace(variant, dtypes=tuple(dtypes.items()), layout=layout)
 
 

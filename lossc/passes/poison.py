@@ -26,7 +26,7 @@ def poison(program: Program) -> Program:
 
     def visit(node: Node) -> Node:
         """An operand's gradient gets its NaN through the product, and needs no pass of its own."""
-        if not isinstance(node, Product) or node.role == "outer":
+        if not (isinstance(node, Product) and _passes_nan_on(node)):
             return node
         old = node.left
         new = Table(old.kind, old.dims, old.op, old.over, old.keys, poisoned(old.body, old.over))
@@ -44,5 +44,10 @@ def _is_pulled(node: Node) -> bool:
     if isinstance(node, Apply):
         return node.op in SIGNS and any(map(_is_pulled, node.args))
     return (
-        isinstance(node, Load) and isinstance(node.tensor, Product) and node.tensor.role != "outer"
+        isinstance(node, Load) and isinstance(node.tensor, Product) and _passes_nan_on(node.tensor)
     )
+
+
+def _passes_nan_on(product: Product) -> bool:
+    """Zero wins in a pairing's kernels, but not in the library's."""
+    return product.role != "outer" and not product.term

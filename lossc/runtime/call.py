@@ -68,7 +68,7 @@ class Call(Binding):
         )
         self._is_second_try, self._reads_early = is_second_try, reads_early
         self._agreed: dict[Variant, Call] = {}
-        takes_pairings = library.has_values and self.device is None and len(request.pullbacks) < 2
+        takes_pairings = library.has_values and len(request.pullbacks) < 2
         large = large_products(self, takes_pairings) if library.has_matmul else []
         sized = tuple(each.name for each in large if not (is_second_try and each.replaces_loops))
         if may_unpack and not (large or reads_early or self.shard):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lossc.runtime.arrays import View
 from lossc.runtime.binding import Binding
 from lossc.runtime.formula import extent
-from lossc.runtime.signature import SizedProduct
+from lossc.runtime.signature import Signature, SizedProduct
 
 
 class _Least(NamedTuple):
@@ -30,6 +30,8 @@ _BESIDE_PICKS = _Least(32, 16, 32, 2**21)
 _SMALL_SETS = _Least(16, 16, 64, 2**22, 32**2)
 _TERMS_FOR_LOOPS = range(257, 2**14)  # in a small set that is paired with itself
 _WORK_AN_ELEMENT = 8  # of the largest input, which stages may have to copy
+_FEWEST_ON_GPU = 2**16  # pairs: a block takes 4096, with all their terms
+_MOST_BESIDE_SPANS = 2**26  # beyond, loops that visit only a group's pairs may save too much
 
 
 def is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
@@ -49,6 +51,12 @@ def is_a_large_pairing(pairing: SizedProduct, call: Binding) -> bool:
     sizes = _Least(rows, columns, terms, pairs * terms * batch, pairs)
     is_large = any(all(map(operator.ge, sizes, least)) for least in kinds if kinds[least])
     return is_large and sizes.work >= _WORK_AN_ELEMENT * math.prod(lead.shape)
+
+
+def suits_a_gpu(pairs: int, batch: int, signature: Signature) -> bool:
+    """By an estimate. Its work must also be that of a large matrix product."""
+    may_be_few = any(not span.is_masked for span in signature.spans)
+    return pairs * batch >= _FEWEST_ON_GPU and not (may_be_few and pairs > _MOST_BESIDE_SPANS)
 
 
 def lies_across(view: View, terms: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ Arrays = dict[str, Any]
 # Takes a kernel's number, its inputs, the arrays to write into, and its sizes.
 Execute = Callable[[int, Arrays, Arrays, dict[str, int]], object]
 _BLOCK = _STRETCH = 1024
+_DEVICE_CELLS = 2**22  # of an operand, whose gradient's sums are in float64
 
 
 class Pairings:
@@ -69,15 +71,12 @@ class Pairings:
         return total
 
     def _pull(self, kernel: int, upstream: Any, near: Any, far: Any, sums: Any) -> None:
-        form, launches = self._form(kernel), []
-        stretches = _stretches(near.shape[-1] // form.near_slots)
-        for halves in (each for terms in stretches for each in _halves(terms, form.halves)):
-            own, out = Arrays(), Arrays()
-            for half, terms in enumerate(halves):
-                own |= _slots(NEAR, near, form.near_slots, half, terms)
-                own |= _slots(SO_FAR, sums, form.near_slots, half, terms)
-                out |= _slots(PAIRED, sums, form.near_slots, half, terms)
-            launches.append((halves, own, out))
+        form = self._form(kernel)
+        launches = [
+            (halves, *_near_parts(form, near, sums, halves))
+            for terms in _stretches(near.shape[-1] // form.near_slots)
+            for halves in _halves(terms, form.halves)
+        ]
         for block in _blocks(far):
             rows = far[:, block]
             rows = self.library.repack(rows, dense_view(self.real, rows.shape, (0, 2, 1), None))
@@ -96,12 +95,57 @@ class Pairings:
         self.execute(kernel, inputs, out, dict(zip(PAIR_SIZES, sizes, strict=True)))
 
 
+class DevicePairings(Pairings):
+    """A GPU's kernels take whole rows. Its parts only bound the working memory."""
+
+    def tile(self, kernel: int, near: Any, far: Any, into: Any) -> Any:
+        near, far, tile = _as_batches(near, far, into)
+        terms = slice(0, near.shape[-1] // self._form(kernel).near_slots)
+        for batch, rows, columns in _device_parts(near, far):
+            others = self.library.convert(far[batch, columns], self.real)
+            self._tile(kernel, near[batch, rows], others, tile[batch, rows, columns], terms)
+        return into
+
+    def pull(self, kernel: int, upstream: Any, near: Any, far: Any, total: Any) -> Any:
+        upstream, near, far, sums = _as_batches(upstream, near, far, total)
+        form = self._form(kernel)
+        terms = slice(0, near.shape[-1] // form.near_slots)
+        for batch, rows, columns in _device_parts(near, far):
+            own, out = _near_parts(form, near[batch, rows], sums[batch, rows], [terms])
+            others = self.library.convert(far[batch, columns], self.real)
+            inputs = own | _slots(FAR, others, form.far_slots, 0, terms)
+            self._run(kernel, inputs | {UPSTREAM: upstream[batch, rows, columns]}, out)
+        return total
+
+
+def _device_parts(near: Any, far: Any) -> Iterator[tuple[slice, ...]]:
+    """Of the batch, the near rows and the far ones."""
+    sizes = len(near), near.shape[1], far.shape[1]
+    rows = max(_DEVICE_CELLS // max(near.shape[-1], far.shape[-1], 1), 1)
+    steps = max(rows // max(*sizes[1:], 1), 1), rows, rows
+    return itertools.product(*map(_cut, sizes, steps))
+
+
+def _near_parts(form: PairForm, near: Any, sums: Any, halves: list[slice]) -> tuple[Arrays, Arrays]:
+    """What a pull's kernel reads at the near rows, and what it writes."""
+    own, out = Arrays(), Arrays()
+    for half, terms in enumerate(halves):
+        own |= _slots(NEAR, near, form.near_slots, half, terms)
+        own |= _slots(SO_FAR, sums, form.near_slots, half, terms)
+        out |= _slots(PAIRED, sums, form.near_slots, half, terms)
+    return own, out
+
+
 def _as_batches(*arrays: Any) -> list[Any]:
     return [array[None] if array.ndim == 2 else array for array in arrays]
 
 
+def _cut(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
 def _blocks(far: Any) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, far.shape[1], _BLOCK)]
+    return _cut(far.shape[1], _BLOCK)
 
 
 def _stretches(terms: int) -> list[slice]:

@@ -16,7 +16,7 @@ from lossc.runtime.cuda import is_checking
 from lossc.runtime.faults import first_fault
 from lossc.runtime.kernel import Bound, Built, Kernel
 from lossc.runtime.operands import Operands
-from lossc.runtime.pairings import Pairings
+from lossc.runtime.pairings import DevicePairings, Pairings
 from lossc.runtime.recycle import release_memory
 from lossc.runtime.shares import whole_sizes
 from lossc.runtime.stages import CHUNK, ROWS
@@ -115,7 +115,8 @@ class _Run:
 
     def _sweep(self, number: int, partner: Sweep | None = None) -> Sweep:
         step = self.stages.steps[number]
-        pairings = Pairings(self.library, self.budget.real, self.stages.pair_forms, self._pair)
+        kind = Pairings if self.binding.device is None else DevicePairings
+        pairings = kind(self.library, self.budget.real, self.stages.pair_forms, self._pair)
         launch = functools.partial(self._launch, self.pipeline.built.kernels[number])
         sharing = partner.operands if partner else None
         operands = Operands(step, self.budget, self.algebra, self.get, self.like, sharing)

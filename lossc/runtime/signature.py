@@ -91,11 +91,6 @@ class SizedProduct:
     rivals: tuple[Formula, ...] = ()
 
     @property
-    def needs_the_host(self) -> bool:
-        """A GPU has no kernels for pairings, and cannot try again where NaN got past a filter."""
-        return self.is_pairing or self.masks_by_zeros
-
-    @property
     def gives_way_first(self) -> bool:
         return bool(self.has_exponentials or self.follows_a_product or self.is_bulky or self.rivals)
 

@@ -11,7 +11,7 @@ import math
 from lossc.runtime.binding import Binding
 from lossc.runtime.budget import Budget
 from lossc.runtime.formula import evaluate, extent, names_in
-from lossc.runtime.pair_sizes import is_a_large_pairing, lies_across
+from lossc.runtime.pair_sizes import is_a_large_pairing, lies_across, suits_a_gpu
 from lossc.runtime.signature import SizedProduct
 from lossc.runtime.stages import Tile
 
@@ -31,7 +31,7 @@ def large_products(call: Binding, takes_pairings: bool) -> list[SizedProduct]:
         each
         for each in call.signature.sized_products
         if takes_pairings or not each.is_pairing
-        if call.device is None or not each.needs_the_host
+        if call.device is None or not each.masks_by_zeros  # a GPU cannot try again after a NaN
         if None not in each.sizes
         if names_in(["mul", *each.sizes, each.fits, *each.rivals]) <= call.values.keys()
     ]
@@ -93,6 +93,8 @@ def _is_large(product: SizedProduct, call: Binding) -> bool:
     shortest_side, fewest_terms, least_work = _SHORTEST_SIDE, _FEWEST_TERMS, _LEAST_WORK
     if call.device is not None:
         shortest_side, least_work = _SHORTEST_SIDE_ON_GPU, _LEAST_WORK_ON_GPU
+        if product.is_pairing and not suits_a_gpu(rows * columns, batch, call.signature):
+            return False
     elif product.is_pairing:
         return is_a_large_pairing(product, call)
     elif product.follows_a_product:

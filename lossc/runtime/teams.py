@@ -27,6 +27,7 @@ _SLICES_A_PROCESSOR = 3  # so that some load while others compute
 _SHORT_WAVES = 12  # teams that share a multiprocessor end more evenly with short tasks
 _BLOCK_BYTES = 1920  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
+_PATCHES_A_PROCESSOR, _PATCH_STEPS = 4, 128
 _MOST_CARRIES = 2**10  # these are merged by one warp
 _SLOT_BYTES = 2**25
 _FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
@@ -111,8 +112,8 @@ class Launches:
     def _team(self, shape: KernelShape, sizes: list[int], work: int, row: int) -> int:
         """For the nest that has the most `work`, whose lanes run along a `row`."""
         most = _WARP if shape.needs_one_warp else 1 << (shape.largest_team.bit_length() - 1)
-        if self.is_tiny:
-            return _WARP
+        if self.is_tiny or shape.patch:
+            return _WARP if self.is_tiny else most
         if shape.is_across_rows:
             vectors = sizes[-1] / shape.vector
             if self._has_rows_to_spare(shape, sizes):
@@ -196,7 +197,11 @@ class Launches:
         tasks = self._tasks(shape, sizes, team, shared, slices)
         if shape.is_across_rows and all(self.cells[i] == 1 for i in own):
             tasks = max(tasks, min(math.prod(sizes) * max(work, 1) // _TASK_ELEMENTS, _MOST_TASKS))
-        cuts = self._cut(shape, own, sizes, team, tasks)
+        cuts = (
+            self._patches(shape, sizes)
+            if shape.patch
+            else self._cut(shape, own, sizes, team, tasks)
+        )
         tasks = math.prod(parts for parts, _ in cuts)
         self.tail += [tasks, staged, *(number for cut in cuts for number in cut)]
         merged = []
@@ -251,6 +256,14 @@ class Launches:
         team, teams = _block(_power_of_two(slots / 8, LARGEST_TEAM))
         blocks = -(-max(self.cells[i] for i in merged) // teams)
         return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
+
+    def _patches(self, shape: KernelShape, sizes: list[int]) -> list[tuple[int, int]]:
+        """Where there are few, tasks also share out the steps of their sums."""
+        steps = [1, shape.patch, shape.patch]
+        patches = math.prod(-(-size // step) for size, step in zip(sizes, steps, strict=False))
+        shares = max(self.processors * _PATCHES_A_PROCESSOR // max(patches, 1), 1)
+        steps += [max(-(-size // (shares * _PATCH_STEPS)), 1) * _PATCH_STEPS for size in sizes[3:]]
+        return [(max(-(-size // step), 1), step) for size, step in zip(sizes, steps, strict=True)]
 
     def _cut(
         self, shape: KernelShape, own: list[int], sizes: list[int], team: int, wanted: int

@@ -282,4 +282,4 @@ class Schedule:
     sizes: dict[Node, int] = field(default_factory=dict)  # those that are constants in the code
     short: tuple[Node, ...] = ()  # dimensions that together make a short row
     long: tuple[Node, ...] = ()  # those that are too long for a thread to copy
-    fuses_sums: bool = False  # a sum may take its products unrounded
+    is_pairing: bool = False  # in place of a matrix product, so its sums take products unrounded

@@ -176,7 +176,9 @@ class Sweep:
         if product not in self.tiles:
             names = [self.cut.name(operand) for operand in (product.left, product.right)]
             is_native = context.variant.target == "cuda" and context.variant.real == "float32"
-            is_native &= all(context.dtype(name) == "bfloat16" for name in names)
+            is_native &= not product.term and all(
+                context.dtype(name) == "bfloat16" for name in names
+            )
             is_native &= not context.variant.has_bare_operands  # their copies would be wide too
             dtype = "bfloat16" if is_native else context.variant.real
             own, opposite = names[self.side], names[1 - self.side]

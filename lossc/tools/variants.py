@@ -184,5 +184,5 @@ def with_sized_products(signature: Signature, plain: Variant) -> Variant:
     """As for a call in which they are all large, and chains go in their written order."""
     is_host = plain.target == "c"
     single = (p for p in signature.sized_products if not p.rivals)
-    taken = (p.name for p in single if is_host or not p.needs_the_host)
+    taken = (p.name for p in single if is_host or not p.masks_by_zeros)
     return replace(plain, products=tuple(taken))
