@@ -96,6 +96,29 @@ def test_a_float_mask_spares_the_gradient_though_an_output_needs_all_rows(produc
     assert sum(products) <= (35 + 3 * 5) * w.size
 
 
+@pytest.mark.parametrize(("budget", "again"), [(None, 2), (8000, 3)])
+def test_rows_that_a_rank_leaves_out_take_one_product(budget, again, cpu, products):
+    rank = "sum(p[a, u] < p[b, t] for a, u if y[a, u] >= 0)"
+    f, arrays = lossc.compile(HEAD.format(f"p[b, t] where y[b, t] >= 0 and {rank} < 6")).f, batch()
+    cpu.agrees(f, *arrays, wrt=("x", "w"), memory_budget=budget)
+    assert sum(products) == ((arrays[2] >= 0).sum() + again * 6) * arrays[1].size
+
+
+def test_statistics_that_need_each_other_take_the_product_once(cpu, products):
+    spread = "mean((p[b, t] - mean(p[a, u] for a, u)) ** 2 for b, t)"
+    f, (x, w, y, mate) = lossc.compile(HEAD.format(f"sqrt({spread})")).f, batch()
+    cpu.agrees(f, x, w, abs(y), mate, wrt=("x", "w"), memory_budget=12000)
+    assert sum(products) == 4 * y.size * w.size
+
+
+def test_packed_tokens_that_are_in_no_sequence_take_no_product(cpu, products):
+    packed = "sum(exp(mean(p[a, u] for a, u if mate[a] == g)) for g in range(5))"
+    f, (x, w, y, mate) = lossc.compile(HEAD.format(packed)).f, batch()
+    x[mate >= 5] = np.nan
+    cpu.agrees(f, x, w, abs(y), mate, wrt=("x", "w"))
+    assert sum(products) == 3 * 25 * w.size
+
+
 def test_long_padded_pairs_fit_by_their_tokens_and_keep_the_budget(products, monkeypatch):
     monkeypatch.setattr(recycle, "SMALLEST_BYTES", 2**60)  # tracemalloc then sees every array
     f, (x, w, y, _) = copy.copy(losses.dpo_loss), batch(12, 200, 16, 1000)

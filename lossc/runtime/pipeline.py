@@ -155,6 +155,7 @@ class _Run:
             sweep = self._sweep(number)
             if not self.budget.heirs:  # sweeps that hand tiles on need one order
                 sweep.put_gradients_first()
+            sweep.keep_the_chosen(self.kept)
             chunks = sweep.chunks()
             sweep.open(chunks, self.kept)
             for span in chunks:

@@ -78,6 +78,7 @@ class Stage:
     # the sweep before, and of those that this in turn can follow.
     can_follow: bool = False
     pulled: str | None = None  # the rows whose gradients may not be 0, if it can skip none
+    chosen: str | None = None  # of the `needed` rows, those that earlier sweeps have singled out
 
     def swept(self) -> dict[Tile | Pull, str]:
         """For each product, the array that has the rows."""

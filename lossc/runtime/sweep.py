@@ -54,6 +54,19 @@ class Sweep:
             first, last = self.algebra.nonzero(mask), self.algebra.nonzero(~mask)
             self.rows, self._pulled = self.algebra.xp.concatenate([first, last]), len(first)
 
+    def keep_the_chosen(self, kept: Arrays) -> None:
+        """Drops the others from `rows`, and from the tiles that it will take over."""
+        if (mask := self._worth_skipping(self.step.chosen)) is None:
+            return
+        places = self.algebra.nonzero(mask[self.rows])
+        self.rows = self.rows[places]
+        for name in (tile.name for tile in self.step.tiles if tile.name in kept):
+            tile, kept[name] = kept[name], kept[name][: len(places)]
+            step = max(self.budget.scratch // max(tile.shape[1] * tile.dtype.itemsize, 1), 1)
+            for start in range(0, len(places), step):  # a row never moves down
+                some = places[start : start + step]
+                tile[start : start + len(some)] = tile[some]
+
     @property
     def _has_all_in_order(self) -> bool:
         return len(self.rows) == self._pulled == self.count

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lossc.ir.build import all_in_order
+from lossc.ir.build import TRUE, all_in_order
 from lossc.ir.conditions import row_conditions, vanishes, weight_tests
-from lossc.ir.indexing import fresh_indices, substitute
+from lossc.ir.indexing import fresh_indices, has_product, substitute
 from lossc.ir.nodes import Apply, Const, Index, Input, Node, Tensor, postorder
 from lossc.schedule.units import Unit
 
@@ -21,12 +21,17 @@ class Term:
     value: Node
     nothing: Node
 
+    def rows(self, dims: tuple[Node, ...]) -> tuple[Index, ...]:
+        """Its swept indices, or none unless they are just the sweep's."""
+        rows = tuple(self.places)
+        return rows if rows == self.unit.places and tuple(i.size for i in rows) == dims else ()
+
     def vital(
         self, dims: tuple[Node, ...], terms: Sequence[Term], by_weights: bool, logged: set[Node]
     ) -> list[Node]:
         """Its conditions on whole rows without which all these terms are nothing."""
-        rows, body = tuple(self.places), self.unit.table.body
-        if rows != self.unit.places or tuple(index.size for index in rows) != dims:
+        rows, body = self.rows(dims), self.unit.table.body
+        if not rows:
             return []
 
         def is_vital(condition: Node) -> bool:
@@ -68,3 +73,20 @@ def needed_rows(dims: tuple[Node, ...], own: Sequence[Term], shared: Sequence[Te
         found = (term.vital(dims, terms, by_weights, logged) for term in terms)
         vital.update(next(filter(None, found), ()))
     return all_in_order(vital)
+
+
+def chosen_rows(dims: tuple[Node, ...], terms: Sequence[Term]) -> Node:
+    """By conditions on what earlier sweeps have stored, such as a rank among all rows' losses."""
+    if not all(term.rows(dims) for term in terms):
+        return TRUE
+    rows = terms[0].rows(dims)
+
+    def at(test: Node, others: Sequence[Index]) -> Node:
+        return substitute(test, dict(zip(rows, others, strict=True)))
+
+    return all_in_order(
+        at(test, fresh_indices(dims))
+        for test in row_conditions(terms[0].unit.table.body, rows, are_early=False)
+        if not has_product(test)
+        if all(vanishes(t.unit.table.body, t.nothing, at(test, t.rows(dims))) for t in terms)
+    )

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lossc.ir.indexing import has_product, load, table
@@ -33,11 +34,14 @@ from lossc.schedule.untangle import (
     untangled,
     with_stored_folds,
     with_stored_rivals,
+    with_stored_rows,
     with_stored_steps,
     with_stored_weights,
 )
 
 Staged = tuple[Stages, list[tuple[Program, Variant]], list[PairKernel]]
+_Built = tuple[Stage, Program, Layout]
+_CHOSEN = "$chosen"
 
 
 def stage(program: Program, variant: Variant) -> Staged:
@@ -46,13 +50,20 @@ def stage(program: Program, variant: Variant) -> Staged:
     for respelling in (with_stored_weights, with_stored_rivals, untangled, with_stored_folds):
         program = program.rewrite(respelling)
         if stagers := _stagers(program, variant):
+            stagers += [found for each in stagers for found in _with_fewer_sweeps(each)]
             return min(stagers, key=lambda stager: (stager.whole_copies, stager.sweeps)).built
     raise UnchunkableError
 
 
-def _stagers(program: Program, variant: Variant) -> list[_Stager]:
+def _with_fewer_sweeps(stager: _Stager) -> list[_Stager]:
+    stored = with_stored_rows(stager.program, stager.again)
+    is_new = stored.roots != stager.program.roots
+    return _stagers(stored, stager.variant, [stager.cut.main]) if is_new else []
+
+
+def _stagers(program: Program, variant: Variant, mains: Iterable[int] = (0, 1)) -> list[_Stager]:
     found = []
-    for main in (0, 1):
+    for main in mains:
         for cuts_wide in (True, False):
             with contextlib.suppress(UnchunkableError):
                 found.append(_steady(program, variant, main, cuts_wide))
@@ -116,6 +127,17 @@ class _Stager:
         stored = (unit.table.dims for unit in cut.units.values() if not unit.pulls)
         self.whole_copies = sum(any(_holds(dims, p.dims) for p in cut.outers) for dims in stored)
         self.built = self._build()
+
+    @property
+    def again(self) -> list[Table]:
+        """What sweeps compute that take an earlier one's products again, and for no gradient."""
+        return [
+            unit.table
+            for number, step in enumerate(self.steps)
+            if not any(unit.pulls for unit in step.units)
+            if any(step.products & earlier.products for earlier in self.steps[:number])
+            for unit in step.units
+        ]
 
     def _level(self, name: str) -> int:
         """The first level at which an array is ready."""
@@ -183,6 +205,8 @@ class _Stager:
             else:
                 leaders = []
         sources = [set(step.units) for step in self.steps]
+        if sweeps and not self.chunks_alike:
+            self._choose_rows(built, sources, *sweeps.popitem())
         if context.masks:  # they depend on inputs alone, and so join the first stage
             if self.steps[0].dims is not None or self.steps[0].level:
                 built.insert(0, (Stage(), Program({}, {}), Layout()))
@@ -211,7 +235,22 @@ class _Stager:
             context.pairings,
         )
 
-    def _plain(self, step: _Step) -> tuple[Stage, Program, Layout]:
+    def _choose_rows(
+        self, built: list[_Built], sources: list[set[Unit]], last: _Step, sweep: Sweep
+    ) -> None:
+        """Only for the last sweep, whose tiles no other takes over."""
+        step, program, layout = built[number := self.steps.index(last)]
+        if choice := sweep.choice(step):
+            self.cut.dims[_CHOSEN] = choice.dims
+            mask = Program({_CHOSEN: choice}, {}, self.program.names)
+            step = replace(step, chosen=_CHOSEN, pulled=None)
+            built[number : number + 1] = (
+                (Stage(), mask, self._layout(mask)),
+                (step, program, layout),
+            )
+            sources.insert(number, set())
+
+    def _plain(self, step: _Step) -> _Built:
         results = {
             u.name: whole_result(u.table) for u in step.units if not u.name.startswith("$check")
         }

@@ -34,7 +34,7 @@ from lossc.runtime.stages import Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
 from lossc.schedule.chunk import ROW, Chunk, with_cells
 from lossc.schedule.sides import Places
-from lossc.schedule.skips import Term, needed_rows
+from lossc.schedule.skips import Term, chosen_rows, needed_rows
 from lossc.schedule.units import UnchunkableError, Unit, Units
 
 _NAN = const(float("nan"))
@@ -249,7 +249,7 @@ class Sweep:
         return name
 
     def with_skips(self, step: Stage, sweeps: Iterable[Sweep]) -> Stage:
-        if any(tile.batch for tile in step.tiles) or any(pull.batch for pull in step.pulls):
+        if _has_batches(step):
             return step
         alike = (s for s in sweeps if (s.dims, s.side) == (self.dims, self.side))
         needed = needed_rows(self.dims, self.terms, [term for s in alike for term in s.terms])
@@ -261,11 +261,23 @@ class Sweep:
             return step
         return replace(step, pulled=self._mask(fresh_indices(self.dims), pulled))
 
+    def choice(self, step: Stage) -> Result | None:
+        """The mask of the rows that earlier sweeps single out, if it could skip the others."""
+        variant = self.context.variant
+        if variant.target != "c" or variant.shard or step.can_follow or _has_batches(step):
+            return None
+        chosen = chosen_rows(self.dims, self.terms)
+        return None if chosen is TRUE else Result(fresh_indices(self.dims), chosen)
+
     def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:
         masks, mask = self.context.masks, Result(indices, condition)
         name = next((name for name in masks if masks[name] == mask), f"$mask{len(masks)}")
         masks[name], self.cut.dims[name] = mask, mask.dims
         return name
+
+
+def _has_batches(step: Stage) -> bool:
+    return any(use.batch for use in step.swept())
 
 
 def _is_elementwise_gradient(unit: Unit) -> bool:

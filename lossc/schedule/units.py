@@ -93,6 +93,11 @@ def _outside_its_rows(unit: Unit, sides: Sides) -> Table | None:
     )
 
 
+def _is_a_rows_label(key: Node, places: Iterable[Places]) -> bool:
+    is_read = isinstance(key, Load) and isinstance(key.tensor, Input)
+    return is_read and any(key.free <= set(each) for each in places)
+
+
 class Units:
     """Units are swept along `main`. Crosswise, an operand's gradient is swept along that operand.
 
@@ -275,7 +280,12 @@ class Units:
         needs += [self.name(operand) for p in products for operand in (p.left, p.right)]
         new = rewrite(table.children, lambda node: node, stored | {p: p for p in products})
         keys = tuple(new[key] for key in table.keys)
-        table = Table(table.kind, table.dims, table.op, table.over, keys, new[table.body])
+        body = new[table.body]
+        if products and table.op != "set":  # a sweep can then skip the rows that are in no group
+            cells = zip(keys, table.dims, strict=True)
+            inside = all_of(in_range(*cell) for cell in cells if _is_a_rows_label(cell[0], places))
+            body = select(inside, body, identity(table.op, table.kind))
+        table = Table(table.kind, table.dims, table.op, table.over, keys, body)
         return Unit(name, table, side, next(iter(places), None), products, needs)
 
     def _stored(self, node: Node) -> Node:

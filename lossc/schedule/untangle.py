@@ -68,6 +68,18 @@ def _is_a_rows_own(node: Node) -> bool:
     return any(_is_one_for_each_row(node, read) for read in reads)
 
 
+def with_stored_rows(program: Program, units: list[Table]) -> Program:
+    """Stores the rows' own values that these units take from a product, for an earlier sweep to find."""
+    own = set(postorder(program.roots))  # a unit's other nodes read what earlier stages store
+
+    def is_stored(node: Node) -> bool:
+        return node in own and _is_a_rows_own(node)
+
+    roots = (child for unit in units for child in unit.children)
+    nodes = postorder(roots, lambda node: not (is_stored(node) or is_outer(node)))
+    return program.replaced_outermost({node: tabulate(node) for node in filter(is_stored, nodes)})
+
+
 def with_stored_folds(node: Node) -> Node:
     """Stores all of each row's own folds, though each may then take a sweep."""
     is_fold = isinstance(node, Reduce)
