@@ -157,11 +157,22 @@ def test_a_file_in_another_encoding_is_named_as_such(tmp_path):
         ("x: float[N]", "return sum(x[n] for n if n > 0 if n < 3)", "one filter"),
         ("x: float[N]", "assert N > 0", "require"),
         ("x: float[N]", "if N > 0:", "a if condition else b"),
+        ("x: float[N]", "g[n] = x[n] + 0.9 * g[n + 1]\n    return g[n]", "a recurrence"),
+        ("x: float[N]", "return x[n + 1] where n < N - 1", "define it first"),
+        ("x: float[N]", "return sum(k * x[0] for k in (1, 2))", "as a tensor"),
+        ("x: float[N]", "return x[n] where n not in (1, 2)", "membership"),
+        ("x: float[N]", "return any(x[n] > 0 for n)", "> 0"),
     ],
 )
 def test_habits_from_python(parameters, body, hint):
-    with pytest.raises(lossc.SpecError, match=hint):
+    with pytest.raises(lossc.SpecError, match=f"hint: .*{hint}"):
         lossc.compile(f"loss f({parameters}):\n    {body}\n")
+
+
+@pytest.mark.parametrize(("read", "hint"), [("x[-1]", "write C - 1"), ("x[y] * 0", "zero factor")])
+def test_habits_that_only_a_call_shows(read, hint):
+    with pytest.raises(lossc.InputError, match=hint):
+        lossc.compile(f"loss f(x: float[C], y: int[]):\n    return {read}\n").f([1.0, 2.0], -100)
 
 
 def test_a_negative_zero_as_an_option_does_not_depend_on_earlier_calls():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -143,6 +144,10 @@ def _unexpected(source: Source, error: UnexpectedToken, brackets: list[Token]) -
         hint = (
             "a branch needs its 'else'; a reduction has one filter, so join conditions with 'and'"
         )
+    elif re.match(r"(not +)?in\b", line[at.column - 1 :]) and "COMPARE" in expected:
+        hint = "there is no test for membership: write y == 0 or y == 1"
+    elif token == "," and " for " in line and re.search(r"\bin *\([^()]*$", line[: at.column - 1]):
+        hint = "an index runs over a dimension or range(size): pass other values as a tensor"
     elif token in _HINTS:
         hint = _HINTS[token]
     elif brackets and brackets[-1].line != token.line and "NUMBER" not in expected:

@@ -185,7 +185,7 @@ class Checker:
     def _define(self, frame: Frame, statement: s.Definition) -> Meaning:
         if not statement.binders and (instance := _whole_instance(frame, statement.value)):
             return instance
-        frame = self._frame_for(frame, [statement.value])
+        frame = replace(self._frame_for(frame, [statement.value]), defining=statement.name.name)
         inner = frame.bind(statement.binders, [statement.value])
         value = inner.value(statement.value)
         self.names.setdefault(value.node, statement.name.name)

@@ -54,6 +54,8 @@ _OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",
     "<": "lt", "<=": "le", ">": "lt", ">=": "le", "==": "eq", "!=": "ne",
 }
+_RECURRENCE = "write a recurrence as its sum, as in sum(gamma ** (k - t) * r[k] for k if k >= t)"
+_VARIANCE = "write the variance as mean((x[i] - mean(x[j] for j)) ** 2 for i)"
 _HABITS = {
     "True": "write true", "False": "write false", "where": "write a if condition else b",
     "maximum": "write max(a, b)", "minimum": "write min(a, b)", "clip": "write clamp(x, low, high)",
@@ -61,6 +63,8 @@ _HABITS = {
     "log2": "write log(x) / log(2)", "log10": "write log(x) / log(10)", "exp2": "write 2 ** x",
     "prod": "write exp(sum(log(x[i]) for i)) for positive factors", "round": "write floor(x + 0.5)",
     "arcsinh": "write asinh(x)", "arccosh": "write acosh(x)", "arctanh": "write atanh(x)",
+    "any": "write sum(test[i] for i) > 0", "all": "write sum(not test[i] for i) == 0",
+    "var": _VARIANCE, "std": f"{_VARIANCE}, and take its sqrt",
     "erfinv": "there is none: pass its result as an input",
     "None": "an optional input's default is a number, such as 1",
     "e": "write exp(x) for e ** x; an index is bound on the left side or by 'for'",
@@ -92,6 +96,7 @@ class Frame:
     names: ChainMap[str, Meaning] = field(default_factory=ChainMap)
     defined: frozenset[str] = frozenset()  # every definition of the block, later ones too
     indices: tuple[Index, ...] = ()
+    defining: str = ""  # the name on the statement's left side
 
     def lookup(self, name: s.Name) -> Meaning:
         meaning = self.names.get(name.name)
@@ -112,9 +117,10 @@ class Frame:
         if name.name in CONSTANTS:
             return Definition(Value(const(CONSTANTS[name.name])))
         if name.name in self.defined:
-            raise name.at.error(
-                f"'{name.name}' is used before it is defined", "move its definition above this line"
+            hint = (
+                _RECURRENCE if name.name == self.defining else "move its definition above this line"
             )
+            raise name.at.error(f"'{name.name}' is used before it is defined", hint)
         unbound = "an index is bound on the left side or by 'for'; nothing is summed implicitly"
         close = suggest(name.name, [*self.names, *CONSTANTS], unbound)
         hint = _HABITS.get(name.name) or (unbound if len(name.name) == 1 else close)
@@ -156,7 +162,8 @@ class Frame:
                         return self._axes(read)[place]
         raise index.at.error(
             f"the range of the index '{index.name}' is not known",
-            f"state it where it is bound: '{index.name} in C' or '{index.name} in range(T - 1)'",
+            f"state it after 'for' or in a definition, as in y[{index.name} in range(T - 1)] = ...; "
+            "to narrow a result, define it first",
         )
 
     def _range(self, extent: s.Expr) -> Axis:
@@ -176,7 +183,7 @@ class Frame:
         if node.kind != "int" or to_formula(node) is None:
             raise expr.at.error(
                 "a size is integer arithmetic on sizes and int options",
-                "use // to divide; for a length that depends on data, filter: 'for k if k < n[b]'",
+                "use + - * // %; for a length that depends on data, filter: 'for k if k < n[b]'",
             )
         self.checker.size_faults.setdefault(node, size.faults)
         # As many values as a group has, but one flat dimension.
@@ -393,4 +400,7 @@ def _range_fault(position: Node, axis: Axis, subscript: s.Expr, read: s.Read) ->
         )
     is_label = isinstance(position, Load) and _culprit(position)
     what = "the label" if is_label else f"a subscript of '{read.tensor.name}' (line {read.at.line})"
-    return fault_unless(holds, f"{what} is out of range for {show_axis(axis)}", position, size)
+    message = f"{what} is out of range for {show_axis(axis)}"
+    if isinstance(position, Const) and position.value < 0:
+        message += f" (to count from the end, write {show_axis(axis)} - {-position.value})"
+    return fault_unless(holds, message, position, size)

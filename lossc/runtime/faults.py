@@ -14,6 +14,8 @@ from lossc.runtime.sections import in_its_input
 from lossc.runtime.strides import Pieces
 from lossc.runtime.variant import SHARD_OFFSET
 
+_USUAL_PADDING = -100
+
 
 def first_fault(
     plan: Plan,
@@ -41,6 +43,8 @@ def first_fault(
         name, position = in_its_input(binding.signature, report.culprit, position, values)
         value = library.element(arrays[name], position)
         where = f"[{', '.join(map(str, position))}]" if position else ""
+        if value == _USUAL_PADDING and report.size is not None:
+            message += ". Leave padding out with 'where' or 'if': a zero factor excuses no read"
         return InputError(f"{name}{where} is {value}: {message}")
     return None
 
