@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends import assert_close
+from backends import assert_close, schedule_of
 
 import lossc
 from lossc import compiler
@@ -97,3 +97,16 @@ def test_a_function_of_a_stored_stencil_is_still_stabilised(monkeypatch):
     """).f
     assert has_tables(f)
     assert f(np.array([0, 0, 30], np.float32)) == pytest.approx(15)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_differences_at_several_scales_are_added_to_the_gradient_in_place(dtype, cpu):
+    scale = "mean((x[{0} * i + {0}, {0} * j] - x[{0} * i, {0} * j + 1]) ** 2 for {1})"
+    ranges = "i in range((H - 1) // {0}), j in range(W // {0})"
+    scales = " - ".join(scale.format(step, ranges.format(step)) for step in (2, 3))
+    f = lossc.compile(f"loss f(x: float[H, W]):\n    return {scales} + sum(x[i, j] for i, j)\n").f
+    x = np.random.default_rng(0).normal(size=(9, 131)).astype(dtype)
+    wanted = cpu.agrees(f, x)
+    sums = [table for kernel in schedule_of(f).kernels for table in kernel.written("partial")]
+    assert any(len(table.dims) == 2 for table in sums) == (dtype == "float16")  # it rounds once
+    assert_close(f.value_and_grad(x, out=x), wanted)

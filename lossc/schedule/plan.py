@@ -10,7 +10,7 @@ from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
-from lossc.runtime.variant import Variant, subject
+from lossc.runtime.variant import Variant, result_dtype, subject
 from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
 from lossc.schedule.compaction import with_compact_sides
 from lossc.schedule.compared import (
@@ -33,7 +33,7 @@ from lossc.schedule.shifts import with_bare_bounds, with_shorter_windows, withou
 from lossc.schedule.spans import SpanFinder
 from lossc.schedule.sparse import is_blank, with_sparse_scatters
 from lossc.schedule.storage import Storage
-from lossc.schedule.strides import without_strided_tables
+from lossc.schedule.strides import with_strided_patches, without_strided_tables
 
 
 def schedule(program: Program, variant: Variant) -> Schedule:
@@ -64,6 +64,14 @@ def _schedule(program: Program, variant: Variant) -> Schedule:
         program = without_strided_tables(program, memory, variant.target == "c")
     may_clear = variant.target == "c" and not variant.reads_early
     program = with_sparse_scatters(program, variant.layout, may_clear)
+    if may_clear:
+        dtypes = dict(variant.dtypes)
+        wide = (
+            n
+            for n in program.results
+            if result_dtype(n, "float", dtypes, variant.real) == variant.real
+        )
+        program = with_strided_patches(program, wide)
     program = with_bare_bounds(without_circles(program, memory), memory)
     if variant.layout.sorted_dims and not variant.shard:
         program, whole = with_compact_sides(program, memory, variant.layout.sorted_dims)

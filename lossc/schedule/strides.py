@@ -6,12 +6,16 @@ It would otherwise be scattered to a table of float64 as large as the input.
 from __future__ import annotations
 
 import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 
 from lossc.ir.build import all_of, apply, const, in_range, mask
-from lossc.ir.indexing import fresh_indices, reduce, substitute
+from lossc.ir.indexing import fresh_indices, load, reduce, substitute, tabulate
 from lossc.ir.linear import linear
-from lossc.ir.nodes import Apply, Index, Load, Node, Table
-from lossc.ir.program import Program
+from lossc.ir.nodes import Apply, Index, Input, Load, Node, Table, postorder
+from lossc.ir.primitives import SIGNS
+from lossc.ir.program import Program, Result
 from lossc.schedule.memory import Memory
 
 
@@ -30,6 +34,47 @@ def without_strided_tables(program: Program, memory: Memory, is_cpu: bool) -> Pr
         return read
 
     return program.rewrite(visit).rewrite(_as_division)
+
+
+def with_strided_patches(program: Program, names: Iterable[str]) -> Program:
+    """Adds the scatters that are left to these results in place, one after another."""
+    results, patches = dict(program.results), dict(program.patches)
+    for name in (name for name in names if name not in patches):
+        rest, scatters = _without_scatters(result := results[name])
+        if scatters:
+            own = Input("float", result.dims, name)
+            results[name] = replace(result, node=rest)
+            patches[name] = tuple(_added_to(own, *each) for each in scatters)
+    return replace(program, results=results, patches=patches)
+
+
+def _without_scatters(result: Result) -> tuple[Node, list[tuple[int, Table]]]:
+    """The rest of a sum, and its strided scatters with their signs."""
+    rests: dict[Node, Node] = {}
+    taken: dict[Node, list[tuple[int, Table]]] = defaultdict(list)
+    for node in postorder([result.node], lambda node: getattr(node, "op", "") in SIGNS):
+        match node:
+            case Load(tensor=Table() as whole) if node.subscripts == result.indices:
+                if whole.dims == result.dims and _meets_no_cell_twice(whole):
+                    rests[node], taken[node] = const(0.0), [(1, whole)]
+            case Apply() if node.op in SIGNS:
+                rests[node] = apply(node.op, *(rests.get(arg, arg) for arg in node.args))
+                for sign, arg in zip(SIGNS[node.op], node.args, strict=True):
+                    taken[node] += [(sign * own, whole) for own, whole in taken[arg]]
+    return rests.get(result.node, result.node), taken[result.node]
+
+
+def _meets_no_cell_twice(whole: Table) -> bool:
+    strides = [_stride(key) for key in whole.keys]
+    movers = [found[0] if found else key for key, found in zip(whole.keys, strides, strict=True)]
+    is_a_scatter = (whole.op, whole.kind) == ("sum", "float") and any(strides)
+    return is_a_scatter and Counter(movers) == Counter(whole.over)
+
+
+def _added_to(result: Input, sign: int, scatter: Table) -> Table:
+    """Its terms are stored, since two scatters often share them."""
+    cell = apply("add" if sign > 0 else "sub", load(result, scatter.keys), tabulate(scatter.body))
+    return Table("float", scatter.dims, "set", scatter.over, scatter.keys, cell)
 
 
 def _stride(key: Node) -> tuple[Index, int] | None:
