@@ -301,6 +301,21 @@ def test_a_head_in_a_small_budget_takes_each_logsumexp_once(target, costly):
     assert summary.costly.total() == costly
 
 
+def test_a_gpus_chunks_repeat_no_count_and_no_columns_division():
+    def sweeps(f, wrt, **changes):
+        variant = variants.variant(f.signature, Wish("cuda", "bfloat16", wrt))
+        schedules, stages = compiler.lower(
+            f.provider.spec, f.signature, replace(variant, **changes)
+        )
+        return [each.kernels for each, s in zip(schedules, stages.steps, strict=True) if s.tiles]
+
+    *_, of_classes = sweeps(losses.linear_cross_entropy, ("hidden", "weight"), chunks="crosswise")
+    assert len(of_classes) == 1
+    *_, of_rows = sweeps(losses.clip_loss, ("image", "text"))
+    steps = (s for kernel in of_rows for loop in kernel.inner_loops for s in loop.body)
+    assert {"div", "ratio"}.isdisjoint(s.op for s in steps if isinstance(s, ir.Let))
+
+
 def test_ignored_rows_are_skipped_and_a_value_does_no_gradient_work():
     _, schedule = lowered("cross_entropy")
     (branch,) = (s for k in schedule.kernels for s in ir.walk(k.body) if isinstance(s, ir.Branch))

@@ -108,11 +108,12 @@ def has_any_term(body: Node, indices: Iterable[Index]) -> Node | None:
 
 
 def _is_early(condition: Node) -> bool:
-    return not any(
-        isinstance(node, Product | Merged)
-        or (isinstance(node, Input) and node.name.startswith("$t"))
-        for node in postorder([condition])
-    )
+    return not any(isinstance(n, Product | Merged) or is_stored(n) for n in postorder([condition]))
+
+
+def is_stored(node: Node) -> bool:
+    """True for an array that a stage takes from an earlier one."""
+    return isinstance(node, Input) and node.name.startswith("$t")
 
 
 def needed_if(fold: Node, roots: list[Node]) -> list[Node]:

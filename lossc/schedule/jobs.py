@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from lossc.ir.conditions import is_stored
 from lossc.ir.nodes import (
     Apply,
     Const,
@@ -84,13 +85,19 @@ def _is_within_a_read(indices: Rows, term: Node) -> bool:
     return any(indices <= read.free for read in reads)
 
 
-def _is_worth_a_table(node: Node, rows: Rows | None) -> bool:
-    """True for a slow function of a fold across the rows, which each row would compute again."""
+def _is_worth_a_table(node: Node, rows: Rows | None, is_gpu: bool) -> bool:
+    """True for a slow function of a fold across the rows, which each row would compute again.
+
+    Beside a GPU's quick products, a column's fold from an earlier stage counts too.
+    """
     if not (rows and isinstance(node, Apply) and rows - node.free and node.free - rows):
         return False
     parts = list(surface(node))
+    folds: list[Node] = [n for n in parts if isinstance(n, Reduce)]
     is_slow = any(isinstance(n, Apply) and n.op in SLOW and n.free == node.free for n in parts)
-    return is_slow and any(isinstance(n, Reduce) and n.free == node.free for n in parts)
+    if is_gpu and len(node.free) == 1:
+        folds += [n for n in parts if isinstance(n, Load) and is_stored(n.tensor)]
+    return is_slow and any(fold.free == node.free for fold in folds)
 
 
 def following(ops: Container[str], nodes: Iterable[Node]) -> set[Node]:
@@ -247,7 +254,7 @@ class Cutter:
         is_in_lanes = self.memory.has_lanes(node.free)
         if rows is None and self.memory.can_nest and is_in_lanes and node.free < domain:
             return isinstance(node, Apply) and any(isinstance(n, Reduce) for n in surface(node))
-        return _is_worth_a_table(node, rows)
+        return _is_worth_a_table(node, rows, self.memory.has_many_tasks)
 
     def _inline(self, nodes: list[Node], rows: Rows | None, bound: Rows, nest: Rows) -> set[Node]:
         """The folds among these that need no table."""

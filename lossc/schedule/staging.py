@@ -207,11 +207,11 @@ class _Stager:
         sources = [set(step.units) for step in self.steps]
         if sweeps and not self.chunks_alike:
             self._choose_rows(built, sources, *sweeps.popitem())
-        if context.masks:  # they depend on inputs alone, and so join the first stage
+        if context.early:  # they depend on inputs alone, and so join the first stage
             if self.steps[0].dims is not None or self.steps[0].level:
                 built.insert(0, (Stage(), Program({}, {}), Layout()))
                 sources.insert(0, set())
-            built[0][1].results.update(context.masks)
+            built[0][1].results.update(context.early)
         for _, program, _ in built:
             for name, result in program.results.items():
                 self.dtypes.setdefault(

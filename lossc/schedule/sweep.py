@@ -14,6 +14,7 @@ from lossc.ir.build import (
     identity,
     product,
 )
+from lossc.ir.comparisons import compared_sums
 from lossc.ir.conditions import has_any_term, row_conditions, vanishes, weight_tests
 from lossc.ir.indexing import fresh_indices, load, reduce
 from lossc.ir.nodes import (
@@ -25,6 +26,7 @@ from lossc.ir.nodes import (
     Reduce,
     Scan,
     Table,
+    Tensor,
     postorder,
 )
 from lossc.ir.peaks import peak_and_sums, terms_under
@@ -48,7 +50,7 @@ class Context:
     variant: Variant
     cut: Units
     dtypes: dict[str, str]
-    masks: dict[str, Result] = field(default_factory=dict)
+    early: dict[str, Result] = field(default_factory=dict)
     pairings: list[PairKernel] = field(default_factory=list)
 
     def pair_kernel(self, product: Product, side: int, operand: str) -> int | None:
@@ -166,7 +168,18 @@ class Sweep:
             layout = replace(layout, split=tuple(range(len(lead.dims))))  # as for any column sums
         if pulls and not tiles:
             layout = Layout((pulls[0].gradient, len(results[pulls[0].gradient].dims) - 1))
-        return step, Program(results, {}, self.context.program.names), layout
+        return step, self._without_totals(Program(results, {}, self.context.program.names)), layout
+
+    def _without_totals(self, part: Program) -> Program:
+        """A mean's denominator joins the first stage, or each chunk would count it again."""
+        compared = set(compared_sums(self.context.program))
+        totals = filter(_is_a_total_of_inputs, postorder(part.roots))
+        reads = {
+            total: load(Input(total.kind, (), self._early((), total)), ())
+            for total in totals
+            if total not in compared
+        }
+        return part.replaced_outermost(reads)
 
     def _read_tile(self, product: Product, subscripts: Places) -> Node:
         return load(self._tile(product), self._oriented(ROW, self._across(product, subscripts)))
@@ -241,7 +254,7 @@ class Sweep:
             early += weight_tests([gradient], rows, is_vital)
         early += filter(None, [has_any_term(gradient, rows)])
         if self.has_fan or not (late and is_swept):
-            return self._mask(rows, all_of(early)) if early else None
+            return self._early(rows, all_of(early)) if early else None
         name = f"$live{len(self.cut.dims)}"
         whole = Table("bool", self.dims, "set", rows, rows, all_of(early + late))
         part = self.chunk.part_of(whole, rows)
@@ -254,12 +267,12 @@ class Sweep:
         alike = (s for s in sweeps if (s.dims, s.side) == (self.dims, self.side))
         needed = needed_rows(self.dims, self.terms, [term for s in alike for term in s.terms])
         if needed is not TRUE:
-            return replace(step, needed=self._mask(fresh_indices(self.dims), needed))
+            return replace(step, needed=self._early(fresh_indices(self.dims), needed))
         of_pulls = [term for term in self.terms if term.unit.pulls or term.unit in self.addends]
         pulled = needed_rows(self.dims, of_pulls, of_pulls)
         if pulled is TRUE or self.context.variant.target != "c":
             return step
-        return replace(step, pulled=self._mask(fresh_indices(self.dims), pulled))
+        return replace(step, pulled=self._early(fresh_indices(self.dims), pulled))
 
     def choice(self, step: Stage) -> Result | None:
         """The mask of the rows that earlier sweeps single out, if it could skip the others."""
@@ -269,11 +282,19 @@ class Sweep:
         chosen = chosen_rows(self.dims, self.terms)
         return None if chosen is TRUE else Result(fresh_indices(self.dims), chosen)
 
-    def _mask(self, indices: tuple[Index, ...], condition: Node) -> str:
-        masks, mask = self.context.masks, Result(indices, condition)
-        name = next((name for name in masks if masks[name] == mask), f"$mask{len(masks)}")
-        masks[name], self.cut.dims[name] = mask, mask.dims
+    def _early(self, indices: tuple[Index, ...], value: Node) -> str:
+        """Has the first stage compute a mask or a total from the call's inputs."""
+        early, result = self.context.early, Result(indices, value)
+        name = next((name for name in early if early[name] == result), f"$early{len(early)}")
+        early[name], self.cut.dims[name] = result, result.dims
         return name
+
+
+def _is_a_total_of_inputs(node: Node) -> bool:
+    if not (isinstance(node, Reduce) and node.op == "sum" and not node.free):
+        return False
+    parts = [part for part in postorder([node.body]) if isinstance(part, Tensor | Reduce | Scan)]
+    return bool(parts) and all(isinstance(p, Input) and not p.name.startswith("$") for p in parts)
 
 
 def _has_batches(step: Stage) -> bool:

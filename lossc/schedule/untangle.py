@@ -72,12 +72,12 @@ def with_stored_rows(program: Program, units: list[Table]) -> Program:
     """Stores the rows' own values that these units take from a product, for an earlier sweep to find."""
     own = set(postorder(program.roots))  # a unit's other nodes read what earlier stages store
 
-    def is_stored(node: Node) -> bool:
+    def is_taken(node: Node) -> bool:
         return node in own and _is_a_rows_own(node)
 
     roots = (child for unit in units for child in unit.children)
-    nodes = postorder(roots, lambda node: not (is_stored(node) or is_outer(node)))
-    return program.replaced_outermost({node: tabulate(node) for node in filter(is_stored, nodes)})
+    nodes = postorder(roots, lambda node: not (is_taken(node) or is_outer(node)))
+    return program.replaced_outermost({node: tabulate(node) for node in filter(is_taken, nodes)})
 
 
 def with_stored_folds(node: Node) -> Node:
