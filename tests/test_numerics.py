@@ -351,13 +351,14 @@ def test_the_gpus_own_functions_in_ulps(cuda):
 def test_a_division_by_a_scalar_rounds_as_any_other(backend):
     f = lossc.compile("op f(x: float[N], by: float[]):\n return x[n] / by").f
     x = np.random.default_rng(0).integers(2**32, size=20_000, dtype="uint32").view("f")
-    x = np.concatenate([x[abs(x) > 2.0**-100], np.float32([0, inf, -inf, nan])])
+    x = np.concatenate([x[abs(x) > 2.0**-100], np.float32([0, -0.0, inf, -inf, nan])])
     for by in np.float32([3, -0.07, 2 - 2**-23, 1e-42, 3e38, 0, inf, nan]):
         with np.errstate(all="ignore"):
             wanted = x / by
         found, is_tiny = backend(f, x, np.array(by)), abs(wanted) < 2.0**-100
         np.testing.assert_array_equal(found[~is_tiny], wanted[~is_tiny])
         np.testing.assert_array_max_ulp(found[is_tiny], wanted[is_tiny], 1)
+        assert (np.signbit(found) == np.signbit(wanted))[~np.isnan(wanted)].all()
 
 
 def test_angles_at_zeros_and_infinities():

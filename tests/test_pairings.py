@@ -2,6 +2,7 @@
 
 import importlib
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -69,6 +70,20 @@ def test_a_gpu_takes_them_in_patches(cuda, monkeypatch):
     (call,) = f._calls.values()
     paired = call.built.kernels[len(call.built.stages.steps) :]
     assert [kernel.plan.kernels[0].patch for kernel in paired] == [64, 64, 64]
+
+
+def test_a_gpu_keeps_a_pairings_gradient_wide_beside_a_16_bit_product(cuda, monkeypatch):
+    monkeypatch.setattr(sized, "_is_large", lambda *_: True)
+    f = lossc.compile("""
+        loss f(x: float[N, D], c: float[K, D]):
+            z[n, k] = sum(x[n, d] * c[k, d] for d)
+            return logsumexp(z[n, k] - sum(abs(x[n, d] - c[k, d]) for d) for k)
+    """).f
+    x, codes = (np.sign(each[:20, :9]).astype(ml_dtypes.bfloat16) for each in (X, CODES))
+    _, found = cuda(f.value_and_grad, x, codes)
+    np.testing.assert_allclose(
+        np.float64(found), Reference.of(f).value_and_grad(x, codes)[1], atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,16 @@ def test_a_function_of_a_stored_stencil_is_still_stabilised(monkeypatch):
     assert f(np.array([0, 0, 30], np.float32)) == pytest.approx(15)
 
 
+def test_strided_taps_within_rows_store_nothing(cpu):
+    f = lossc.compile("""
+        loss f(x: float[B, W]):
+            return sum(abs(x[b, 2 * j] - x[b, j]) for j in range(W // 2))
+    """).f
+    cpu.agrees(f, np.random.default_rng(0).normal(size=(3, 300)))
+    tables = [table for k in schedule_of(f).kernels for table in k.written("partial", "table")]
+    assert all(len(table.dims) < 2 for table in tables)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_differences_at_several_scales_are_added_to_the_gradient_in_place(dtype, cpu):
     scale = "mean((x[{0} * i + {0}, {0} * j] - x[{0} * i, {0} * j + 1]) ** 2 for {1})"

@@ -77,7 +77,7 @@ class PairKernel:
     term: Node
     side: int  # of the operand across whose rows the lanes run
     is_pull: bool  # it adds to that operand's gradient; else it gives a tile
-    dtype: str  # of that operand
+    dtypes: tuple[str, str]  # in which it reads that operand and the other
 
 
 def rewrite(

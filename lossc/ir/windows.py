@@ -145,12 +145,13 @@ def length_within(index: Index, tests: Iterable[Node]) -> Node | None:
     low: Node = const(0)
     high = extent(index.size)
     for test in tests:
-        is_a_bound = isinstance(test, Apply) and test.op in ("lt", "le") and index in test.args
-        if not is_a_bound or all(index in side.free for side in test.children):
+        if not (isinstance(test, Apply) and test.op in ("lt", "le") and index in test.args):
             return None
-        left, right = test.children
+        left, right = test.args
+        if index in left.free & right.free:
+            return None
         is_end = left is index
-        step = int(is_end == (getattr(test, "op", "") == "le"))
+        step = int(is_end == (test.op == "le"))
         # Clipped before the step, so that no integer wraps around.
         bound = apply("max", right if is_end else left, -step)
         bound = apply("add", apply("min", bound, apply("sub", extent(index.size), step)), step)

@@ -57,7 +57,11 @@ def pair_program(kernel: PairKernel, variant: Variant) -> tuple[Program, Variant
         results |= _pull(kernel, term, half) if kernel.is_pull else _tile(kernel, term, half)
     program = expand(Program(results, {}))
     inputs = (node.name for node in postorder(program.roots) if isinstance(node, Input))
-    dtypes = {name: kernel.dtype if name.startswith(NEAR) else variant.real for name in inputs}
+    near, far = kernel.dtypes
+    dtypes = {
+        name: near if name.startswith(NEAR) else far if name.startswith(FAR) else variant.real
+        for name in inputs
+    }
     layout = Layout((SO_FAR if kernel.is_pull else NEAR, 1), inner=(2,))
     if variant.target == "cuda":  # tasks share a pull's sums, of which there may be few
         layout = Layout((UPSTREAM, 2), split=(2,)) if kernel.is_pull else Layout((NEAR, 2))

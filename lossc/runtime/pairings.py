@@ -25,7 +25,7 @@ Arrays = dict[str, Any]
 # Takes a kernel's number, its inputs, the arrays to write into, and its sizes.
 Execute = Callable[[int, Arrays, Arrays, dict[str, int]], object]
 _BLOCK = _STRETCH = 1024
-_DEVICE_CELLS = 2**22  # of an operand, whose gradient's sums are in float64
+_DEVICE_CELLS = 2**22
 
 
 class Pairings:
@@ -96,34 +96,31 @@ class Pairings:
 
 
 class DevicePairings(Pairings):
-    """A GPU's kernels take whole rows. Its parts only bound the working memory."""
+    """A GPU's kernels make their own blocks, and read the operands as they are."""
 
     def tile(self, kernel: int, near: Any, far: Any, into: Any) -> Any:
         near, far, tile = _as_batches(near, far, into)
-        terms = slice(0, near.shape[-1] // self._form(kernel).near_slots)
-        for batch, rows, columns in _device_parts(near, far):
-            others = self.library.convert(far[batch, columns], self.real)
-            self._tile(kernel, near[batch, rows], others, tile[batch, rows, columns], terms)
+        self._tile(
+            kernel, near, far, tile, slice(0, near.shape[-1] // self._form(kernel).near_slots)
+        )
         return into
 
     def pull(self, kernel: int, upstream: Any, near: Any, far: Any, total: Any) -> Any:
         upstream, near, far, sums = _as_batches(upstream, near, far, total)
         form = self._form(kernel)
-        terms = slice(0, near.shape[-1] // form.near_slots)
-        for batch, rows, columns in _device_parts(near, far):
+        for batch, rows, terms in _device_parts(near, form.near_slots):
             own, out = _near_parts(form, near[batch, rows], sums[batch, rows], [terms])
-            others = self.library.convert(far[batch, columns], self.real)
-            inputs = own | _slots(FAR, others, form.far_slots, 0, terms)
-            self._run(kernel, inputs | {UPSTREAM: upstream[batch, rows, columns]}, out)
+            inputs = own | _slots(FAR, far[batch], form.far_slots, 0, terms)
+            self._run(kernel, inputs | {UPSTREAM: upstream[batch, rows]}, out)
         return total
 
 
-def _device_parts(near: Any, far: Any) -> Iterator[tuple[slice, ...]]:
-    """Of the batch, the near rows and the far ones."""
-    sizes = len(near), near.shape[1], far.shape[1]
-    rows = max(_DEVICE_CELLS // max(near.shape[-1], far.shape[-1], 1), 1)
-    steps = max(rows // max(*sizes[1:], 1), 1), rows, rows
-    return itertools.product(*map(_cut, sizes, steps))
+def _device_parts(near: Any, slots: int) -> Iterator[tuple[slice, ...]]:
+    """Of a gradient's batch, rows and terms, since a pull holds its sums in float64."""
+    (batch, rows, width), cells = near.shape, _DEVICE_CELLS // slots
+    terms = max(min(width // slots, max(cells // max(rows, 1), _STRETCH)), 1)
+    steps = max(cells // terms // max(rows, 1), 1), max(cells // terms, 1), terms
+    return itertools.product(*map(_cut, (batch, rows, width // slots), steps))
 
 
 def _near_parts(form: PairForm, near: Any, sums: Any, halves: list[slice]) -> tuple[Arrays, Arrays]:
@@ -141,7 +138,7 @@ def _as_batches(*arrays: Any) -> list[Any]:
 
 
 def _cut(size: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, size, step)]
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _blocks(far: Any) -> list[slice]:
@@ -151,7 +148,7 @@ def _blocks(far: Any) -> list[slice]:
 def _stretches(terms: int) -> list[slice]:
     """Each far row reads all the near ones again, so long rows go a stretch at a time."""
     step = _STRETCH if terms > 2 * _STRETCH else max(terms, 1)
-    return [slice(start, min(start + step, terms)) for start in range(0, max(terms, 1), step)]
+    return _cut(terms, step) or [slice(0, 0)]
 
 
 def _halves(whole: slice, count: int) -> Iterator[list[slice]]:

@@ -112,8 +112,10 @@ class Launches:
     def _team(self, shape: KernelShape, sizes: list[int], work: int, row: int) -> int:
         """For the nest that has the most `work`, whose lanes run along a `row`."""
         most = _WARP if shape.needs_one_warp else 1 << (shape.largest_team.bit_length() - 1)
-        if self.is_tiny or shape.patch:
-            return _WARP if self.is_tiny else most
+        if self.is_tiny:
+            return _WARP
+        if shape.patch:
+            return most
         if shape.is_across_rows:
             vectors = sizes[-1] / shape.vector
             if self._has_rows_to_spare(shape, sizes):

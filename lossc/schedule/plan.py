@@ -10,7 +10,7 @@ from lossc.ir.build import TRUE, apply
 from lossc.ir.indexing import load
 from lossc.ir.nodes import Input, Load, Node, Table, postorder
 from lossc.ir.program import Program, Result
-from lossc.runtime.variant import Variant, result_dtype, subject
+from lossc.runtime.variant import Variant, subject
 from lossc.schedule.bins import NotInARowError, binned_axes, check_bins, with_bins
 from lossc.schedule.compaction import with_compact_sides
 from lossc.schedule.compared import (
@@ -35,6 +35,8 @@ from lossc.schedule.sparse import is_blank, with_sparse_scatters
 from lossc.schedule.storage import Storage
 from lossc.schedule.strides import with_strided_patches, without_strided_tables
 
+_PATCHES_A_TABLE = 4  # a strided patch stores at most half of the cells, in half the bytes
+
 
 def schedule(program: Program, variant: Variant) -> Schedule:
     layout = variant.layout
@@ -45,15 +47,16 @@ def schedule(program: Program, variant: Variant) -> Schedule:
         )
         plain = replace(layout, slotted=slotted, patched=patched)
         found = _schedule(program, replace(variant, layout=plain))
-        if not _has_a_table_like(found, layout.binned):
+        if not _tables_like(found, [n for n in program.results if subject(n) in layout.binned]):
             return found
     return _schedule(program, variant)
 
 
-def _has_a_table_like(found: Schedule, inputs: tuple[str, ...]) -> bool:
-    shapes = [Counter(each.dims) for each in found.results if subject(each.name) in inputs]
+def _tables_like(found: Schedule, results: list[str]) -> int:
+    """How many of its sums are as large as one of those."""
+    shapes = [Counter(each.dims) for each in found.results if each.name in results]
     tables = (table for kernel in found.kernels for table in kernel.written("partial"))
-    return any(shape <= Counter(table.dims) for table in tables for shape in shapes)
+    return sum(any(shape <= Counter(table.dims) for shape in shapes) for table in tables)
 
 
 def _schedule(program: Program, variant: Variant) -> Schedule:
@@ -64,14 +67,16 @@ def _schedule(program: Program, variant: Variant) -> Schedule:
         program = without_strided_tables(program, memory, variant.target == "c")
     may_clear = variant.target == "c" and not variant.reads_early
     program = with_sparse_scatters(program, variant.layout, may_clear)
-    if may_clear:
-        dtypes = dict(variant.dtypes)
-        wide = (
-            n
-            for n in program.results
-            if result_dtype(n, "float", dtypes, variant.real) == variant.real
-        )
-        program = with_strided_patches(program, wide)
+    found = _in_loops(program, variant, memory)
+    wide = [x.name for x in found.results if x.dtype == variant.real and x.dims and may_clear]
+    if (tables := _tables_like(found, wide)) > 1:
+        patched = with_strided_patches(program, wide)
+        if 0 < len(patched.roots) - len(program.roots) <= _PATCHES_A_TABLE * tables:
+            return _in_loops(patched, variant, memory)
+    return found
+
+
+def _in_loops(program: Program, variant: Variant, memory: Memory) -> Schedule:
     program = with_bare_bounds(without_circles(program, memory), memory)
     if variant.layout.sorted_dims and not variant.shard:
         program, whole = with_compact_sides(program, memory, variant.layout.sorted_dims)

@@ -53,11 +53,14 @@ class Context:
     early: dict[str, Result] = field(default_factory=dict)
     pairings: list[PairKernel] = field(default_factory=list)
 
-    def pair_kernel(self, product: Product, side: int, operand: str) -> int | None:
-        """For a pairing, the number of the kernel whose lanes run across this operand's rows."""
+    def pair_kernel(self, product: Product, side: int, near: str, far: str) -> int | None:
+        """For a pairing, the number of the kernel for this side. The CPU widens the far operand first."""
         if product.term is None:
             return None
-        kernel = PairKernel(product.term, side, product.role != "outer", self.dtype(operand))
+        far_type = self.variant.real if self.variant.target == "c" else self.dtype(far)
+        kernel = PairKernel(
+            product.term, side, product.role != "outer", (self.dtype(near), far_type)
+        )
         if kernel not in self.pairings:
             self.pairings.append(kernel)
         return self.pairings.index(kernel)
@@ -195,7 +198,11 @@ class Sweep:
             is_native &= not context.variant.has_bare_operands  # their copies would be wide too
             dtype = "bfloat16" if is_native else context.variant.real
             own, opposite = names[self.side], names[1 - self.side]
-            form = product.batch, product.inner, context.pair_kernel(product, self.side, own)
+            form = (
+                product.batch,
+                product.inner,
+                context.pair_kernel(product, self.side, own, opposite),
+            )
             tile = Tile(f"$tile{len(self.cut.dims)}", own, opposite, dtype, *form)
             self.tiles[product], context.dtypes[tile.name] = tile, dtype
             self.cut.dims[tile.name] = (ROW.size, *other)
@@ -205,6 +212,9 @@ class Sweep:
         """Names a product's gradient after the tile, whose memory it may take over."""
         outer = self._outer(unit)
         tile = self._tile(outer) if outer in unit.products else None
+        is_narrow = tile and self.context.dtype(tile.name) != self.context.variant.real
+        if is_narrow and any(pull.term for _, pull in unit.pulls):
+            tile = None  # a pairing's kernels read it in the arithmetic's type
         name = gradient_name(len(pulls), tile.name) if tile else unit.name
         self.context.dtypes[name] = self.context.dtype(tile.name if tile else "")
         self.cut.dims[name] = (ROW.size, *self._across(outer, outer.dims))
@@ -220,7 +230,7 @@ class Sweep:
                 self.context.dtypes[result] = self.context.dtypes[finished]
             operand = self.cut.name(pull.right)
             subject = self.cut.name(pull.own) if pull.own else ""
-            kernel = self.context.pair_kernel(pull, int(pull.role == "right"), subject)
+            kernel = self.context.pair_kernel(pull, int(pull.role == "right"), subject, operand)
             form = pull.batch, pull.inner, kernel, subject
             addend = addends.pop(result).name if result in addends else ""
             pulls.append(Pull(result, name, operand, is_own, live, *form, addend))
