@@ -243,3 +243,14 @@ def test_a_few_very_long_rows_keep_most_multiprocessors_busy(f, sizes):
     heavy = [step for step in steps if step.function.endswith("_count")] or steps[1:2]
     assert min(step.blocks for step in heavy) >= 128
     assert not any(re.fullmatch(r"cut\d+", step.function) for step in steps)
+
+
+def test_small_teams_come_in_whole_waves():
+    f = SPEC.spread_out
+    call = large_call(f, {"N": 2**22, "C": 100})
+    plan = generated(f, call)[1]
+    steps = Launches(plan, call.values, SHARED_BYTES, PROCESSORS).steps
+    step = next(step for step in steps if step.function == plan.kernels[0].name)
+    waves = step.blocks * step.teams * step.team / (plan.kernels[0].largest_team * PROCESSORS)
+    assert step.team < 32
+    assert math.ceil(waves) - waves < 0.05

@@ -57,6 +57,9 @@ class VectorPrinter(ThreadPrinter):
         self.givens = {s.var: s.source for s in ir.walk(kernel.body) if isinstance(s, ir.Given)}
         self.filters: dict[ir.Fold, str] = {}
         self.is_in_vector = False
+        # In narrow rows, most of a warp's steps would meet a label. A sweep's are taken to be wide.
+        is_a_sweep = any(each.name.startswith("$tile") for each in block.schedule.arguments)
+        self.has_wide_rows = kernel.has_long_lanes or is_a_sweep
 
     def stem(self, move: Move) -> str:
         return (
@@ -178,7 +181,7 @@ class VectorPrinter(ThreadPrinter):
             is_poison = isinstance(sources[1], Const) and math.isnan(sources[1].value)
             return (args[2].name, args[0].name) if is_poison else None
         counter = self.loops[-1].counter
-        if label := self._label(let, counter):
+        if self.has_wide_rows and (label := self._label(let, counter)):
             labels = {self._label(s, counter) for s in ir.walk(self.kernel.body)} - {None}
             # The low halves may agree by chance, which only costs time.
             is_inside = f"((unsigned){label.name} - (unsigned)first < {self.vector})"

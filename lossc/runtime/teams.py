@@ -154,11 +154,14 @@ class Launches:
                 rows = max(math.prod(sizes[:-1]), 1)
                 return min(tasks * _TEAM_ACROSS_ROWS // team, rows, _MOST_TASKS)
             return tasks
-        if not shape.staged_bytes or team <= _WARP:
+        if not shape.staged_bytes or team == _WARP:
             return _MOST_TASKS
-        threads = shape.largest_team // team
-        fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), threads)
-        resident = max(self.processors * fitting // slices, 1)
+        teams = _block(team)[1]
+        blocks = shape.largest_team // (team * teams)
+        fitting = min((self.shared_bytes + _BLOCK_BYTES) // (shared_bytes + _BLOCK_BYTES), blocks)
+        resident = max(self.processors * fitting * teams // slices, 1)
+        if team < _WARP:
+            return _MOST_TASKS // resident * resident or _MOST_TASKS
         if fitting > 1:
             return min(resident * _SHORT_WAVES, _MOST_TASKS)
         return resident * (_waves(sizes[0], resident) if len(sizes) == 1 else _WAVES)
