@@ -59,7 +59,7 @@ def test_near_points_far_from_the_origin_keep_their_digits(cpu, tiles, monkeypat
     assert tiles == [(300, 300)]
 
 
-def test_a_gpu_takes_them_in_patches(cuda, monkeypatch):
+def test_a_gpu_takes_them_in_squares(cuda, monkeypatch):
     monkeypatch.setattr(sized, "_LEAST_WORK_ON_GPU", 0)
     monkeypatch.setattr("lossc.runtime.pairings._DEVICE_CELLS", 200 * 37)
     f = lossc.compile(TEXT).distances
@@ -69,7 +69,7 @@ def test_a_gpu_takes_them_in_patches(cuda, monkeypatch):
     assert np.isfinite(gradient).all()
     (call,) = f._calls.values()
     paired = call.built.kernels[len(call.built.stages.steps) :]
-    assert [kernel.plan.kernels[0].patch for kernel in paired] == [64, 64, 64]
+    assert [kernel.plan.kernels[0].square for kernel in paired] == [64, 64, 64]
 
 
 def test_a_gpu_keeps_a_pairings_gradient_wide_beside_a_16_bit_product(cuda, monkeypatch):

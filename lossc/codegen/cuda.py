@@ -7,10 +7,10 @@ from dataclasses import replace
 from lossc.codegen.block import Block
 from lossc.codegen.cuda_batches import BatchPrinter
 from lossc.codegen.cuda_columns import ColumnPrinter
-from lossc.codegen.cuda_patches import PatchPrinter
 from lossc.codegen.cuda_rows import ShortRowPrinter
 from lossc.codegen.cuda_scans import ScanPrinter
 from lossc.codegen.cuda_slices import SlicePrinter
+from lossc.codegen.cuda_squares import SquarePrinter
 from lossc.codegen.cuda_staging import StagingPrinter
 from lossc.codegen.cuda_threads import ThreadPrinter
 from lossc.codegen.printer import header_context
@@ -21,7 +21,7 @@ from lossc.runtime.plan import MOST_SLICES, RUNS_A_MERGE, TALLY_BYTES, Plan
 from lossc.schedule import loops as ir
 
 _PRINTERS = (
-    PatchPrinter,
+    SquarePrinter,
     ScanPrinter,
     SlicePrinter,
     StagingPrinter,

@@ -21,6 +21,7 @@ from lossc.codegen.cuda_threads import (
 )
 from lossc.codegen.printer import folds_of
 from lossc.ir.nodes import Const
+from lossc.runtime.stages import TILE
 from lossc.schedule import loops as ir
 
 Move = ir.Read | ir.Write
@@ -58,7 +59,7 @@ class VectorPrinter(ThreadPrinter):
         self.filters: dict[ir.Fold, str] = {}
         self.is_in_vector = False
         # In narrow rows, most of a warp's steps would meet a label. A sweep's are taken to be wide.
-        is_a_sweep = any(each.name.startswith("$tile") for each in block.schedule.arguments)
+        is_a_sweep = any(each.name.startswith(TILE) for each in block.schedule.arguments)
         self.has_wide_rows = kernel.has_long_lanes or is_a_sweep
 
     def stem(self, move: Move) -> str:

@@ -72,7 +72,7 @@ class KernelShape:
     has_long_lanes: bool = False  # so each team must be a block, of whole warps
     lanes: tuple[Formula, ...] = ()  # of each nest's iterations, those along its innermost loop
     most_slices: int = 1  # blocks of a cluster that may share each row
-    patch: int = 0  # each task is a square of sums this wide, in the second and third loops
+    square: int = 0  # each task is this many sums each way, in the second and third loops
 
 
 @dataclass(frozen=True)

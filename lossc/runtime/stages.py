@@ -14,6 +14,7 @@ from lossc.runtime.formula import Formula
 
 CHUNK = "$chunk"  # the number of rows in a chunk
 ROWS = "$rows"  # the array of their positions
+TILE = "$tile"  # what every tile's name starts with
 # The arrays of a pairing's kernels, and their sizes
 NEAR, FAR, UPSTREAM, SO_FAR, PAIRED = "$near", "$far", "$upstream", "$so_far", "$paired"
 PAIR_SIZES = "$batch", "$near_rows", "$far_rows", "$terms"

@@ -59,6 +59,8 @@ class Sweep:
         if (mask := self._worth_skipping(self.step.chosen)) is None:
             return
         places = self.algebra.nonzero(mask[self.rows])
+        if len(places) == len(self.rows):
+            return
         self.rows = self.rows[places]
         for name in (tile.name for tile in self.step.tiles if tile.name in kept):
             tile, kept[name] = kept[name], kept[name][: len(places)]

@@ -27,7 +27,7 @@ _SLICES_A_PROCESSOR = 3  # so that some load while others compute
 _SHORT_WAVES = 12  # teams that share a multiprocessor end more evenly with short tasks
 _BLOCK_BYTES = 1920  # of shared memory, that each block takes besides its rows
 _MOST_TASKS = 2**15  # each has a slot that one block must merge
-_PATCHES_A_PROCESSOR, _PATCH_STEPS = 4, 128
+_SQUARES_A_PROCESSOR, _SQUARE_STEPS = 4, 128
 _MOST_CARRIES = 2**10  # these are merged by one warp
 _SLOT_BYTES = 2**25
 _FOLDS_A_SLOT = 4  # with fewer, setting and merging a large table's slots is most of the work
@@ -114,7 +114,7 @@ class Launches:
         most = _WARP if shape.needs_one_warp else 1 << (shape.largest_team.bit_length() - 1)
         if self.is_tiny:
             return _WARP
-        if shape.patch:
+        if shape.square:
             return most
         if shape.is_across_rows:
             vectors = sizes[-1] / shape.vector
@@ -203,8 +203,8 @@ class Launches:
         if shape.is_across_rows and all(self.cells[i] == 1 for i in own):
             tasks = max(tasks, min(math.prod(sizes) * max(work, 1) // _TASK_ELEMENTS, _MOST_TASKS))
         cuts = (
-            self._patches(shape, sizes)
-            if shape.patch
+            self._squares(shape, sizes)
+            if shape.square
             else self._cut(shape, own, sizes, team, tasks)
         )
         tasks = math.prod(parts for parts, _ in cuts)
@@ -262,12 +262,14 @@ class Launches:
         blocks = -(-max(self.cells[i] for i in merged) // teams)
         return Step(f"{shape.name}_merge", min(max(blocks, 1), 4096), team, teams)
 
-    def _patches(self, shape: KernelShape, sizes: list[int]) -> list[tuple[int, int]]:
+    def _squares(self, shape: KernelShape, sizes: list[int]) -> list[tuple[int, int]]:
         """Where there are few, tasks also share out the steps of their sums."""
-        steps = [1, shape.patch, shape.patch]
-        patches = math.prod(-(-size // step) for size, step in zip(sizes, steps, strict=False))
-        shares = max(self.processors * _PATCHES_A_PROCESSOR // max(patches, 1), 1)
-        steps += [max(-(-size // (shares * _PATCH_STEPS)), 1) * _PATCH_STEPS for size in sizes[3:]]
+        steps = [1, shape.square, shape.square]
+        squares = math.prod(-(-size // step) for size, step in zip(sizes, steps, strict=False))
+        shares = max(self.processors * _SQUARES_A_PROCESSOR // max(squares, 1), 1)
+        steps += [
+            max(-(-size // (shares * _SQUARE_STEPS)), 1) * _SQUARE_STEPS for size in sizes[3:]
+        ]
         return [(max(-(-size // step), 1), step) for size, step in zip(sizes, steps, strict=True)]
 
     def _cut(

@@ -32,7 +32,7 @@ from lossc.ir.nodes import (
 from lossc.ir.peaks import peak_and_sums, terms_under
 from lossc.ir.program import PairKernel, Program, Result
 from lossc.passes.formulas import to_formula
-from lossc.runtime.stages import Pull, Stage, Tile
+from lossc.runtime.stages import TILE, Pull, Stage, Tile
 from lossc.runtime.variant import Layout, Variant, gradient_name
 from lossc.schedule.chunk import ROW, Chunk, with_cells
 from lossc.schedule.sides import Places
@@ -203,7 +203,7 @@ class Sweep:
                 product.inner,
                 context.pair_kernel(product, self.side, own, opposite),
             )
-            tile = Tile(f"$tile{len(self.cut.dims)}", own, opposite, dtype, *form)
+            tile = Tile(f"{TILE}{len(self.cut.dims)}", own, opposite, dtype, *form)
             self.tiles[product], context.dtypes[tile.name] = tile, dtype
             self.cut.dims[tile.name] = (ROW.size, *other)
         return Input("float", self._oriented(ROW.size, other), self.tiles[product].name)

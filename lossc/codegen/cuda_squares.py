@@ -1,6 +1,6 @@
 """Prints a pairing's sums as CUDA, tiled as a matrix product's are.
 
-A task is a square *patch* of the sums. What each side of it reads goes through shared memory a few
+A task is a *square* of the sums. What each side of it reads goes through shared memory a few
 steps at a time, and a thread keeps a few rows and columns of sums in registers.
 """
 
@@ -30,8 +30,8 @@ def _counters(move: ir.Read | ir.Write) -> set[ir.Counter | None]:
     return {place.counter for place in move.access.places}
 
 
-class PatchPrinter(ThreadPrinter):
-    """For loops over a batch, a patch's rows and columns, and the steps of its sums."""
+class SquarePrinter(ThreadPrinter):
+    """For loops over a batch, a square's rows and columns, and the steps of its sums."""
 
     largest_team, fewest_blocks = _THREADS_A_SIDE**2, 2
     is_first_thread = "true"  # each has sums of its own
@@ -86,19 +86,19 @@ class PatchPrinter(ThreadPrinter):
     def shape(self) -> KernelShape:
         shared = len(self.staged) * self.depth * (self.width + 4) * self.real_bytes
         thread_bytes = -(-shared // self.largest_team)
-        return replace(super().shape(), thread_bytes=thread_bytes, patch=self.width)
+        return replace(super().shape(), thread_bytes=thread_bytes, square=self.width)
 
     def loop(self, loop: ir.Loop) -> None:
-        """A task has one of the batch, and one patch."""
+        """A task has one of the batch, and one square."""
         name = loop.counter.name
         with self.braces(f"if ({name}_low < {name}_high)"):
             if loop is self.rows:
-                self._patch()
+                self._square()
             else:
                 self.line(f"const int64_t {name} = {name}_low;")
                 self.statements(loop.body)
 
-    def _patch(self) -> None:
+    def _square(self) -> None:
         side, cells = _THREADS_A_SIDE, f"[{self.each}][{self.each}]"
         self.line(f"const int down = threadIdx.x / {side}, across = threadIdx.x % {side};")
         self.line(f"auto *const sides = (lc_side<{self.each}, {self.depth}> *)lc_shared();")
